@@ -1,0 +1,61 @@
+"""What a device can do, as plain data: every choice of kernel is made from this, never from a name."""
+
+import re
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+# NVIDIA reports 48 KB, yet a kernel's static arrays may use all that the multiprocessor has.
+_NVIDIA_LOCAL_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    name: str
+    driver: str
+    is_gpu: bool
+    compute_units: int
+    clock_mhz: int
+    max_work_group: int
+    local_memory: int
+    global_memory: int
+    max_buffer: int
+    buffer_alignment: int  # of a sub-buffer's start, in bytes
+    shares_host_memory: bool
+    extensions: frozenset[str]
+    opencl_c: tuple[int, int] = (1, 2)
+    nvidia_arch: int = 0  # compute capability, as in sm_90; 0 for other vendors
+
+    @classmethod
+    def query(cls, device: cl.Device) -> "Capabilities":
+        extensions = frozenset(device.extensions.split())
+        nvidia_arch = 0
+        if "cl_nv_device_attribute_query" in extensions:
+            nvidia_arch = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
+        major, minor = re.findall(r"\d+", device.opencl_c_version)[:2]
+        return cls(
+            name=device.name.strip(),
+            driver=f"{device.platform.name.strip()} {device.driver_version.strip()}",
+            # Oclgrind claims every type at once.
+            is_gpu=bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU,
+            compute_units=device.max_compute_units,
+            clock_mhz=device.max_clock_frequency,
+            max_work_group=device.max_work_group_size,
+            local_memory=max(device.local_mem_size, 1024 * _NVIDIA_LOCAL_KB.get(nvidia_arch, 0)),
+            global_memory=device.global_mem_size,
+            max_buffer=device.max_mem_alloc_size,
+            buffer_alignment=max(device.mem_base_addr_align // 8, 16),
+            shares_host_memory=bool(device.host_unified_memory),
+            extensions=extensions,
+            opencl_c=(int(major), int(minor)),
+            nvidia_arch=nvidia_arch,
+        )
+
+    @property
+    def speed_rank(self) -> tuple[bool, bool, int, bool]:
+        """Orders devices from slowest to fastest, as far as queries can tell."""
+        # Intel counts 8-lane vector engines as compute units; the others count cores of 64 lanes or more.
+        intel = "cl_intel_subgroups" in self.extensions
+        lanes = self.compute_units * (64 if self.is_gpu and not intel else 8)
+        clock = self.clock_mhz if self.is_gpu else 1  # runtimes disagree about one processor's clock
+        return self.is_gpu, not self.shares_host_memory, lanes * clock, intel

@@ -1,0 +1,155 @@
+"""OpenCL devices: finding them, and one context, queue and program cache for each."""
+
+import os
+import re
+import threading
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+
+from pagedcl.cl_kernels.backends import Backend, choose_backend
+from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.drivers import NO_DEVICE_HELP
+from pagedcl.cl_kernels.program_cache import ProgramCache, default_cache_dir
+from pagedcl.cl_kernels.source import Defines, assemble
+from pagedcl.errors import CapacityError, DeviceError
+
+_opening = threading.Lock()
+
+
+class Device:
+    """A device with one back end of the tile layer. All its work goes through one in-order queue."""
+
+    def __init__(self, id: str, queue: cl.CommandQueue, caps: Capabilities, backend: Backend, folder: Path):
+        self.id = id
+        self.queue = queue
+        self.context = queue.context
+        self.caps = caps
+        self.backend = backend
+        self.programs = ProgramCache(self.context, caps, folder)
+
+    def __repr__(self) -> str:
+        return f"<{self.id}: {self.caps.name}, {self.backend.name}>"
+
+    def build(self, *parts: str, defines: Defines | None = None) -> cl.Program:
+        """The program made of these `.cl` files or generated texts, built at most once."""
+        return self.programs.get(assemble(*parts, defines=defines))
+
+    def allocate(self, size: int, what: str = "a buffer") -> cl.Buffer:
+        """`size` uninitialised bytes. `what` names them if the device has no room."""
+        if size > self.caps.max_buffer:
+            raise CapacityError(
+                f"{what} needs {size:,} bytes; {self.caps.name} allows {self.caps.max_buffer:,} in one buffer"
+            )
+        try:
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 16))
+            if self.caps.is_gpu:  # drivers allocate at first use: make them fail here, not in mid-step
+                cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0), 0, 1)
+        except cl.Error as error:
+            raise CapacityError(f"{self.caps.name} has no room for {what} ({size:,} bytes)") from error
+        return buffer
+
+    def zeros(self, size: int, what: str = "a buffer") -> cl.Buffer:
+        buffer = self.allocate(-(-size // 16) * 16, what)
+        cl.enqueue_fill_buffer(self.queue, buffer, np.uint32(0), 0, buffer.size)
+        return buffer
+
+    def upload(self, array: np.ndarray, what: str = "a tensor") -> cl.Buffer:
+        buffer = self.allocate(array.nbytes, what)
+        self.write(buffer, array)
+        return buffer
+
+    def write(self, buffer: cl.Buffer, array: np.ndarray, offset: int = 0) -> None:
+        """Copy to `offset` bytes into the buffer. The array is free to change once this returns."""
+        if array.size:
+            cl.enqueue_copy(self.queue, buffer, _bytes_of(np.ascontiguousarray(array)), dst_offset=offset)
+
+    def download(
+        self, buffer: cl.Buffer, shape: tuple[int, ...], dtype: np.typing.DTypeLike, offset: int = 0
+    ) -> np.ndarray:
+        """Wait for the queue, then read from `offset` bytes into the buffer."""
+        array = np.empty(shape, dtype)
+        if array.size:
+            cl.enqueue_copy(self.queue, _bytes_of(array), buffer, src_offset=offset)
+        return array
+
+
+def list_devices() -> dict[str, Capabilities]:
+    """Every device by its id (`OCL.0`, `OCL.1`, ...), fastest first."""
+    return {id: caps for id, (_, caps) in _discover().items()}
+
+
+def get_device(
+    device: "Device | str | None" = None, backend: str | None = None, cache_dir: Path | str | None = None
+) -> Device:
+    """Open a device by its id, or by part of its name or its driver's.
+
+    `None` and "OCL" mean the one that PAGEDCL_DEVICE names, or else the fastest. The back end is the one
+    that PAGEDCL_BACKEND names, or else the best that the device can run.
+    """
+    if isinstance(device, Device):
+        if backend is None and cache_dir is None:
+            return device
+        device, backend = device.id, backend or device.backend.name
+    if device is None or device == "OCL":
+        device = os.environ.get("PAGEDCL_DEVICE") or "OCL"
+    backend = backend or os.environ.get("PAGEDCL_BACKEND") or None
+    with _opening:
+        id = _find(device)
+        chosen = choose_backend(_discover()[id][1], backend)
+        return _open(id, chosen, Path(cache_dir or default_cache_dir()))
+
+
+def _find(wanted: str) -> str:
+    devices = list_devices()
+    if not devices:
+        raise DeviceError(NO_DEVICE_HELP)
+    if not isinstance(wanted, str):
+        raise DeviceError(f"a device is named by a string such as 'OCL.0', not by {wanted!r}")
+    if by_number := re.fullmatch(r"OCL|(?:OCL\.)?(\d{1,2})", wanted):
+        matches = [id for id in devices if id == f"OCL.{by_number[1] or 0}"]
+    else:
+        matches = [
+            id for id, caps in devices.items() if wanted.lower() in f"{caps.name} {caps.driver}".lower()
+        ]
+    if not matches:
+        known = ", ".join(f"{id} ({caps.name})" for id, caps in devices.items())
+        raise DeviceError(f"there is no OpenCL device {wanted!r}; the devices are: {known}")
+    return matches[0]
+
+
+@cache
+def _discover() -> dict[str, tuple[cl.Device, Capabilities]]:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    found: dict[int, tuple[cl.Device, Capabilities]] = {}  # by handle: a loader can list a platform twice
+    for platform in platforms:
+        try:
+            devices = platform.get_devices()
+        except cl.Error:  # a driver without its hardware
+            continue
+        found |= {each.int_ptr: (each, Capabilities.query(each)) for each in devices if each.available}
+    ranked = sorted(found.values(), key=lambda entry: entry[1].speed_rank, reverse=True)
+    return {f"OCL.{number}": entry for number, entry in enumerate(ranked)}
+
+
+@cache
+def _open(id: str, backend: Backend, folder: Path) -> Device:
+    return Device(id, _queue(id), _discover()[id][1], backend, folder)
+
+
+@cache
+def _queue(id: str) -> cl.CommandQueue:
+    device, caps = _discover()[id]
+    try:
+        return cl.CommandQueue(cl.Context([device]))
+    except cl.Error as error:
+        raise DeviceError(f"{caps.name} cannot be opened: {error}") from error
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)  # bfloat16 has no buffer protocol

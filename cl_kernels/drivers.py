@@ -1,0 +1,32 @@
+"""Making OpenCL drivers visible, and saying what to install when there is none."""
+
+import os
+from importlib import metadata
+from pathlib import Path
+
+NO_DEVICE_HELP = (
+    "No OpenCL device was found. Install your GPU's OpenCL driver (Intel on Debian or Ubuntu: "
+    "`apt install intel-opencl-icd`; NVIDIA, AMD and Windows: the graphics driver), or run on the "
+    "processor with pagedcl's `cpu` extra: `pip install '.[cpu]'` in its checkout."
+)
+_CPU_RUNTIME_LIBRARIES = ("libintelocl.so", "intelocl64.dll")
+
+
+def prepare_environment() -> None:
+    """Register the `cpu` extra's runtime, and turn pyopencl's own caches off."""
+    # Those caches race between processes and fail without a home directory; program_cache.py has ours.
+    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+    # The runtime's .icd file names a wrong path, and OCL_ICD_VENDORS would hide the system's drivers.
+    library = _cpu_runtime()
+    listed = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
+    if library and not any(Path(name).name == library.name for name in listed):
+        os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([*listed, str(library)])
+
+
+def _cpu_runtime() -> Path | None:
+    try:
+        files = metadata.files("intel-opencl-rt") or []
+    except metadata.PackageNotFoundError:
+        return None
+    paths = (Path(file.locate()) for file in files if file.name in _CPU_RUNTIME_LIBRARIES)
+    return next((Path(os.path.normpath(path)) for path in paths if path.exists()), None)

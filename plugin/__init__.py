@@ -1,0 +1,38 @@
+"""Language models in OpenVINO IR on any OpenCL device, with paged attention.
+
+Names load on first use, so the kernel library works without openvino.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from pagedcl.errors import CapacityError, DeviceError, Error, InputError, ModelError
+
+__version__ = "0.1.0"
+
+_SUBPACKAGES = ("cl_kernels", "transformations")
+_HOMES = {
+    "BlockTable": "pagedcl.cl_kernels.attention",
+    "Core": "pagedcl.core",
+    "LLM": "pagedcl.engine",
+    "PagedAttention": "pagedcl.cl_kernels.attention",
+    "get_device": "pagedcl.cl_kernels",
+    "list_devices": "pagedcl.cl_kernels",
+    "merge_states": "pagedcl.cl_kernels.attention",
+    "sdpa": "pagedcl.cl_kernels.attention",
+}
+
+__all__ = ["CapacityError", "DeviceError", "Error", "InputError", "ModelError"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"pagedcl.{name}")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'pagedcl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_HOMES, *_SUBPACKAGES])
