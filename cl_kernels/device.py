@@ -22,13 +22,12 @@ _opening = threading.Lock()
 class Device:
     """A device with one back end of the tile layer. All its work goes through one in-order queue."""
 
-    def __init__(self, id: str, queue: cl.CommandQueue, caps: Capabilities, backend: Backend, folder: Path):
+    def __init__(self, id: str, backend: Backend, cache_dir: Path) -> None:
         self.id = id
-        self.queue = queue
-        self.context = queue.context
-        self.caps = caps
+        self.caps = _discover()[id][1]
+        self.context, self.queue = _connect(id)
         self.backend = backend
-        self.programs = ProgramCache(self.context, caps, folder)
+        self.programs = ProgramCache(self.context, self.caps, cache_dir)
 
     def __repr__(self) -> str:
         return f"<{self.id}: {self.caps.name}, {self.backend.name}>"
@@ -138,15 +137,16 @@ def _discover() -> dict[str, tuple[cl.Device, Capabilities]]:
 
 
 @cache
-def _open(id: str, backend: Backend, folder: Path) -> Device:
-    return Device(id, _queue(id), _discover()[id][1], backend, folder)
+def _open(id: str, backend: Backend, cache_dir: Path) -> Device:
+    return Device(id, backend, cache_dir)
 
 
 @cache
-def _queue(id: str) -> cl.CommandQueue:
+def _connect(id: str) -> tuple[cl.Context, cl.CommandQueue]:
     device, caps = _discover()[id]
     try:
-        return cl.CommandQueue(cl.Context([device]))
+        context = cl.Context([device])
+        return context, cl.CommandQueue(context)
     except cl.Error as error:
         raise DeviceError(f"{caps.name} cannot be opened: {error}") from error
 
