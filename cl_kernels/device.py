@@ -91,7 +91,7 @@ def get_device(
     if isinstance(device, Device):
         if backend is None and cache_dir is None:
             return device
-        device, backend = device.id, backend or device.backend.name
+        return get_device(device.id, backend or device.backend.name, cache_dir)
     if device is None or device == "OCL":
         device = os.environ.get("PAGEDCL_DEVICE") or "OCL"
     backend = backend or os.environ.get("PAGEDCL_BACKEND") or None

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import pyopencl as cl
 
-Argument = cl.Buffer | np.generic | None  # None is a null pointer
+Argument: TypeAlias = "cl.Buffer | np.generic | None"  # None is a null pointer
 
 
 @dataclass(frozen=True)
