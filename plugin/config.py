@@ -1,0 +1,124 @@
+"""The settings that a model is compiled with: OpenVINO's keys where one exists, ours starting with `OCL_`."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+
+from pagedcl.cl_kernels.device import Device, get_device
+from pagedcl.errors import InputError
+
+_TYPES = {name: getattr(ov.Type, name) for name in ("f32", "f16", "bf16", "i8", "u8")}
+
+# Programs written for OpenVINO's own devices pass these. They are kept and read back, and change nothing.
+HINTS = {
+    "ACTIVATIONS_SCALE_FACTOR": -1.0,
+    "CACHE_MODE": "OPTIMIZE_SPEED",
+    "COMPILATION_NUM_THREADS": 1,
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    "LOG_LEVEL": "LOG_NONE",
+    "MODEL_PRIORITY": "MEDIUM",
+    "NUM_STREAMS": 1,
+    "PERFORMANCE_HINT": "LATENCY",
+    "PERFORMANCE_HINT_NUM_REQUESTS": 0,
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    precision: str | None = None  # None: f16 on a GPU and f32 on a CPU
+    kv_precision: str | None = None  # None: the same as `precision`
+    cache_dir: Path | None = None
+    profiling: bool = False
+    cpu_fallback: bool = True
+    paged_attention: bool = True
+    accuracy_first: bool = False
+    hints: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, settings: "Mapping[Any, Any] | Config | None") -> "Config":
+        return settings if isinstance(settings, Config) else cls().updated(settings)
+
+    def updated(self, settings: Mapping[Any, Any] | None) -> "Config":
+        """These settings with some replaced. An unknown key or a bad value raises `InputError`."""
+        if settings is not None and not isinstance(settings, Mapping):
+            raise InputError(f"config must be a dict, not {type(settings).__name__}")
+        config = self
+        for key, value in (settings or {}).items():
+            name = property_name(key)
+            if name in _SETTINGS:
+                attribute, parse = _SETTINGS[name]
+                config = replace(config, **{attribute: parse(name, value)})
+            elif name in HINTS:
+                config = replace(config, hints={**config.hints, name: value})
+            else:
+                raise InputError(f"unknown config key {name!r}; the keys are: {', '.join(KEYS)}")
+        return config
+
+    def open_device(self, device: Device | str | None) -> Device:
+        return get_device(device, cache_dir=self.cache_dir)
+
+    def dtype(self, device: Device) -> str:
+        """The precision that the model runs in on this device."""
+        return self.precision or ("f16" if device.caps.is_gpu and not self.accuracy_first else "f32")
+
+    def properties(self, device: Device) -> dict[str, Any]:
+        """Every key with its value in effect, in the types that OpenVINO's devices answer with."""
+        return {
+            **HINTS,
+            **self.hints,
+            "INFERENCE_PRECISION_HINT": _TYPES[self.dtype(device)],
+            "KV_CACHE_PRECISION": _TYPES[self.kv_precision or self.dtype(device)],
+            "CACHE_DIR": str(self.cache_dir or ""),
+            "PERF_COUNT": self.profiling,
+            "EXECUTION_MODE_HINT": "ACCURACY" if self.accuracy_first else "PERFORMANCE",
+            "OCL_CPU_FALLBACK": self.cpu_fallback,
+            "OCL_PAGED_ATTENTION": self.paged_attention,
+        }
+
+
+def property_name(key: Any) -> str:
+    """A key is a string, or an object of `openvino.properties`, which gives its name when called."""
+    name = key() if callable(key) else key
+    if not isinstance(name, str):
+        raise InputError(f"a config key is a string, not {key!r}")
+    return name
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, ov.Type):
+        return value.get_type_name()
+    return str(getattr(value, "name", value)).lower()  # OpenVINO's enums have a name
+
+
+def _one_of(choices: Mapping[str, Any]) -> Callable[[str, Any], Any]:
+    def parse(key: str, value: Any) -> Any:
+        if _word(value) not in choices:
+            raise InputError(f"{key} must be one of {', '.join(choices)}, not {value!r}")
+        return choices[_word(value)]
+
+    return parse
+
+
+def _folder(key: str, value: Any) -> Path | None:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise InputError(f"{key} must be a path, not {value!r}")
+    return Path(value) if value else None
+
+
+_flag = _one_of({"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False})
+_FLOATS = {"f32": "f32", "f16": "f16", "dynamic": None}
+
+_SETTINGS: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
+    "INFERENCE_PRECISION_HINT": ("precision", _one_of(_FLOATS)),
+    "KV_CACHE_PRECISION": ("kv_precision", _one_of({**_FLOATS, "bf16": "bf16", "i8": "i8", "u8": "i8"})),
+    "CACHE_DIR": ("cache_dir", _folder),
+    "PERF_COUNT": ("profiling", _flag),
+    "EXECUTION_MODE_HINT": ("accuracy_first", _one_of({"accuracy": True, "performance": False})),
+    "OCL_CPU_FALLBACK": ("cpu_fallback", _flag),
+    "OCL_PAGED_ATTENTION": ("paged_attention", _flag),
+}
+KEYS = sorted([*_SETTINGS, *HINTS])
