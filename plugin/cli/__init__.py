@@ -1,0 +1,56 @@
+"""The `pagedcl` command.
+
+Each command is a module here with `add_arguments(parser)` and `run(arguments)`, and is imported only
+when it is the one asked for.
+"""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from pagedcl import __version__
+from pagedcl.errors import Error
+
+COMMANDS = {
+    "generate": "answer a prompt, or a file of prompts",
+    "transform": "rewrite an IR's attention as PagedAttention",
+    "devices": "list the OpenCL devices",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot encode
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        arguments = _parser(argv[0] if argv else None).parse_args(argv)
+        status = arguments.run(arguments) or 0
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader left, as `head` does; Python must not flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (Error, OSError) as error:
+        print(f"pagedcl: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    return status
+
+
+def _parser(wanted: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pagedcl", description="Run language models on any OpenCL device.")
+    parser.add_argument("--version", action="version", version=f"pagedcl {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if name == wanted:
+            module = import_module(f"pagedcl.cli.{name}")
+            command.description = module.__doc__
+            command.set_defaults(run=module.run)
+            module.add_arguments(command)
+    return parser
