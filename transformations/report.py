@@ -1,0 +1,75 @@
+"""What the rewrite to PagedAttention did, and what a runtime must know to feed the result."""
+
+from dataclasses import dataclass, field
+
+import openvino as ov
+
+# Inputs that the rewrite adds, both i64 [tokens], where a model works out positions for itself.
+TOKEN_POSITIONS = "token_positions"  # how many unpadded tokens come before each in its sequence
+PADDED_POSITIONS = "padded_positions"  # the same, counting padding too
+
+
+@dataclass(frozen=True)
+class TokenAxes:
+    """Where the tokens lie in an input or output of the original model.
+
+    The paged model's tensor is np.moveaxis(original, (batch, sequence), (0, 1))[unpadded].
+    """
+
+    batch: int
+    sequence: int
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One tensor of keys or values that the original model carried from step to step."""
+
+    name: str  # the variable's id, or the name of the past input
+    axes: tuple[int, ...] = (0, 1, 2, 3)  # state.transpose(axes) is [batch, heads, length, size]
+    is_variable: bool = True
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One attention layer. `reason` says why it was left as it was, and is None if it is paged."""
+
+    name: str
+    num_heads: int = 0
+    num_kv_heads: int = 0
+    k_head_size: int = 0
+    v_head_size: int = 0
+    sliding_window: int = 0
+    softcap: float = 0.0
+    alibi: bool = False
+    sinks: bool = False
+    key_cache: Cache | None = None
+    value_cache: Cache | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A new model and its report. Either every layer is paged or none is.
+
+    layers[N] is the PagedAttention node that reads key_cache.N and value_cache.N. The fields from
+    `inputs` on describe the original's interface, and are empty if it was paged already.
+    """
+
+    model: ov.Model
+    layers: tuple[LayerReport, ...]
+    context_limit: int | None = None  # the longest sequence for which the rewrite was verified
+    inputs: dict[str, TokenAxes] = field(default_factory=dict)  # those that hold tokens, by name
+    outputs: dict[int, TokenAxes] = field(default_factory=dict)  # by the original's index, in order
+    padding_input: str | None = None  # [batch, past + new], 0 at the tokens to drop
+    beam_input: str | None = None
+
+    @property
+    def paged(self) -> bool:
+        return bool(self.layers) and all(layer.reason is None for layer in self.layers)
+
+    @property
+    def reason(self) -> str | None:
+        """Why the model is not paged, or None if it is."""
+        if not self.layers:
+            return "the model has no attention layer"
+        return next((layer.reason for layer in self.layers if layer.reason), None)

@@ -1,0 +1,164 @@
+"""Reads constants, and describes weights as they are stored, without copying them."""
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import openvino as ov
+
+# Larger tensors are weights, which are never folded.
+_MOST_FOLDED = 1 << 20
+_CODES = {"u8": (8, False), "i8": (8, True), "u4": (4, False), "i4": (4, True)}
+_FLOATS = ("f32", "f16", "bf16")
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix [outputs, inputs], equal to (code - zero_points) * scales if it is compressed.
+
+    With bits == 0, values holds floats, with any strides. Otherwise it is uint8: [outputs, inputs]
+    for 8 bits and [outputs, inputs / 2] for 4, low nibble first. scales and zero_points are f32 and
+    broadcast to [outputs, groups]. values is a view that keeps its constant alive.
+    """
+
+    values: np.ndarray
+    bits: int = 0
+    signed: bool = False
+    scales: np.ndarray | None = None
+    zero_points: np.ndarray | None = None
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        """Weights of equal format can be stacked."""
+        groups = None if self.scales is None else self.scales.shape[1]
+        return self.values.dtype, self.bits, self.signed, groups, self.zero_points is None
+
+
+def stored_data(constant: ov.Node) -> np.ndarray:
+    """A view of a Constant's memory. Types under 8 bits stay packed."""
+    if constant.get_element_type() == ov.Type.bf16:
+        return constant.data.view(ml_dtypes.bfloat16)  # OpenVINO labels these bits float16
+    return constant.data
+
+
+def constant_value(value: ov.Output, most: int = _MOST_FOLDED) -> np.ndarray | None:
+    """The value of a small subgraph of constants, or None if it is not one."""
+    node = value.get_node()
+    kind = node.get_type_name()
+    if value.get_partial_shape().is_dynamic or math.prod(value.get_shape()) > most:
+        return None
+    if kind == "Constant":
+        return _unpacked(node)
+    if kind in ("Parameter", "ReadValue", "RandomUniform") or isinstance(node, ov.Op):
+        return None
+    arguments = []
+    for source in node.input_values():
+        argument = constant_value(source, most)
+        if argument is None:
+            return None
+        arguments.append(argument)
+    if kind == "Convert" and value.get_element_type() == ov.Type.f32:
+        return arguments[0].astype(np.float32)
+    return _evaluate(node, arguments, value.get_index())
+
+
+def describe_weight(value: ov.Output, transposed: bool = False) -> Weight | None:
+    """Describes a constant matrix, plain or under decompression, or returns None.
+
+    The matrix is [outputs, inputs], or [inputs, outputs] if `transposed`.
+    """
+    shape = value.get_partial_shape()
+    if shape.is_dynamic or len(shape) != 2 or 0 in value.get_shape():
+        return None
+    node = _before_converts(value)
+    kind = node.get_type_name()
+    if kind == "Transpose" and np.array_equal(constant_value(node.input_value(1)), (1, 0)):
+        return describe_weight(node.input_value(0), not transposed)
+    if kind == "Constant":
+        if node.get_element_type().get_type_name() not in _FLOATS:
+            return None
+        return Weight(stored_data(node).T if transposed else stored_data(node))
+    if kind == "Reshape":
+        node = _before_converts(node.input_value(0))
+    return _describe_compressed(node, tuple(value.get_shape()), transposed)
+
+
+def _describe_compressed(product: ov.Node, shape: tuple[int, ...], transposed: bool) -> Weight | None:
+    if product.get_type_name() != "Multiply" or product.get_output_partial_shape(0).is_dynamic:
+        return None
+    codes, shift = _before_converts(product.input_value(0)), None
+    if codes.get_type_name() == "Subtract":
+        codes, shift = _before_converts(codes.input_value(0)), codes.input_value(1)
+    stored = tuple(product.get_output_shape(0))
+    if codes.get_type_name() != "Constant" or tuple(codes.get_output_shape(0)) != stored:
+        return None
+    bits, signed = _CODES.get(codes.get_element_type().get_type_name(), (0, False))
+    outputs, inputs = shape[::-1] if transposed else shape
+    if not bits or len(stored) not in (2, 3) or stored[-1 if transposed else 0] != outputs:
+        return None
+    if bits == 4 and (inputs % 2 or (outputs % 2 and transposed)):
+        return None
+
+    scales = _by_group(product.input_value(1), stored, transposed)
+    zero_points = None if shift is None else _by_group(shift, stored, transposed)
+    if scales is None or (shift is not None and zero_points is None):
+        return None
+    if zero_points is not None and zero_points.shape[1] > scales.shape[1]:
+        scales = np.broadcast_to(scales, (len(scales), zero_points.shape[1]))
+    values = codes.data.view(np.uint8).reshape(shape[0], -1)
+    if transposed:
+        values = values.T if bits == 8 else _transpose_nibbles(values)
+    return Weight(values, bits, signed, scales, zero_points)
+
+
+def _by_group(factor: ov.Output, stored: tuple[int, ...], transposed: bool) -> np.ndarray | None:
+    """Scales or zero points as [outputs or 1, groups or 1], if they are the same within each group."""
+    values = constant_value(factor, most=math.prod(stored))
+    if values is None:
+        return None
+    values = values.reshape((1,) * (len(stored) - values.ndim) + values.shape)
+    if transposed:
+        values = np.moveaxis(values, -1, 0)
+    if values.shape[-1] != 1:
+        return None
+    return values.reshape(len(values), -1).astype(np.float32, copy=False)
+
+
+def _transpose_nibbles(packed: np.ndarray) -> np.ndarray:
+    """The one case that needs a copy, since no view can pair nibbles along the other axis."""
+    even, odd = packed[0::2], packed[1::2]
+    columns = np.stack([even & 0x0F | odd << 4, even >> 4 | odd & 0xF0], axis=-1)
+    return np.ascontiguousarray(columns.reshape(len(even), -1).T)
+
+
+def _before_converts(value: ov.Output) -> ov.Node:
+    """Skips conversions to a type that is at least as precise as the kernels' arithmetic."""
+    node = value.get_node()
+    while node.get_type_name() == "Convert" and node.get_element_type().get_type_name() in _FLOATS:
+        node = node.input_value(0).get_node()
+    return node
+
+
+def _unpacked(constant: ov.Node) -> np.ndarray | None:
+    element = constant.get_element_type()
+    name, shape = element.get_type_name(), tuple(constant.get_output_shape(0))
+    if name in ("u4", "i4"):
+        packed = constant.data.view(np.uint8).ravel()
+        codes = np.stack([packed & 0x0F, packed >> 4], axis=-1).ravel()[: math.prod(shape)].reshape(shape)
+        return codes if name == "u4" else (codes.astype(np.int8) ^ 8) - 8
+    if element.bitwidth < 8 or name == "string" or (element.is_real() and element.bitwidth == 8):
+        return None
+    return stored_data(constant)
+
+
+def _evaluate(node: ov.Node, arguments: list[np.ndarray], index: int) -> np.ndarray | None:
+    ports = [*node.input_values(), *node.outputs()]
+    if any(port.get_element_type() == ov.Type.bf16 or port.get_element_type().bitwidth < 8 for port in ports):
+        return None
+    results = ov.TensorVector([ov.Tensor(out.get_element_type(), out.get_shape()) for out in node.outputs()])
+    try:
+        done = node.evaluate(results, ov.TensorVector([ov.Tensor(np.array(value)) for value in arguments]))
+    except RuntimeError:
+        return None
+    return results[index].data.copy() if done else None
