@@ -1,0 +1,52 @@
+"""Reading a model's files: small ones as text, weights as memory maps."""
+
+import json
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pagedcl.errors import ModelError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ModelError(f"{path} cannot be read: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())  # given bytes, json finds the encoding and skips a BOM
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return content
+
+
+class MappedFiles:
+    """Files that are read only when, and for as long as, their bytes are needed."""
+
+    def __init__(self) -> None:
+        self._maps: list[mmap.mmap] = []
+
+    def open(self, path: Path) -> np.ndarray:
+        """The file's bytes. They are writable only because OpenVINO shares no other kind of array."""
+        try:
+            with path.open("rb") as file:
+                self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{path} cannot be read: {error}") from error
+        return np.frombuffer(self._maps[-1], np.uint8)
+
+    def drop_pages(self) -> None:
+        """Take what has been read out of this process's memory. It is read again if it is used again."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            for mapping in self._maps:
+                mapping.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,154 @@
+"""A Llama-family decoder as a stateful IR, with the inputs, state and ops of an optimum-intel export."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+from openvino.utils.node_factory import NodeFactory
+
+from pagedcl.errors import ModelError
+from pagedcl.loading.llama_config import LlamaConfig
+from pagedcl.loading.weights import Weight, weight_node
+
+
+def build_llama(config: LlamaConfig, weights: Mapping[str, Weight]) -> ov.Model:
+    """The model shares the weights' memory, so they must outlive it."""
+    shapes = config.tensor_shapes()
+    for name, shape in shapes.items():
+        if name not in weights:
+            raise ModelError(f"the checkpoint lacks the tensor {name}")
+        if weights[name].shape != shape:
+            raise ModelError(f"{name} has the shape {weights[name].shape}, but config.json implies {shape}")
+    for name in weights:
+        # Some checkpoints also store a tied head, or RoPE's frequencies.
+        if name not in shapes and name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
+            raise ModelError(f"the checkpoint has a tensor {name} that config.json gives no use for")
+    return _Builder(config, weights).model()
+
+
+class _Builder:
+    def __init__(self, config: LlamaConfig, weights: Mapping[str, Weight]) -> None:
+        self.config = config
+        self.weights = weights
+        self.input_ids = _input("input_ids", 2, ov.Type.i64)
+        self.attention_mask = _input("attention_mask", 2, ov.Type.i64)
+        self.position_ids = _input("position_ids", 2, ov.Type.i64)
+        self.beam_idx = _input("beam_idx", 1, ov.Type.i32)
+        self.assigns: list[ov.Node] = []
+
+        self.batch = ops.gather(ops.shape_of(self.input_ids), _ints(0), 0)
+        self.cos, self.sin = self.rotations()
+        self.masks = {window: self.mask(window) for window in set(config.windows)}
+
+    def model(self) -> ov.Model:
+        embeddings = self.weight("model.embed_tokens.weight")
+        x = ops.gather(embeddings, ops.convert(self.input_ids, ov.Type.i32), 0)
+        for index in range(len(self.config.windows)):
+            layer = f"model.layers.{index}"
+            x = ops.add(x, self.attention(self.norm(x, f"{layer}.input_layernorm"), index))
+            x = ops.add(x, self.mlp(self.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp"))
+        head = embeddings if self.config.tied_embeddings else self.weight("lm_head.weight")
+        logits = ops.matmul(self.norm(x, "model.norm"), head, False, True)
+        logits.output(0).set_names({"logits"})
+        inputs = [self.input_ids, self.attention_mask, self.position_ids, self.beam_idx]
+        return ov.Model([ops.result(logits)], self.assigns, inputs, "llama")
+
+    def attention(self, x: ov.Node, index: int) -> ov.Node:
+        config, name = self.config, f"model.layers.{index}.self_attn"
+
+        def heads(letter: str, count: int) -> ov.Node:
+            y = ops.reshape(
+                self.linear(x, f"{name}.{letter}_proj"), _ints(0, 0, count, config.head_size), True
+            )
+            if config.qk_norm and letter != "v":
+                y = self.norm(y, f"{name}.{letter}_norm")
+            return ops.transpose(y, _ints(0, 2, 1, 3))
+
+        query = self.rotate(heads("q", config.heads))
+        key = self.with_past(self.rotate(heads("k", config.kv_heads)), f"{index}.key")
+        value = self.with_past(heads("v", config.kv_heads), f"{index}.value")
+        mask, scale = self.masks[config.windows[index]], _float(config.head_size**-0.5)
+        y = ops.scaled_dot_product_attention(
+            query, self.repeat(key), self.repeat(value), mask, scale, name=name
+        )
+        y = ops.reshape(
+            ops.transpose(y, _ints(0, 2, 1, 3)), _ints(0, 0, config.heads * config.head_size), True
+        )
+        return self.linear(y, f"{name}.o_proj")
+
+    def mlp(self, x: ov.Node, name: str) -> ov.Node:
+        # Not ops.swish, which adds a second input that exports do not have.
+        gate = NodeFactory("opset13").create("Swish", self.linear(x, f"{name}.gate_proj").outputs())
+        return self.linear(ops.multiply(gate, self.linear(x, f"{name}.up_proj")), f"{name}.down_proj")
+
+    def linear(self, x: ov.Node, name: str) -> ov.Node:
+        y = ops.matmul(x, self.weight(f"{name}.weight"), False, True, name=name)
+        return ops.add(y, self.weight(f"{name}.bias")) if f"{name}.bias" in self.weights else y
+
+    def norm(self, x: ov.Node, name: str) -> ov.Node:
+        variance = ops.reduce_mean(ops.power(x, _float(2)), _ints(-1), keep_dims=True)
+        scale = ops.divide(_float(1), ops.sqrt(ops.add(variance, _float(self.config.epsilon))))
+        return ops.multiply(self.weight(f"{name}.weight"), ops.multiply(x, scale), name=name)
+
+    def weight(self, name: str) -> ov.Node:
+        return weight_node(self.weights[name], name)
+
+    def rotations(self) -> tuple[ov.Node, ov.Node]:
+        """RoPE's cosines and sines, [batch, 1, tokens, head size]."""
+        frequencies = ops.constant(np.array(self.config.frequencies, np.float32).reshape(1, -1, 1))
+        positions = ops.convert(ops.unsqueeze(self.position_ids, 1), ov.Type.f32)
+        angles = ops.transpose(ops.matmul(frequencies, positions, False, False), _ints(0, 2, 1))
+        angles = ops.concat([angles, angles], -1)
+        return ops.unsqueeze(ops.cos(angles), 1), ops.unsqueeze(ops.sin(angles), 1)
+
+    def rotate(self, x: ov.Node) -> ov.Node:
+        half = self.config.head_size // 2
+        first, second = (ops.slice(x, _ints(at), _ints(at + half), _ints(1), _ints(3)) for at in (0, half))
+        turned = ops.concat([ops.multiply(second, _float(-1)), first], -1)
+        return ops.add(ops.multiply(x, self.cos), ops.multiply(turned, self.sin))
+
+    def with_past(self, new: ov.Node, name: str) -> ov.Node:
+        """The state that `beam_idx` selects with `new` appended, which becomes the next state."""
+        heads, size = self.config.kv_heads, self.config.head_size
+        info = ov.op.util.VariableInfo()
+        info.variable_id = f"past_key_values.{name}present.{name}"
+        info.data_type, info.data_shape = ov.Type.f32, ov.PartialShape([-1, heads, -1, size])
+        variable = ov.op.util.Variable(info)
+        empty = ops.broadcast(_float(0), ops.concat([self.batch, ops.constant(_ints(heads, 0, size))], 0))
+        present = ops.concat([ops.gather(ops.read_value(empty, variable), self.beam_idx, 0), new], -2)
+        self.assigns.append(ops.assign(present, variable))
+        return present
+
+    def repeat(self, x: ov.Node) -> ov.Node:
+        """Each key or value head, once for each query head of its group."""
+        group = self.config.heads // self.config.kv_heads
+        if group == 1:
+            return x
+        x = ops.broadcast(ops.unsqueeze(x, 2), _ints(1, 1, group, 1, 1), broadcast_spec="BIDIRECTIONAL")
+        return ops.reshape(x, _ints(0, self.config.heads, -1, self.config.head_size), True)
+
+    def mask(self, window: int) -> ov.Node:
+        """What is added to the scores, [batch, 1, queries, keys]."""
+        new, total = (ops.gather(ops.shape_of(x), 1, 0) for x in (self.input_ids, self.attention_mask))
+        keys = ops.range(0, total, 1, ov.Type.i64)
+        queries = ops.unsqueeze(ops.range(ops.subtract(total, new), total, 1, ov.Type.i64), 1)
+        visible = ops.less_equal(keys, queries)
+        if window:
+            visible = ops.bitwise_and(visible, ops.greater(keys, ops.subtract(queries, _ints(window))))
+        real = ops.unsqueeze(ops.convert(self.attention_mask, ov.Type.boolean), _ints(1, 2))
+        return ops.select(ops.bitwise_and(visible, real), _float(0), _float(-65504))
+
+
+def _input(name: str, rank: int, element_type: ov.Type) -> ov.Node:
+    parameter = ops.parameter([-1] * rank, element_type, name=name)
+    parameter.output(0).set_names({name})
+    return parameter
+
+
+def _ints(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def _float(value: float) -> ov.Node:
+    return ops.constant(np.float32(value))

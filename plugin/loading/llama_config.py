@@ -1,0 +1,200 @@
+"""The config.json of a Llama-family checkpoint. Every option is implemented, has no effect, or is refused."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from pagedcl.errors import ModelError
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_EXPORT_HELP = "export the model with `optimum-cli export openvino` and load that folder"
+
+# Options that do not change the logits: labels, training settings, and settings of generation.
+_INERT = re.compile(
+    r"_.*|.*_token_ids?|.*_version|.*dropout.*|unsloth.*|transformers\.js_config|is_llama_config"
+    r"|(torch_)?dtype|initializer_range|pretraining_tp|use_cache|gradient_checkpointing|model_name"
+    r"|tokenizer_class|id2label|label2id|output_.*|return_dict|attn_implementation|max_sequence_length"
+    r"|max_length|do_sample|temperature|top_[kp]|repetition_penalty"
+)
+
+
+@dataclass(frozen=True)
+class LlamaConfig:
+    vocabulary: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    windows: tuple[int, ...]  # one for each layer; 0 where it sees everything
+    frequencies: tuple[float, ...]  # RoPE's, one for each pair in a head
+    epsilon: float
+    biased: tuple[str, ...]  # the projections that have a bias
+    qk_norm: bool
+    tied_embeddings: bool
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any]) -> "LlamaConfig":
+        """Read the spellings of transformers 4 and 5, with their defaults."""
+        options = _Options(config)
+        family = options.take("model_type", None)
+        if family not in FAMILIES:
+            raise ModelError(
+                f"model_type {family!r} cannot be built from a checkpoint, as {', '.join(FAMILIES)} can; "
+                + _EXPORT_HELP
+            )
+        architectures = options.take("architectures", None)
+        if architectures and str(architectures).lower() != f"['{family}forcausallm']":
+            options.refuse("architectures", architectures)
+        options.expect("hidden_act", "silu", "swish")
+        options.take("max_position_embeddings", None)  # a limit, which the loader reads for any model
+
+        hidden_size, heads = options.count("hidden_size"), options.count("num_attention_heads")
+        kv_heads = options.count("num_key_value_heads", heads)
+        head_size = options.count("head_dim", 128 if family == "qwen3" else hidden_size // heads)
+        if heads % kv_heads:
+            raise ModelError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
+        if head_size % 2 or head_size > 4096:
+            options.refuse("head_dim", head_size)
+        biased = ["q_proj", "k_proj", "v_proj"] if family == "qwen2" else []
+        if family in ("llama", "qwen3") and options.flag("attention_bias"):
+            biased += ["q_proj", "k_proj", "v_proj", "o_proj"]
+        if family == "llama" and options.flag("mlp_bias"):
+            biased += ["gate_proj", "up_proj", "down_proj"]
+        parsed = cls(
+            vocabulary=options.count("vocab_size"),
+            hidden_size=hidden_size,
+            mlp_size=options.count("intermediate_size"),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            windows=_windows(options, family),
+            frequencies=tuple(_frequencies(options, head_size)),
+            epsilon=options.number("rms_norm_eps", 1e-6),
+            biased=tuple(biased),
+            qk_norm=family == "qwen3",
+            tied_embeddings=options.flag("tie_word_embeddings"),
+        )
+        options.refuse_the_rest()
+        return parsed
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor of a checkpoint with this config."""
+        hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
+        layer: dict[str, tuple[int, ...]] = {
+            "input_layernorm": (hidden,),
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
+            "post_attention_layernorm": (hidden,),
+            "mlp.gate_proj": (self.mlp_size, hidden),
+            "mlp.up_proj": (self.mlp_size, hidden),
+            "mlp.down_proj": (hidden, self.mlp_size),
+        }
+        if self.qk_norm:
+            layer |= {"self_attn.q_norm": (self.head_size,), "self_attn.k_norm": (self.head_size,)}
+        shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (self.vocabulary, hidden)}
+        for index in range(len(self.windows)):
+            for name, shape in layer.items():
+                shapes[f"model.layers.{index}.{name}.weight"] = shape
+                if name.endswith(self.biased):
+                    shapes[f"model.layers.{index}.{name}.bias"] = shape[:1]
+        shapes["model.norm.weight"] = (hidden,)
+        if not self.tied_embeddings:
+            shapes["lm_head.weight"] = (self.vocabulary, hidden)
+        return shapes
+
+
+class _Options:
+    """Hands each option out once, so that those which nobody asked for can be refused."""
+
+    def __init__(self, options: Mapping[str, Any], prefix: str = "") -> None:
+        self.unread = dict(options)
+        self.prefix = prefix
+
+    def take(self, name: str, default: Any) -> Any:
+        value = self.unread.pop(name, None)
+        return default if value is None else value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.take(name, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
+            raise ModelError(f"{self.prefix}{name} in config.json must be a positive number, not {value!r}")
+        return value
+
+    def count(self, name: str, default: int | None = None) -> int:
+        value = self.number(name, default)
+        if value != int(value):
+            raise ModelError(f"{self.prefix}{name} in config.json must be a whole number, not {value!r}")
+        return int(value)
+
+    def flag(self, name: str) -> bool:
+        return bool(self.expect(name, False, True))
+
+    def expect(self, name: str, *implemented: Any) -> Any:
+        """An option that must have one of these values. The first is its default."""
+        value = self.take(name, implemented[0])
+        if value not in implemented:
+            self.refuse(name, value)
+        return value
+
+    def refuse(self, name: str, value: Any) -> NoReturn:
+        raise ModelError(
+            f"config.json sets {self.prefix}{name} to {value!r}, which is not implemented for checkpoints; "
+            + _EXPORT_HELP
+        )
+
+    def refuse_the_rest(self) -> None:
+        for name, value in self.unread.items():
+            if value is not None and value is not False and not _INERT.fullmatch(name):
+                self.refuse(name, value)
+
+
+def _windows(options: _Options, family: str) -> tuple[int, ...]:
+    layers = options.count("num_hidden_layers")
+    if layers > 4096:
+        options.refuse("num_hidden_layers", layers)
+    if family == "llama":
+        return (0,) * layers
+    unlimited = options.unread.get("sliding_window", 4096) is None  # null is not the same as absent here
+    window = 0 if unlimited else options.count("sliding_window", 4096)
+    if family == "mistral":
+        return (window,) * layers
+    window *= options.flag("use_sliding_window")
+    first = options.take("max_window_layers", 28)
+    if not isinstance(first, int):
+        options.refuse("max_window_layers", first)
+    full, sliding = "full_attention", "sliding_attention"
+    kinds = options.take("layer_types", [sliding if index >= first else full for index in range(layers)])
+    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in (full, sliding) for k in kinds):
+        options.refuse("layer_types", kinds)
+    return tuple(window if kind == sliding else 0 for kind in kinds)
+
+
+def _frequencies(options: _Options, head_size: int) -> np.ndarray:
+    name = "rope_scaling" if options.unread.get("rope_scaling") else "rope_parameters"
+    parameters = options.take(name, {})
+    if not isinstance(parameters, dict):
+        options.refuse(name, parameters)
+    rope = _Options(parameters, f"{name}.")
+    theta = rope.number("rope_theta", options.number("rope_theta", 10000))
+    options.expect("partial_rotary_factor", 1)
+    rope.expect("partial_rotary_factor", 1)
+    frequencies = float(theta) ** (-np.arange(0, head_size, 2) / head_size)
+
+    kind = rope.take("rope_type", rope.take("type", "default"))
+    if kind == "linear":
+        frequencies /= rope.number("factor")
+    elif kind == "llama3":  # slow rotations are stretched, fast ones kept, and those between blended
+        turns = frequencies * rope.number("original_max_position_embeddings") / (2 * math.pi)
+        kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
+        frequencies *= kept + (1 - kept) / rope.number("factor")
+    elif kind != "default":
+        rope.refuse("rope_type", kind)
+    rope.refuse_the_rest()
+    return frequencies

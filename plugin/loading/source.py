@@ -1,0 +1,84 @@
+"""Everything that generation needs from a model's folder."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+
+from pagedcl.errors import ModelError
+from pagedcl.loading.checkpoint import SHARD_INDEX, SINGLE_FILE, read_checkpoint
+from pagedcl.loading.files import MappedFiles, read_json
+from pagedcl.loading.llama import build_llama
+from pagedcl.loading.llama_config import LlamaConfig
+from pagedcl.loading.locate import locate
+from pagedcl.loading.tokenizer import Tokenizer
+from pagedcl.loading.weights import Weight
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+
+
+@dataclass
+class ModelSource:
+    """A decoder's graph and what comes with it. The graph is valid for as long as this object lives."""
+
+    graph: ov.Model
+    config: Mapping[str, Any] = field(default_factory=dict)
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
+    tokenizer: Tokenizer | None = None
+    # The memory that the graph's constants point into.
+    weights: Mapping[str, Weight] = field(default_factory=dict, repr=False)
+    files: MappedFiles = field(default_factory=MappedFiles, repr=False)
+
+    @classmethod
+    def from_weights(cls, config: Mapping[str, Any], weights: Mapping[str, Weight]) -> "ModelSource":
+        """A Llama-family model from the content of its config.json and its tensors."""
+        return cls(build_llama(LlamaConfig.parse(config), weights), config, weights=weights)
+
+    @property
+    def trained_context(self) -> int | None:
+        """The most tokens that the config allows in one sequence."""
+        lengths = [self.config.get(key) for key in _CONTEXT_KEYS]
+        return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        ids = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
+        ids = list(ids) if isinstance(ids, list) else [ids]
+        if self.tokenizer:  # a chat model's configs often name only its base model's end
+            ids.append(self.tokenizer.eos_token_id)
+        return frozenset(id for id in ids if isinstance(id, int))
+
+
+def load_model(name: str | os.PathLike[str]) -> ModelSource:
+    """Open a folder or hub id that holds an IR, an ONNX decoder or a Llama-family checkpoint."""
+    folder, file = locate(name, check=_llama_config)
+    files = MappedFiles()
+    if config := _llama_config(folder, file.name):
+        graph = build_llama(config, read_checkpoint(folder, files))
+    else:
+        graph = _read_graph(file)
+    return ModelSource(
+        graph,
+        read_json(folder / "config.json"),
+        read_json(folder / "generation_config.json"),
+        Tokenizer(folder) if (folder / "tokenizer.json").exists() else None,
+        files=files,
+    )
+
+
+def _llama_config(folder: Path, file_name: str) -> LlamaConfig | None:
+    """How to build a graph for this file, if it is a checkpoint."""
+    if file_name not in (SINGLE_FILE, SHARD_INDEX):
+        return None
+    if not (folder / "config.json").exists():
+        raise ModelError(f"{folder} has a checkpoint but no config.json")
+    return LlamaConfig.parse(read_json(folder / "config.json"))
+
+
+def _read_graph(file: Path) -> ov.Model:
+    from pagedcl.core import Core
+
+    return Core().read_model(file)
