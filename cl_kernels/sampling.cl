@@ -1,0 +1,70 @@
+// Chooses one token from each row of logits.
+//
+// The token is the argmax of `logit + temperature * Gumbel noise` over the tokens that the row's cutoff keeps.
+// That is a draw from the tempered softmax, needs no sort, and is the greedy choice at temperature 0. The noise
+// is a hash of (seed, draw, token), so a row's token depends on nothing but its logits and its Rule.
+//
+// In draw_parts a work-group finds the best of PART tokens of a row; in choose, the best of a row's parts.
+
+#include "sampling_common.cl"
+
+INLINE ulong mix_bits(ulong x) {  // SplitMix64's finaliser
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ul;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebul;
+    return x ^ x >> 31;
+}
+
+INLINE float gumbel_noise(ulong key, int token) {
+    const uint bits = mix_bits(key + token * 0x9e3779b97f4a7c15ul) >> 32;
+    // Large noise comes from values near 0, where floats are dense: rare tokens get their true chance.
+    return -log(-log1p(-fmin((bits + 0.5f) * 0x1p-32f, 0x1.fffffep-1f)));
+}
+
+// Replaces each id -1 - r by the token that the last step chose in row r. A work-item an id.
+kernel void feed(global int *token_ids, long offset, int count, global const Choice *choices) {
+    if (get_global_id(0) >= count) return;
+    global int *id = token_ids + offset + get_global_id(0);
+    if (*id < 0) *id = choices[-1 - *id].token;
+}
+
+kernel ONE_GROUP void draw_parts(LOGITS, global const Rule *rules, global const Cutoff *cutoffs,
+                                 global Candidate *parts) {
+    local Candidate shared[GROUP];
+    const Rule rule = rules[get_global_id(1)];
+    const Cutoff cutoff = is_cut(rule) ? cutoffs[get_global_id(1)] : (Cutoff){0, DEEPEST};
+    global const float *row = ROW_OF_LOGITS;
+    const int first = get_group_id(0) * PART + get_local_id(0);
+
+    Candidate best = NOBODY;
+    if (rule.temperature == 0) {
+        UNROLL for (int i = 0; i < PART; i += GROUP) {  // no branch, so that the loads overlap
+            const int token = min(first + i, vocabulary - 1);
+            const Candidate candidate = {row[token], token};
+            if (candidate.score > best.score) best = candidate;
+        }
+    } else {
+        const ulong key = mix_bits(rule.seed + mix_bits(rule.draw));
+        for (int token = first; token < min(first + PART, vocabulary); token += GROUP) {
+            const float logit = row[token];
+            if (depth_of(logit, cutoff.peak, rule.temperature) > cutoff.deepest) continue;
+            const Candidate candidate = {logit + rule.temperature * gumbel_noise(key, token), token};
+            if (candidate.score > best.score) best = candidate;
+        }
+    }
+    best = group_best(best, shared);
+    if (get_local_id(0) == 0) parts[get_global_id(1) * get_num_groups(0) + get_group_id(0)] = best;
+}
+
+kernel ONE_GROUP void choose(global const Candidate *parts, int parts_per_row, global Choice *choices) {
+    local Candidate shared[GROUP];
+    Candidate best = NOBODY;
+    FOR_EACH(part, parts_per_row) {
+        const Candidate candidate = parts[get_global_id(1) * parts_per_row + part];
+        if (beats(candidate, best)) best = candidate;
+    }
+    best = group_best(best, shared);
+    if (get_local_id(0) == 0) {
+        choices[get_global_id(1)].token = best.token;
+        choices[get_global_id(1)].score = best.score;
+    }
+}

@@ -1,0 +1,139 @@
+"""Choosing tokens on the device. sampling.cl says how."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.launch import Launch, Rows
+
+MAX_TOP = 20  # alternatives whose log-probabilities a row can report
+_TOKENS_PER_ITEM = 8
+_STEPS_IN_FLIGHT = 2
+_FILTERS = ("penalize", "find_cutoff", "log_probabilities")  # slow to compile, so a program of their own
+
+
+class Rule(NamedTuple):
+    """How to choose from one row. The default is greedy."""
+
+    seed: int = 0
+    draw: int = 0  # how many tokens the sequence has drawn before
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    repetition: float = 1
+    presence: float = 0
+    frequency: float = 0
+    seen_begin: int = 0  # the part of `seen` that is penalised in this row
+    seen_end: int = 0
+    unread_row: int = -1  # where the last step chose a token that `seen` does not count yet
+    top_count: int = -1  # of log-probabilities; -1 for not even the chosen token's
+
+
+# The structs of sampling_common.cl.
+_RULE = np.dtype(
+    [("seed", "u8")]
+    + [(name, "f4" if Rule.__annotations__[name] is float else "i4") for name in Rule._fields[1:]]
+)
+_CHOICE = np.dtype(
+    [
+        ("token", "i4"),
+        ("score", "f4"),
+        ("log_probability", "f4"),
+        ("top_tokens", "i4", MAX_TOP),
+        ("top_log_probabilities", "f4", MAX_TOP),
+    ]
+)
+_PAIR_BYTES = 8  # Seen, Candidate and Cutoff
+
+
+class Choices:
+    """The result of a step that may still be running. Read it before two more steps are sampled."""
+
+    def __init__(self, rows: np.ndarray, arrival: cl.Event) -> None:
+        self._rows, self._arrival = rows, arrival
+
+    def wait(self) -> np.ndarray:
+        """One `Choice` of sampling_common.cl for each row, as a structured array."""
+        self._arrival.wait()
+        return self._rows
+
+
+class Sampler:
+    """Chooses a token from each of up to `max_rows` rows of logits, without waiting for them."""
+
+    def __init__(self, device: Device, vocabulary: int, max_rows: int) -> None:
+        self._device = device
+        self._vocabulary = vocabulary
+        self._group = min(256, 1 << device.caps.max_work_group.bit_length() - 1)
+        part = self._group * _TOKENS_PER_ITEM
+        self._parts_per_row = -(-vocabulary // part)
+        self._defines = {"GROUP": self._group, "PART": part, "MAX_TOP": MAX_TOP}
+        self._rules = device.allocate(max_rows * _RULE.itemsize)
+        self._seen = device.allocate(4096 * _PAIR_BYTES)
+        self._cutoffs = device.allocate(max_rows * _PAIR_BYTES)
+        self._parts = device.allocate(max_rows * self._parts_per_row * _PAIR_BYTES)
+        self._choices = device.zeros(max_rows * _CHOICE.itemsize)
+        self._landings = deque(self._pinned(max_rows) for _ in range(_STEPS_IN_FLIGHT))
+        self._uploads: deque[cl.Event] = deque(maxlen=4 * _STEPS_IN_FLIGHT)  # dropping an event waits for it
+        self._uploaded_rules: Sequence[Rule] = ()
+        self._launches: dict[str, Launch] = {}
+
+    def sample(self, logits: Rows, rules: Sequence[Rule], seen: np.ndarray | None = None) -> Choices:
+        """Choose from the first `len(rules)` rows of f32 logits, which penalties overwrite.
+
+        `seen` is int32 [entries, 2]: a token, and how often it was generated (0 if only the prompt has it).
+        """
+        queue, rows = self._device.queue, len(rules)
+        if rules != self._uploaded_rules:  # greedy steps repeat them
+            self._uploaded_rules = ()
+            self._upload(self._rules, np.array(rules, _RULE))
+            self._uploaded_rules = list(rules)
+        source = logits.buffer, np.int64(logits.offset), np.int64(logits.stride), np.int32(self._vocabulary)
+        if seen is not None:
+            if seen.nbytes > self._seen.size:
+                self._seen = self._device.allocate(2 * seen.nbytes, "the tokens to penalise")
+            self._upload(self._seen, seen)
+            self._run("penalize", (*source, self._rules, self._seen, self._choices), rows)
+        if any(rule.top_k > 0 or rule.top_p < 1 or rule.min_p > 0 for rule in rules):
+            self._run("find_cutoff", (*source, self._rules, self._cutoffs), rows)
+        self._run("draw_parts", (*source, self._rules, self._cutoffs, self._parts), rows, self._parts_per_row)
+        self._run("choose", (self._parts, np.int32(self._parts_per_row), self._choices), rows)
+        if any(rule.top_count >= 0 for rule in rules):
+            self._run("log_probabilities", (*source, self._rules, self._choices), rows)
+
+        self._landings.rotate()
+        landing = self._landings[0][: rows * _CHOICE.itemsize]
+        arrival = cl.enqueue_copy(queue, landing, self._choices, is_blocking=False)
+        queue.flush()
+        return Choices(landing.view(_CHOICE), arrival)
+
+    def feed(self, token_ids: cl.Buffer, offset: int, count: int) -> None:
+        """In `count` int32 ids, replace each -1 - r by the token that the last `sample` chose in row r."""
+        arguments = token_ids, np.int64(offset), np.int32(count), self._choices
+        self._run("feed", arguments, 1, -(-count // self._group))
+
+    def _run(self, name: str, arguments: tuple, rows: int, groups_per_row: int = 1) -> None:
+        if name not in self._launches:
+            source = "sampling_filters.cl" if name in _FILTERS else "sampling.cl"
+            program = self._device.build(source, defines=self._defines)
+            self._launches[name] = Launch(program, name, arguments, (), (self._group, 1))
+        launch = self._launches[name]
+        if launch.arguments != arguments:
+            launch.rebind(arguments)
+        launch.global_size = groups_per_row * self._group, rows
+        launch.enqueue(self._device.queue)
+
+    def _upload(self, buffer: cl.Buffer, array: np.ndarray) -> None:
+        self._uploads.append(cl.enqueue_copy(self._device.queue, buffer, array, is_blocking=False))
+
+    def _pinned(self, rows: int) -> np.ndarray:
+        """Host memory that the driver allocated: a read into any other may wait for the queue."""
+        size = rows * _CHOICE.itemsize
+        buffer = cl.Buffer(self._device.context, cl.mem_flags.ALLOC_HOST_PTR, size)
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        return cl.enqueue_map_buffer(self._device.queue, buffer, access, 0, (size,), np.uint8)[0]

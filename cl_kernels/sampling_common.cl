@@ -1,0 +1,66 @@
+// What the sampling kernels share. sampling.py has the same structs.
+//
+//   logits   f32 [rows, vocabulary]; row r starts at offset + r * stride
+//   rules    one for each row
+//   choices  one for each row. They stay on the device for `feed` and `penalize` in the next step.
+//
+// Axis 1 of every grid is the row. Defines: GROUP (work-items, a power of two), MAX_TOP.
+
+#include "include/elements.cl"
+
+typedef struct {
+    ulong seed;
+    int draw;  // how many tokens the sequence has drawn before
+    float temperature;
+    int top_k;  // 0 keeps all
+    float top_p, min_p;
+    float repetition, presence, frequency;
+    int seen_begin, seen_end;
+    int unread_row;  // where the last step chose a token that `seen` does not count yet, or -1
+    int top_count;   // of log-probabilities; -1 for not even the chosen token's
+} Rule;
+
+typedef struct {
+    int token;
+    float score;  // not finite if the row has no usable logit
+    float log_probability;
+    int top_tokens[MAX_TOP];
+    float top_log_probabilities[MAX_TOP];
+} Choice;
+
+typedef struct { float score; int token; } Candidate;
+typedef struct { float peak; uint deepest; } Cutoff;
+
+#define ONE_GROUP __attribute__((reqd_work_group_size(GROUP, 1, 1)))
+#define LOGITS global float *logits, long offset, long stride, int vocabulary
+#define ROW_OF_LOGITS (logits + offset + get_global_id(1) * stride)
+#define FOR_EACH(index, end) for (int index = get_local_id(0); index < (end); index += GROUP)
+#define NOBODY ((Candidate){-INFINITY, 0})
+
+// A token's depth is how far its tempered logit lies below the peak, in fixed point. Cutoffs are depths.
+#define DEPTH_BITS 30
+#define DEEPEST ((1u << DEPTH_BITS) - 1)
+#define DEPTH_PER_NAT 0x1p25f  // so DEEPEST is 32 nats, beyond the noise's reach
+
+INLINE uint depth_of(float logit, float peak, float temperature) {
+    return min(convert_uint_sat((peak - logit) * (DEPTH_PER_NAT / temperature)), DEEPEST);
+}
+
+INLINE bool is_cut(Rule rule) { return rule.top_k > 0 || rule.top_p < 1 || rule.min_p > 0; }
+
+// Ties go to the lower token, and NaN never wins.
+INLINE bool beats(Candidate a, Candidate b) {
+    return a.score > b.score || (a.score == b.score && a.token < b.token);
+}
+
+INLINE Candidate group_best(Candidate mine, local Candidate *shared) {
+    const int me = get_local_id(0);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    shared[me] = mine;
+    for (int half_size = GROUP / 2; half_size > 0; half_size /= 2) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (me < half_size && beats(shared[me + half_size], shared[me])) shared[me] = shared[me + half_size];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return shared[0];
+}

@@ -1,0 +1,128 @@
+"""The sampling kernels against float64."""
+
+import numpy as np
+import pytest
+
+from pagedcl.cl_kernels import Rows
+from pagedcl.cl_kernels.sampling import Rule, Sampler
+
+
+def choose(device, logits, rules, seen=None, sampler=None):
+    """Sample from rows that are padded with numbers that would win."""
+    rows, vocabulary = logits.shape
+    padded = np.full((rows + 1, vocabulary + 3), 1e9, np.float32)
+    padded[1:, :vocabulary] = logits
+    sampler = sampler or Sampler(device, vocabulary, rows)
+    source = Rows(device.upload(padded), "f32", vocabulary + 3, offset=vocabulary + 3)
+    return sampler.sample(source, rules, seen).wait().copy()
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def probabilities(logits, rule):
+    """Temperature, top-k, top-p and min-p, in the order that transformers applies them."""
+    p = np.exp(log_softmax(logits / np.float64(rule.temperature)))
+    order = np.argsort(-p)
+    p[order[rule.top_k or len(p) :]] = 0
+    p[order[np.cumsum(p[order]) - p[order] >= rule.top_p * p.sum()]] = 0
+    p[p < rule.min_p * p.max()] = 0
+    return p / p.sum()
+
+
+@pytest.mark.parametrize("vocabulary", [1, 7, 2048, 2049, 128_256, 600_000])
+def test_greedy_is_the_first_argmax(device, vocabulary):
+    logits = np.random.default_rng(0).normal(-50, 3, (4, vocabulary)).astype(np.float32)
+    logits[1, -1] = 0
+    logits[2, vocabulary // 3 :] = 0
+    logits[3, 1::2] = np.nan
+    assert choose(device, logits, [Rule()] * 4)["token"].tolist() == np.nanargmax(logits, axis=1).tolist()
+
+
+def test_a_row_without_a_usable_logit_gives_a_valid_token_and_says_so(device):
+    logits = np.array([[np.nan] * 5, [-np.inf] * 5] * 2, np.float32)
+    choices = choose(device, logits, [Rule(), Rule(), *[Rule(temperature=1, top_k=2, top_p=0.5)] * 2])
+    assert choices["token"].tolist() == [0] * 4
+    assert not np.isfinite(choices["score"]).any()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        Rule(temperature=1),
+        Rule(temperature=0.6, top_k=5),
+        Rule(temperature=1.5, top_p=0.8),
+        Rule(temperature=2, top_k=9, top_p=0.7),
+        Rule(temperature=1, min_p=0.2),
+        Rule(temperature=1, top_p=0),
+        Rule(temperature=1, top_k=1000),
+    ],
+)
+def test_draws_follow_the_distribution(device, rule):
+    draws = 2000
+    logits = np.random.default_rng(1).normal(10, 1.5, 24).astype(np.float32)
+    logits[3] = -np.inf
+    rules = [rule._replace(seed=index % 40, draw=index // 40) for index in range(draws)]
+    counts = np.bincount(choose(device, np.tile(logits, (draws, 1)), rules)["token"], minlength=24)
+    expected = draws * probabilities(logits, rule._replace(top_p=max(rule.top_p, 1e-9)))
+    assert not counts[expected == 0].any()
+    assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 1).all()
+
+
+@pytest.mark.parametrize("rule", [Rule(temperature=900, top_k=6), Rule(temperature=0.01, top_p=0.6)])
+def test_cutoffs_are_exact_among_close_logits_of_a_large_vocabulary(device, rule):
+    random = np.random.default_rng(2)
+    logits = random.normal(0, 1, 50_000).astype(np.float32)
+    logits[random.choice(50_000, 8, replace=False)] = 9 + 1e-3 * np.arange(8)
+    tokens = choose(device, np.tile(logits, (80, 1)), [rule._replace(seed=seed) for seed in range(80)])[
+        "token"
+    ]
+    assert set(tokens) == set(np.flatnonzero(probabilities(logits, rule)))
+
+
+def test_a_row_does_not_depend_on_its_neighbours(device):
+    logits = np.random.default_rng(3).normal(0, 1, (4, 5000)).astype(np.float32)
+    rules = [Rule(), Rule(7, 1, 1.0), Rule(7, 2, 1.0, top_p=0.9), Rule(8, 2, 1.0, top_k=40, top_count=2)]
+    alone = [choose(device, row[None], [rule])["token"][0] for row, rule in zip(logits, rules, strict=True)]
+    assert choose(device, logits, rules)["token"].tolist() == alone
+
+
+def test_log_probabilities(device):
+    logits = np.random.default_rng(4).normal(20, 3, (2, 5000)).astype(np.float32)
+    logits[0, [9, 4000]] = 40
+    choices = choose(device, logits, [Rule(top_count=20), Rule(seed=1, temperature=50, top_count=0)])
+    for row, choice in zip(logits, choices, strict=True):
+        assert choice["log_probability"] == pytest.approx(log_softmax(row)[choice["token"]], abs=2e-5)
+    order = np.argsort(-logits[0], kind="stable")[:20]
+    assert choices["top_tokens"][0].tolist() == order.tolist()
+    np.testing.assert_allclose(choices["top_log_probabilities"][0], log_softmax(logits[0])[order], atol=2e-5)
+
+
+@pytest.mark.parametrize("unread", [1, 2, 4])
+def test_penalties_count_the_token_that_the_host_has_not_read(device, unread):
+    sampler = Sampler(device, 5, 2)
+    choose(device, np.eye(5, dtype=np.float32)[[0, unread]], [Rule()] * 2, sampler=sampler)
+    logits = np.array([[3, 2, -1, 1, -2]], np.float32)
+    seen = np.array([[3, 9], [0, 0], [1, 2], [2, 0]], np.int32)
+    rule = Rule(
+        repetition=2, presence=0.5, frequency=0.25, seen_begin=1, seen_end=4, unread_row=1, top_count=5
+    )
+    [choice] = choose(device, logits, [rule], seen, sampler)
+
+    times = np.array([0, 2, 0, 0, 0]) + (np.arange(5) == unread)
+    repeated = (np.arange(5) < 3) | (times > 0)
+    expected = np.where(repeated, np.where(logits[0] > 0, logits[0] / 2, logits[0] * 2), logits[0])
+    expected = log_softmax(expected - 0.5 * (times > 0) - 0.25 * times)
+    np.testing.assert_allclose(
+        choice["top_log_probabilities"][:5], expected[choice["top_tokens"][:5]], atol=1e-5
+    )
+
+
+def test_feed_replaces_only_the_placeholders(device):
+    sampler = Sampler(device, 9, 2)
+    choose(device, np.eye(9, dtype=np.float32)[[7, 3]], [Rule()] * 2, sampler=sampler)
+    ids = device.upload(np.array([-1, -2, 0, 5, -1, -1], np.int32))
+    sampler.feed(ids, offset=1, count=4)
+    assert device.download(ids, (6,), np.int32).tolist() == [-1, 3, 0, 5, 7, -1]
