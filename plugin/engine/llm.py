@@ -1,0 +1,234 @@
+"""`pagedcl.LLM`: text generation with continuous batching."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from pagedcl.cl_kernels.device import Device
+from pagedcl.config import Config
+from pagedcl.engine.memory import cache_blocks, parse_size
+from pagedcl.engine.options import Options, checked_number
+from pagedcl.engine.pipeline import Pipeline
+from pagedcl.engine.prompts import Prompt, Prompts, each_prompt, token_ids
+from pagedcl.engine.request import Completion, Listener, Request
+from pagedcl.engine.scheduler import Scheduler
+from pagedcl.engine.text import TextStream
+from pagedcl.errors import CapacityError, InputError
+from pagedcl.loading import ModelSource, load_model
+from pagedcl.runtime.block_manager import BlockManager
+from pagedcl.runtime.decoder import PagedDecoder
+
+
+class LLM:
+    """A language model on an OpenCL device. Calls from any number of threads share its steps.
+
+    The cache holds `num_blocks` blocks or `cache_bytes` bytes, reserved here and never exceeded.
+    A step computes at most `max_batched_tokens` tokens of `max_sequences` sequences.
+    `context_limit` replaces the longest sequence that the model's config allows.
+    `progress(done, total)` hears how many bytes of weights are loaded.
+    """
+
+    def __init__(
+        self,
+        folder_or_hub_id: str | os.PathLike[str] | ModelSource,
+        device: Device | str = "OCL",
+        config: Mapping[Any, Any] | None = None,
+        num_blocks: int | None = None,
+        max_batched_tokens: int | None = None,
+        prefix_caching: bool = True,
+        *,
+        cache_bytes: int | str | None = None,
+        max_sequences: int | None = None,
+        context_limit: int | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        num_blocks = _count("num_blocks", num_blocks)
+        max_batched_tokens = _count("max_batched_tokens", max_batched_tokens)
+        max_sequences = _count("max_sequences", max_sequences)
+        context_limit = _count("context_limit", context_limit)
+        if cache_bytes is not None and num_blocks is not None:
+            raise InputError("give num_blocks or cache_bytes, not both")
+        cache_bytes = None if cache_bytes is None else parse_size("cache_bytes", cache_bytes)
+        settings = Config.parse(config)
+        self.device = settings.open_device(device)
+        model = folder_or_hub_id
+        source = model if isinstance(model, ModelSource) else load_model(model)
+        self.tokenizer = source.tokenizer
+        self.defaults = Options.from_generation_config(source.generation_config)
+
+        def loaded(done: int, total: int) -> None:
+            source.files.drop_pages()
+            if progress:
+                progress(done, total)
+
+        self._source = source  # its memory holds the graph's constants
+        decoder = PagedDecoder(source.graph, self.device, settings, loaded)
+        source.files.drop_pages()
+        wanted_context = context_limit or source.trained_context or decoder.context_limit
+        self.context_limit = min(wanted_context, decoder.context_limit)
+
+        caps = self.device.caps
+        max_tokens = max_batched_tokens or (2048 if caps.is_gpu else 256)
+        max_sequences = min(max_sequences or (256 if caps.is_gpu else 64), max_tokens)
+        scratch = decoder.scratch_bytes(max_tokens, max_sequences)
+        decoder.resize_cache(
+            cache_blocks(decoder, caps, scratch, self.context_limit, num_blocks, cache_bytes)
+        )
+        blocks = BlockManager(decoder.num_blocks, decoder.block_size)
+        self._scheduler = Scheduler(blocks, max_tokens, max_sequences, decoder.window, bool(prefix_caching))
+        self._pipeline = Pipeline(decoder, self._scheduler, source.eos_token_ids)
+        self.vocabulary = decoder.vocabulary
+        self.max_prompt_tokens = int(min(self.context_limit, self._scheduler.capacity))
+        self._lock = threading.RLock()
+
+    def generate(
+        self,
+        prompts: Prompts,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+        **options: Any,
+    ) -> list[Completion]:
+        """Finish every prompt, and return its `n` samples in the order of the prompts.
+
+        The options are the fields of `Options`. Those left out come from `self.defaults`.
+        """
+        options |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+        pieces: deque[Completion] = deque()
+        groups = self._requests(each_prompt(prompts), pieces.append, {"ignore_eos": ignore_eos, **options})
+        for _ in self._run(groups, pieces):
+            pass
+        return [request.completion for samples in groups for request in samples]
+
+    def stream(
+        self, prompts: Prompts, max_new_tokens: int | None = None, **options: Any
+    ) -> Iterator[Completion]:
+        """Like `generate`, but yield a piece for each token. Closing the iterator cancels what is left."""
+        pieces: deque[Completion] = deque()
+        options["max_new_tokens"] = max_new_tokens
+        return self._run(self._requests(each_prompt(prompts), pieces.append, options), pieces)
+
+    def submit(self, prompt: Prompt, listener: Listener | None = None, **options: Any) -> list[Request]:
+        """Queue the `n` samples of one prompt for `step`, which calls `listener` with each piece."""
+        [samples] = self._requests([prompt], listener, options)
+        with self._changing():
+            self._pipeline.add(samples)
+        return samples
+
+    def step(self) -> bool:
+        """Advance all requests. Returns whether any is unfinished."""
+        with self._changing():
+            self._pipeline.step()
+        return bool(self._pipeline.unfinished)
+
+    def cancel(self, request: Request) -> None:
+        """End a request and free its blocks. One that has finished stays as it is."""
+        with self._changing():
+            if request in self._pipeline.unfinished:
+                self._pipeline.end(request, "cancelled")
+
+    def fork(self, request: Request, seed: int | None = None, listener: Listener | None = None) -> Request:
+        """A copy of an unfinished request that shares its blocks, and goes on with a seed of its own."""
+        options = request.options.updated({"seed": seed})
+        with self._changing():
+            if request not in self._pipeline.unfinished:
+                raise InputError("only an unfinished request of this LLM can be forked")
+            self._pipeline.drain()
+            child = request.forked(options, request.completion.sample, listener)
+            if not child.finished:
+                self._pipeline.add_fork(request, child)
+        return child
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The token ids that the model reads for a prompt."""
+        return token_ids(prompt, self.tokenizer, self.vocabulary)
+
+    def stats(self) -> dict[str, int]:
+        """The present load, and totals since the start."""
+        scheduler, decoder = self._scheduler, self._pipeline.decoder
+        running = len(scheduler.running)
+        return {
+            "running": running,
+            "waiting": max(len(self._pipeline.unfinished) - running, 0),
+            "num_blocks": decoder.num_blocks,
+            "free_blocks": scheduler.blocks.num_free,
+            "block_size": decoder.block_size,
+            "cache_bytes": decoder.num_blocks * decoder.bytes_per_block,
+            "weight_bytes": decoder.weight_bytes,
+            "preemptions": scheduler.preemptions,
+            **asdict(self._pipeline.totals),
+        }
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._pipeline.notify()
+
+    def _requests(
+        self, prompts: list[Prompt], listener: Listener | None, changes: Mapping[str, Any]
+    ) -> list[list[Request]]:
+        """The samples of each prompt, checked but not yet queued."""
+        options = self.defaults.updated(changes)
+        if options.stop and self.tokenizer is None:
+            raise InputError("stop strings need a tokenizer.json, and the model has none")
+        groups = []
+        for index, prompt in enumerate(prompts):
+            try:
+                tokens = self.encode(prompt)
+                self._check_fits(len(tokens))
+            except (InputError, CapacityError) as error:
+                if len(prompts) > 1:
+                    error.args = (f"prompt {index + 1} of {len(prompts)}: {error}",)
+                raise
+            # The last token is only chosen: it never goes through the model.
+            max_length = min(len(tokens) + options.max_new_tokens, self.max_prompt_tokens + 1)
+            text = TextStream(self.tokenizer, tokens, options.stop) if self.tokenizer else None
+            first = Request(
+                Completion(index, prompt_tokens=len(tokens)), options, tokens, max_length, text, listener
+            )
+            groups.append(
+                [first, *(first.forked(options, sample, listener) for sample in range(1, options.n))]
+            )
+        return groups
+
+    def _check_fits(self, prompt_tokens: int) -> None:
+        if prompt_tokens > self.max_prompt_tokens:
+            limit = f"the model's context is {self.context_limit:,}"
+            if prompt_tokens <= self.context_limit:
+                limit = f"the cache holds {self.max_prompt_tokens:,}"
+            raise CapacityError(f"the prompt has {prompt_tokens:,} tokens; {limit}")
+
+    def _run(self, groups: list[list[Request]], pieces: deque[Completion]) -> Iterator[Completion]:
+        requests = [request for samples in groups for request in samples]
+        try:
+            with self._changing():
+                for samples in groups:
+                    self._pipeline.add(samples)
+            for request in requests:
+                stepped = True
+                while stepped:
+                    stepped = self._step_for(request)
+                    while pieces:
+                        if error := pieces[0].error:
+                            raise error
+                        yield pieces.popleft()
+        finally:
+            for request in requests:
+                self.cancel(request)
+
+    def _step_for(self, request: Request) -> bool:
+        """Take a step unless the request has finished, perhaps in another thread's step."""
+        with self._changing():
+            if unfinished := not request.finished:
+                self._pipeline.step()
+        return unfinished
+
+
+def _count(name: str, value: int | None) -> int | None:
+    return None if value is None else checked_number(name, value, int, 1)

@@ -1,0 +1,89 @@
+"""The options of one request."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from pagedcl.cl_kernels.sampling import MAX_TOP
+from pagedcl.errors import InputError, ModelError
+
+# The kind of each numeric option, and its least and greatest values.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_new_tokens": (int, 0, math.inf),
+    "temperature": (float, 0, 1e6),
+    "seed": (int, -math.inf, math.inf),
+    "n": (int, 1, 1024),
+    "top_k": (int, 0, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "repetition_penalty": (float, 0.01, 100),
+    "presence_penalty": (float, -100, 100),
+    "frequency_penalty": (float, -100, 100),
+    "logprobs": (int, 0, MAX_TOP),
+}
+_IN_GENERATION_CONFIG = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Options:
+    max_new_tokens: int = 64
+    temperature: float = 0  # 0 is greedy
+    seed: int | None = None
+    ignore_eos: bool = False
+    n: int = 1  # samples for each prompt
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1
+    min_p: float = 0
+    repetition_penalty: float = 1  # divides the logits of tokens in the prompt or the answer
+    presence_penalty: float = 0  # subtracted from the logits of tokens in the answer
+    frequency_penalty: float = 0  # the same, for each time they occur
+    stop: tuple[str, ...] = ()
+    logprobs: int | None = None  # how many alternatives to report beside each token
+
+    @classmethod
+    def from_generation_config(cls, config: Mapping[str, Any]) -> "Options":
+        given = {name: config.get(name) for name in _IN_GENERATION_CONFIG}
+        try:
+            options = cls(temperature=1).updated({**given, "stop": config.get("stop_strings")})
+        except InputError as error:
+            raise ModelError(f"generation_config.json: {error}") from error
+        return options if config.get("do_sample") else replace(options, temperature=0)
+
+    def updated(self, changes: Mapping[str, Any]) -> "Options":
+        """These options with some replaced. None leaves one as it is."""
+        names = [field.name for field in fields(self)]
+        for name in changes:
+            if name not in names:
+                raise InputError(f"unknown option {name!r}; the options are: {', '.join(names)}")
+        return replace(self, **{name: _checked(name, v) for name, v in changes.items() if v is not None})
+
+    @property
+    def penalizes(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+def checked_number(name: str, value: Any, kind: type, least: float, greatest: float = math.inf) -> Any:
+    """`value` as an int or a float, if it is one and lies in the range."""
+    of_kind = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+    if not of_kind or not least <= value <= greatest:
+        span = f" from {least:g} to {greatest:g}" if greatest < math.inf else f" of at least {least:g}"
+        wanted = ("a whole number" if kind is int else "a number") + (span if least > -math.inf else "")
+        raise InputError(f"{name} must be {wanted}, not {value!r}")
+    return kind(value)
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name == "stop":
+        strings = [value] if isinstance(value, str) else value
+        if not isinstance(strings, list | tuple) or not all(isinstance(s, str) and s for s in strings):
+            raise InputError(f"stop must be a string or a list of strings, none empty, not {value!r}")
+        return tuple(strings)
+    if name == "ignore_eos":
+        if not isinstance(value, bool | np.bool_):
+            raise InputError(f"ignore_eos must be True or False, not {value!r}")
+        return bool(value)
+    return checked_number(name, value, *_RANGES[name])

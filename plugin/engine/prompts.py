@@ -1,0 +1,48 @@
+"""The forms that prompts come in."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pagedcl.errors import InputError
+from pagedcl.loading.tokenizer import Messages, Tokenizer
+
+Prompt: TypeAlias = str | Sequence[int] | np.ndarray | Messages
+Prompts: TypeAlias = Prompt | Iterable[Prompt]
+
+_FORMS = "a prompt is a string, a list of token ids or a list of chat messages"
+
+
+def each_prompt(prompts: Prompts) -> list[Any]:
+    """A list of prompts, given one or several."""
+    items = [prompts] if isinstance(prompts, str) else _items(prompts)
+    return [items] if items and isinstance(items[0], Integral | Mapping) else items
+
+
+def token_ids(prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int) -> list[int]:
+    ids = [] if isinstance(prompt, str) else _items(prompt)
+    if isinstance(prompt, str) or (ids and all(isinstance(item, Mapping) for item in ids)):
+        if tokenizer is None:
+            raise InputError("the model has no tokenizer.json, so a prompt must be token ids")
+        if isinstance(prompt, str):
+            ids = tokenizer.encode(prompt)
+        else:  # the template writes the special tokens itself
+            ids = tokenizer.encode(tokenizer.render_chat(ids), add_special_tokens=False)
+    if not ids:
+        raise InputError("the prompt is empty")
+    for kind in set(map(type, ids)):
+        if not issubclass(kind, Integral) or kind is bool:
+            raise InputError(f"{_FORMS}, not a list that holds a {kind.__name__}")
+    for extreme in (min(ids), max(ids)):
+        if not 0 <= extreme < vocabulary:
+            raise InputError(f"token id {extreme} is outside the model's vocabulary of {vocabulary}")
+    return list(map(int, ids))
+
+
+def _items(value: Any) -> list[Any]:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if not isinstance(value, Iterable) or isinstance(value, bytes | bytearray | Mapping | set):
+        raise InputError(f"{_FORMS}, not {type(value).__name__}")
+    return list(value)
