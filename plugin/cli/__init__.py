@@ -16,6 +16,8 @@ from pagedcl.errors import Error
 
 COMMANDS = {
     "generate": "answer a prompt, or a file of prompts",
+    "chat": "hold a conversation",
+    "bench": "measure a model's prefill and decode speed",
     "transform": "rewrite an IR's attention as PagedAttention",
     "devices": "list the OpenCL devices",
 }

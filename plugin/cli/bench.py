@@ -1,0 +1,39 @@
+"""Measure how fast a model reads a prompt (prefill) and generates tokens (decode)."""
+
+import argparse
+
+from pagedcl.cli import llm_arguments
+from pagedcl.engine.memory import describe_size
+from pagedcl.engine.options import checked_number
+from pagedcl.engine.speed import decode_tokens_per_second, prefill_seconds
+
+_COUNTS = {
+    "prompt_tokens": (512, "the length of each prompt"),
+    "new_tokens": (32, "tokens to generate after it"),
+    "batch": (1, "sequences to decode together"),
+    "repeats": (3, "timed runs, of which the median is reported"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    llm_arguments.add_model_arguments(parser)
+    for name, (default, summary) in _COUNTS.items():
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(
+            flag, type=int, default=default, metavar="N", help=f"{summary} (default: {default})"
+        )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    tokens, new_tokens, batch, repeats = (
+        checked_number(name, getattr(arguments, name), int, 1) for name in _COUNTS
+    )
+    llm = llm_arguments.open_llm(arguments, max_sequences=batch)
+    print(f"device   {llm.device.caps.name} ({llm.device.backend.name})")
+    print(f"weights  {describe_size(llm.stats()['weight_bytes'])}", flush=True)
+    seconds = prefill_seconds(llm, tokens, repeats)
+    print(
+        f"prefill  {tokens / seconds:,.1f} tokens/s ({tokens} tokens in {1000 * seconds:,.1f} ms)", flush=True
+    )
+    rate = decode_tokens_per_second(llm, tokens, new_tokens, batch, repeats)
+    print(f"decode   {rate:,.1f} tokens/s (batch {batch}, {tokens} tokens cached)")

@@ -1,0 +1,21 @@
+"""Generate text: a batch of prompts at once, then one answer as it is written.
+
+python samples/generate.py [folder or hub id]
+"""
+
+import sys
+
+import pagedcl
+
+llm = pagedcl.LLM(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+# A string is continued as it stands. The prompts share each step, and one paged cache.
+prompts = ["The capital of Japan is", "One, two, three, four,"]
+for prompt, done in zip(prompts, llm.generate(prompts, max_new_tokens=8, stop="\n"), strict=True):
+    print(prompt + done.text)
+
+# Messages go through the model's chat template.
+question = [{"role": "user", "content": "What is the capital of France?"}]
+for piece in llm.stream(question, max_new_tokens=32):
+    print(piece.text, end="", flush=True)
+print()
