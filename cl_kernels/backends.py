@@ -1,30 +1,89 @@
-"""The back ends of the tile layer, and the choice between them."""
+"""The back ends of the tile layer (tile/tile.cl), and the choice between them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.source import Defines
 from pagedcl.errors import DeviceError
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
-    headers: tuple[str, ...]  # together they implement tile/tile.cl's interface
+    family: str  # the header under tile/ that lays out the tiles; tilings are chosen by it
+    machine: str  # the header under tile/ that has its instructions
     lanes: int  # work-items that share one tile
     runs_on: Callable[[Capabilities], bool]
+    for_f32: str | None = None  # matrix units take 16-bit operands: this back end stands in for f32
+    sees_other_groups: bool = False  # whether a fence makes writes visible to running work-groups
+
+    @property
+    def headers(self) -> tuple[str, str]:
+        return f"tile/{self.machine}.cl", f"tile/{self.family}.cl"
+
+    def for_operand(self, operand: str) -> "Backend":
+        return BACKENDS[self.for_f32] if operand == "f32" and self.for_f32 else self
+
+    def defines(self, caps: Capabilities) -> Defines:
+        unroll = caps.is_gpu and self.lanes > 1
+        return {
+            "LANES": self.lanes,
+            "UNROLL_TILES": unroll,
+            "UNROLL_DEPTH": 16 if unroll and self.for_f32 else 1,
+        }
+
+    def options(self, caps: Capabilities) -> tuple[str, ...]:
+        """Khronos' subgroup functions are declared only from OpenCL C 2.0 on."""
+        if self.machine != "machine_khronos":
+            return ()
+        return ("-cl-std=CL2.0" if caps.opencl_c == (2, 0) else "-cl-std=CL3.0",)
 
 
-# In order of preference.
-BACKENDS = {backend.name: backend for backend in [Backend("portable", (), 1, lambda caps: True)]}
+def _has_mma(caps: Capabilities) -> bool:
+    return caps.nvidia_arch >= 80
+
+
+def _has_intel_subgroups(caps: Capabilities) -> bool:
+    return {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= caps.extensions
+
+
+def _has_khronos_subgroups(caps: Capabilities) -> bool:
+    wide_enough = "cl_intel_required_subgroup_size" in caps.extensions or caps.simd_width in (16, 32, 64, 128)
+    return "cl_khr_subgroup_shuffle" in caps.extensions and wide_enough
+
+
+def _can_emulate(caps: Capabilities) -> bool:
+    return caps.is_cpu and _has_intel_subgroups(caps)
+
+
+# In a GPU's order of preference. The emulations are for tests: nothing chooses them.
+BACKENDS = {
+    backend.name: backend
+    for backend in [
+        Backend("mma", "mma", "mma_ptx", 32, _has_mma, "subgroups-nvidia", sees_other_groups=True),
+        Backend("subgroups-nvidia", "subgroups", "machine_nvidia", 16, _has_mma, sees_other_groups=True),
+        Backend("subgroups-intel", "subgroups", "machine_intel", 16, _has_intel_subgroups),
+        Backend("subgroups-khronos", "subgroups", "machine_khronos", 16, _has_khronos_subgroups),
+        Backend("portable", "portable", "machine_standard", 1, lambda caps: True),
+        Backend(
+            "mma-emulated", "mma", "mma_emulated", 32, _can_emulate, "subgroups-intel", sees_other_groups=True
+        ),
+        Backend("xmx8-emulated", "xmx", "xmx_emulated", 8, _can_emulate, "subgroups-intel"),
+        Backend("xmx16-emulated", "xmx", "xmx_emulated", 16, _can_emulate, "subgroups-intel"),
+    ]
+}
+
+
+def usable_backends(caps: Capabilities) -> list[str]:
+    return [name for name, backend in BACKENDS.items() if backend.runs_on(caps)]
 
 
 def choose_backend(caps: Capabilities, name: str | None = None) -> Backend:
     """The named back end, or the best one that the device can run."""
-    usable = [backend for backend in BACKENDS.values() if backend.runs_on(caps)]
+    usable = usable_backends(caps)
     if name is None:
-        return usable[0]
-    if BACKENDS.get(name) not in usable:
-        names = ", ".join(backend.name for backend in usable)
-        raise DeviceError(f"{caps.name} has no back end {name!r}; it can run: {names}")
+        name = usable[0] if caps.is_gpu else "portable"  # a processor prefers vectors to subgroups
+    if name not in usable:
+        raise DeviceError(f"{caps.name} has no back end {name!r}; it can run: {', '.join(usable)}")
     return BACKENDS[name]

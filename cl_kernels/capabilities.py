@@ -14,6 +14,7 @@ class Capabilities:
     name: str
     driver: str
     is_gpu: bool
+    is_cpu: bool
     compute_units: int
     clock_mhz: int
     max_work_group: int
@@ -24,6 +25,7 @@ class Capabilities:
     shares_host_memory: bool
     extensions: frozenset[str]
     opencl_c: tuple[int, int] = (1, 2)
+    simd_width: int = 0  # the multiple that work-groups should be of; 0 if the driver does not say
     nvidia_arch: int = 0  # compute capability, as in sm_90; 0 for other vendors
 
     @classmethod
@@ -38,6 +40,7 @@ class Capabilities:
             driver=f"{device.platform.name.strip()} {device.driver_version.strip()}",
             # Oclgrind claims every type at once.
             is_gpu=bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU,
+            is_cpu=bool(device.type & cl.device_type.CPU) and not device.type & cl.device_type.GPU,
             compute_units=device.max_compute_units,
             clock_mhz=device.max_clock_frequency,
             max_work_group=device.max_work_group_size,
@@ -48,6 +51,7 @@ class Capabilities:
             shares_host_memory=bool(device.host_unified_memory),
             extensions=extensions,
             opencl_c=(int(major), int(minor)),
+            simd_width=_simd_width(device),
             nvidia_arch=nvidia_arch,
         )
 
@@ -59,3 +63,10 @@ class Capabilities:
         lanes = self.compute_units * (64 if self.is_gpu and not intel else 8)
         clock = self.clock_mhz if self.is_gpu else 1  # runtimes disagree about one processor's clock
         return self.is_gpu, not self.shares_host_memory, lanes * clock, intel
+
+
+def _simd_width(device: cl.Device) -> int:
+    try:
+        return device.preferred_work_group_size_multiple
+    except (cl.Error, AttributeError):  # before OpenCL 3.0
+        return 0

@@ -14,6 +14,7 @@ from pagedcl.cl_kernels.capabilities import Capabilities
 from pagedcl.cl_kernels.drivers import NO_DEVICE_HELP
 from pagedcl.cl_kernels.program_cache import ProgramCache, default_cache_dir
 from pagedcl.cl_kernels.source import Defines, assemble
+from pagedcl.cl_kernels.uploader import Uploader
 from pagedcl.errors import CapacityError, DeviceError
 
 _opening = threading.Lock()
@@ -27,6 +28,7 @@ class Device:
         self.caps = _discover()[id][1]
         self.context, self.queue = _connect(id)
         self.backend = backend
+        self.uploader = _uploader(id)
         self.programs = ProgramCache(self.context, self.caps, cache_dir)
 
     def __repr__(self) -> str:
@@ -35,6 +37,12 @@ class Device:
     def build(self, *parts: str, defines: Defines | None = None) -> cl.Program:
         """The program made of these `.cl` files or generated texts, built at most once."""
         return self.programs.get(assemble(*parts, defines=defines))
+
+    def build_tiled(self, *parts: str, operand: str, defines: Defines) -> cl.Program:
+        """Like `build`, after the back end of the tile layer that multiplies this type."""
+        backend = self.backend.for_operand(operand)
+        source = assemble(*backend.headers, *parts, defines={**backend.defines(self.caps), **defines})
+        return self.programs.get(source, backend.options(self.caps))
 
     def allocate(self, size: int, what: str = "a buffer") -> cl.Buffer:
         """`size` uninitialised bytes. `what` names them if the device has no room."""
@@ -149,6 +157,11 @@ def _connect(id: str) -> tuple[cl.Context, cl.CommandQueue]:
         return context, cl.CommandQueue(context)
     except cl.Error as error:
         raise DeviceError(f"{caps.name} cannot be opened: {error}") from error
+
+
+@cache
+def _uploader(id: str) -> Uploader:
+    return Uploader(_connect(id)[1])
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:

@@ -11,28 +11,46 @@ typedef float f32;
 #define UNROLL _Pragma("unroll")
 #define PASTE_(a, b) a##b
 #define PASTE(a, b) PASTE_(a, b)
+#define QUOTE_(text) #text
+#define QUOTE(text) QUOTE_(text)
+#define PRAGMA(text) _Pragma(QUOTE_(text))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-#define LOAD(type, from, index) PASTE(load_, type)((from) + (index))
-#define STORE(type, to, index, value) PASTE(store_, type)((to) + (index), value)
-#define LOAD8(type, from, index) PASTE(load8_, type)((from) + (index))
-#define STORE8(type, to, index, values) PASTE(store8_, type)((to) + (index), values)
+#define WIDEN(type, stored) PASTE(widen_, type)(stored)
+#define NARROW(type, value) PASTE(narrow_, type)(value)
+#define WIDEN8(type, stored) PASTE(widen8_, type)(stored)
+#define NARROW8(type, values) PASTE(narrow8_, type)(values)
 
-INLINE ushort round_to_bf16(float x) {
+#define LOAD(type, from, index) WIDEN(type, (from)[index])
+#define STORE(type, to, index, value) ((to)[index] = NARROW(type, value))
+#define LOAD8(type, from, index) WIDEN8(type, *(global const PASTE(type, x8) *)((from) + (index)))
+#define STORE8(type, to, index, values) (*(global PASTE(type, x8) *)((to) + (index)) = NARROW8(type, values))
+
+INLINE float widen_f16(f16 bits) { return vload_half(0, (private const half *)&bits); }
+INLINE float widen_bf16(bf16 bits) { return as_float((uint)bits << 16); }
+INLINE float widen_f32(f32 x) { return x; }
+
+INLINE f16 narrow_f16(float x) {
+    f16 bits;
+    vstore_half(x, 0, (private half *)&bits);
+    return bits;
+}
+INLINE bf16 narrow_bf16(float x) {
     uint bits = as_uint(x);
     return isnan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+INLINE f32 narrow_f32(float x) { return x; }
 
-// Eight elements as they lie in memory, to and from floats.
-typedef ushort8 f16x8;
-typedef ushort8 bf16x8;
+// Eight elements as they lie in memory. Compilers move a uint4 at once, and a ushort8 in two halves.
+typedef uint4 f16x8;
+typedef uint4 bf16x8;
 typedef float8 f32x8;
 
 INLINE float8 widen8_f16(f16x8 bits) { return vload_half8(0, (private const half *)&bits); }
-INLINE float8 widen8_bf16(bf16x8 bits) { return as_float8(convert_uint8(bits) << 16); }
+INLINE float8 widen8_bf16(bf16x8 bits) { return as_float8(convert_uint8(as_ushort8(bits)) << 16); }
 INLINE float8 widen8_f32(f32x8 x) { return x; }
 
 INLINE f16x8 narrow8_f16(float8 x) {
@@ -42,22 +60,7 @@ INLINE f16x8 narrow8_f16(float8 x) {
 }
 INLINE bf16x8 narrow8_bf16(float8 x) {
     uint8 bits = as_uint8(x);
-    return convert_ushort8(select((bits + 0x7fff + (bits >> 16 & 1)) >> 16, (uint8)0x7fc0, isnan(x)));
+    uint8 rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return as_uint4(convert_ushort8(select(rounded, (uint8)0x7fc0, isnan(x))));
 }
 INLINE f32x8 narrow8_f32(float8 x) { return x; }
-
-INLINE float load_f16(global const f16 *p) { return vload_half(0, (global const half *)p); }
-INLINE float load_bf16(global const bf16 *p) { return as_float((uint)*p << 16); }
-INLINE float load_f32(global const f32 *p) { return *p; }
-
-INLINE void store_f16(global f16 *p, float x) { vstore_half(x, 0, (global half *)p); }
-INLINE void store_bf16(global bf16 *p, float x) { *p = round_to_bf16(x); }
-INLINE void store_f32(global f32 *p, float x) { *p = x; }
-
-INLINE float8 load8_f16(global const f16 *p) { return widen8_f16(as_ushort8(*(global const uint4 *)p)); }
-INLINE float8 load8_bf16(global const bf16 *p) { return widen8_bf16(as_ushort8(*(global const uint4 *)p)); }
-INLINE float8 load8_f32(global const f32 *p) { return *(global const float8 *)p; }
-
-INLINE void store8_f16(global f16 *p, float8 x) { *(global uint4 *)p = as_uint4(narrow8_f16(x)); }
-INLINE void store8_bf16(global bf16 *p, float8 x) { *(global uint4 *)p = as_uint4(narrow8_bf16(x)); }
-INLINE void store8_f32(global f32 *p, float8 x) { *(global float8 *)p = x; }

@@ -1,0 +1,203 @@
+"""One layer's KV cache on the device. strips.cl has its layout, which callers never see."""
+
+import struct
+import weakref
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from pagedcl.cl_kernels.arrays import (
+    Array,
+    check_array,
+    check_range,
+    integers,
+    require_array,
+    to_device,
+    whole_number,
+)
+from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
+from pagedcl.cl_kernels.launch import Argument, Launch, Rows, run_once
+from pagedcl.cl_kernels.pieces import round_up
+from pagedcl.errors import CapacityError, InputError
+
+_WORK_GROUP = 64
+_alive: "weakref.WeakSet[KVCache]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class SwappedBlocks:
+    """Blocks in host memory, as `KVCache.swap_out` gives them and `swap_in` takes them."""
+
+    geometry: Geometry
+    count: int
+    contents: tuple[np.ndarray, ...]
+    copies: tuple[cl.Event, ...]  # the contents are there once these are complete
+
+
+class KVCache:
+    """Everything here runs on the device's queue, in order with attention."""
+
+    def __init__(self, device: Device, geometry: Geometry, num_blocks: int) -> None:
+        self.device = device
+        self.geometry = geometry
+        self.block_size = geometry.block_size or 1
+        self.num_blocks = whole_number(num_blocks, "num_blocks", 0, 2**63)
+        self.num_slots = self.num_blocks * self.block_size
+        rows = round_up(max(self.num_slots, 1), 16) * geometry.kv_heads
+        self._sizes = [rows * geometry.format.row_bytes(size) for size in geometry.stored_sizes]
+        self.nbytes = sum(self._sizes)
+        self._check_room()
+        self._buffers = [
+            device.allocate(size, f"a KV cache of {num_blocks:,} blocks") for size in self._sizes
+        ]
+        for buffer in self._buffers:
+            cl.enqueue_fill_buffer(device.queue, buffer, np.uint32(0), 0, buffer.size)
+        self.keys, self.values = self._buffers[0], self._buffers[-1]
+        _alive.add(self)
+
+    def write(self, key: Array, value: "Array | None", slot_mapping: Any) -> None:
+        """Store token i at slot `block * block_size + offset`, or skip it if its slot is -1."""
+        slots = integers(slot_mapping, "slot_mapping")
+        check_range(slots, "slot_mapping", -1, self.num_slots)
+        self.check_tokens(key, value, len(slots))
+        if len(slots):
+            launch = self.bind_write(*self.upload_tokens(key, value), self.device.upload(slots), len(slots))
+            run_once(self.device.queue, [launch])
+
+    def read(self, slot_mapping: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The keys and values at these slots, as attention sees them."""
+        geometry, device = self.geometry, self.device
+        slots = integers(slot_mapping, "slot_mapping")
+        check_range(slots, "slot_mapping", 0, self.num_slots)
+        dtype = FLOAT_TYPES[geometry.dtype]
+        shapes = [(len(slots), geometry.kv_heads * size) for size in geometry.stored_sizes]
+        buffers = [device.allocate(rows * width * dtype.itemsize) for rows, width in shapes]
+        arguments = [
+            self.keys,
+            self.values,
+            buffers[0],
+            buffers[-1],
+            device.upload(slots),
+            np.int32(len(slots)),
+        ]
+        run_once(device.queue, [self._launch("read_cache", arguments, len(slots))])
+        arrays = [
+            device.download(buffer, shape, dtype) for buffer, shape in zip(buffers, shapes, strict=True)
+        ]
+        if geometry.v_in_k:
+            latent = arrays[0].reshape(len(slots), geometry.kv_heads, geometry.k_size)[
+                :, :, : geometry.v_size
+            ]
+            return arrays[0], latent.reshape(len(slots), geometry.kv_heads * geometry.v_size)
+        return arrays[0], arrays[1]
+
+    def copy_blocks(self, sources: Any, targets: Any) -> None:
+        """Each target gets what its source held before the call."""
+        sources, targets = self._blocks(sources, "sources"), self._blocks(targets, "targets", len(sources))
+        if np.isin(sources, targets).any():
+            self._gather(sources)._copy_to(self, np.arange(len(sources)), targets)
+        else:
+            self._copy_to(self, sources, targets)
+
+    def swap_out(self, blocks: Any) -> SwappedBlocks:
+        """Copy blocks to the host, without waiting. They may be overwritten right away."""
+        gathered = self._gather(self._blocks(blocks, "blocks"))
+        contents = tuple(np.empty(size, np.uint8) for size in gathered._sizes)
+        copies = tuple(
+            cl.enqueue_copy(self.device.queue, content, buffer, is_blocking=False)
+            for content, buffer in zip(contents, gathered._buffers, strict=True)
+        )
+        return SwappedBlocks(self.geometry, gathered.num_blocks, contents, copies)
+
+    def swap_in(self, swapped: SwappedBlocks, blocks: Any) -> None:
+        if not isinstance(swapped, SwappedBlocks) or swapped.geometry != self.geometry:
+            raise InputError("swap_in needs what swap_out returned, from a cache of the same sizes and types")
+        blocks = self._blocks(blocks, "blocks", swapped.count)
+        gathered = KVCache(self.device, self.geometry, swapped.count)
+        for content, buffer, copy in zip(swapped.contents, gathered._buffers, swapped.copies, strict=True):
+            copy.wait()
+            self.device.write(buffer, content)
+        gathered._copy_to(self, np.arange(swapped.count), blocks)
+
+    def resized(self, num_blocks: int) -> "KVCache":
+        """A new cache with the contents of the blocks that both have."""
+        other = KVCache(self.device, self.geometry, num_blocks)
+        for source, target in zip(self._buffers, other._buffers, strict=True):
+            cl.enqueue_copy(self.device.queue, target, source, byte_count=min(source.size, target.size))
+        return other
+
+    def check_tokens(self, key: Any, value: Any, tokens: int) -> None:
+        geometry = self.geometry
+        check_array(self.device, key, "key", geometry.dtype, (tokens, geometry.kv_heads * geometry.k_size))
+        if not geometry.v_in_k:
+            require_array(value, "value")
+            check_array(
+                self.device, value, "value", geometry.dtype, (tokens, geometry.kv_heads * geometry.v_size)
+            )
+        elif value is not None:
+            raise InputError("value must be None: a latent cache takes its values from the keys")
+
+    def upload_tokens(self, key: Any, value: Any) -> tuple[Rows, Rows]:
+        keys = to_device(self.device, key).as_rows()
+        return keys, keys if value is None else to_device(self.device, value).as_rows()
+
+    def bind_write(self, key: Rows, value: Rows, slots: cl.Buffer, tokens: int) -> Launch:
+        places = struct.pack("4q", key.stride, value.stride, key.offset, value.offset)
+        arguments = [self.keys, self.values, key.buffer, value.buffer, places, slots, np.int32(tokens)]
+        return self._launch("write_cache", arguments, tokens)
+
+    def _check_room(self) -> None:
+        """Drivers allocate lazily, and a processor's would swap: count what the caches hold already."""
+        caps = self.device.caps
+        held = sum(cache.nbytes for cache in list(_alive) if cache.device.id == self.device.id)
+        if self.nbytes + held > caps.global_memory:
+            raise CapacityError(
+                f"a KV cache of {self.num_blocks:,} blocks needs {self.nbytes:,} bytes; {caps.name} has "
+                f"{caps.global_memory:,}, and other caches hold {held:,}"
+            )
+        if self.num_slots > 2**31:
+            raise CapacityError(f"a KV cache can have 2^31 slots, not {self.num_slots:,}")
+
+    def _blocks(self, blocks: Any, name: str, distinct: int | None = None) -> np.ndarray:
+        blocks = integers(blocks, name)
+        check_range(blocks, name, 0, self.num_blocks)
+        if distinct is not None and not len(blocks) == len(np.unique(blocks)) == distinct:
+            raise InputError(f"{name} must be {distinct} different blocks")
+        return blocks
+
+    def _gather(self, blocks: np.ndarray) -> "KVCache":
+        gathered = KVCache(self.device, self.geometry, len(blocks))
+        self._copy_to(gathered, blocks, np.arange(len(blocks)))
+        return gathered
+
+    def _copy_to(self, other: "KVCache", sources: np.ndarray, targets: np.ndarray) -> None:
+        if not len(sources):
+            return
+
+        def write(memory: np.ndarray) -> None:
+            memory[0::2], memory[1::2] = sources, targets
+
+        pairs = self.device.uploader.pool.allocate(8 * len(sources))
+        self.device.uploader.send(pairs, 2 * len(sources), write)
+        arguments = [self.keys, self.values, other.keys, other.values, pairs, np.int32(len(sources))]
+        run_once(self.device.queue, [self._launch("copy_blocks", arguments, len(sources) * self.block_size)])
+
+    def _launch(self, name: str, arguments: list[Argument], tokens: int) -> Launch:
+        geometry = self.geometry
+        pieces = (
+            tokens * geometry.kv_heads * sum(geometry.format.width(size) for size in geometry.stored_sizes)
+        )
+        size = round_up(max(pieces, 1), _WORK_GROUP)
+        return Launch(_program(self.device, geometry), name, arguments, (size,), (_WORK_GROUP,))
+
+
+@lru_cache(maxsize=256)
+def _program(device: Device, geometry: Geometry) -> cl.Program:
+    name = geometry.format.name
+    encoding = {"INTEGER_CODES": name in ("u8", "u4"), "MANTISSA_BITS": 3 if name == "e4m3" else 2}
+    return device.build("attention/cache.cl", defines={**geometry.defines(), **encoding})

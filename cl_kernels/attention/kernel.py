@@ -1,0 +1,136 @@
+"""One attention kernel, narrow or wide: its tiling, its planner, and its launches."""
+
+import struct
+from functools import lru_cache
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.planner import Planner
+from pagedcl.cl_kernels.attention.scoring import Scoring
+from pagedcl.cl_kernels.attention.tiling import choose_tiling, count_workers
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.launch import Launch
+from pagedcl.cl_kernels.pieces import ceil_div, round_up
+
+_SETTINGS = struct.Struct("25q2f6i")  # item.cl's Settings
+_MAX_FOLDED_BYTES = 96 << 10  # of parts, for one work-group to reduce sooner than a launch would
+
+
+class Operand(NamedTuple):
+    """A buffer, and item.cl's Layout of the vectors in it."""
+
+    buffer: cl.Buffer | None = None
+    layout: tuple[int, ...] = (0, 0, 0, 0)
+
+
+class Operands(NamedTuple):
+    query: Operand
+    out: Operand
+    lse: Operand
+    key: Operand
+    value: Operand
+    mask: Operand = Operand()
+    mask_type: str = "none"
+    mask_key_stride: int = 0
+
+
+class Sections(NamedTuple):
+    """Where a kernel finds its share of a plan, in ints."""
+
+    begins: int
+    items: int
+    counters: int
+    blocks: int
+
+
+class AttentionKernel:
+    def __init__(self, device: Device, geometry: Geometry, wide: bool) -> None:
+        self.device = device
+        self.geometry = geometry
+        self.wide = wide
+        self.name = "paged_attention" if geometry.block_size else "sdpa_opt"
+        backend = device.backend.for_operand(geometry.format.operand)
+        self.tiling = choose_tiling(device.caps, backend, geometry, wide)
+        self.work_group = self.tiling.subgroups * backend.lanes
+        self.workers = count_workers(device.caps, self.work_group, self.tiling.local_bytes(geometry))
+        self.part_bytes = 4 * round_up(self.tiling.rows * (round_up(geometry.v_size, 16) + 2), 32)
+        # All heads cost the same, so one job is split among at most a head's share of the workers.
+        split_bytes = ceil_div(self.workers, geometry.kv_heads) * geometry.group * geometry.v_size * 4
+        self.folds_reduction = backend.sees_other_groups and not wide and split_bytes <= _MAX_FOLDED_BYTES
+        self._programs: dict[object, cl.Program] = {}
+
+    def planner(self, scoring: Scoring, workers: int | None = None) -> Planner:
+        geometry, tiling = self.geometry, self.tiling
+        return Planner(
+            geometry.group, geometry.kv_heads, tiling.rows, tiling.keys, workers or self.workers,
+            self.wide, scoring.causal, scoring.window,
+        )  # fmt: skip
+
+    def launches(
+        self,
+        scoring: Scoring,
+        operands: Operands,
+        plan: cl.Buffer,
+        blocks: cl.Buffer,
+        sections: Sections,
+        workers: int,
+        parts: cl.Buffer | None,
+    ) -> list[Launch]:
+        """The kernel, and then the reduction if there may be `parts`."""
+        query, out, lse, key, value, mask, mask_type, mask_key_stride = operands
+        settings = _SETTINGS.pack(
+            *query.layout, *out.layout, *lse.layout, *key.layout, *value.layout, *mask.layout, mask_key_stride,
+            scoring.score_factor, scoring.unit, scoring.causal, scoring.window, *sections,
+        )  # fmt: skip
+        arguments = (
+            plan, blocks, query.buffer, key.buffer, value.buffer, mask.buffer, scoring.slopes, scoring.sinks,
+            out.buffer, lse.buffer, parts, settings,
+        )  # fmt: skip
+        extents = (
+            self.geometry.k_size,
+            self.geometry.v_size,
+            *query.layout,
+            *out.layout,
+            *key.layout,
+            *value.layout,
+        )
+        program = self._program(scoring.switches, mask_type, not any(extent % 8 for extent in extents))
+        launches = [Launch(program, self.name, arguments, (workers * self.work_group,), (self.work_group,))]
+        if parts is not None and not self.folds_reduction:
+            cells = self.tiling.rows * ceil_div(self.geometry.v_size, 8)
+            launches.append(
+                Launch(program, "reduce_parts", arguments, (round_up(cells, 64), workers), (64, 1))
+            )
+        return launches
+
+    def _program(self, switches: tuple[tuple[str, bool], ...], mask_type: str, aligned: bool) -> cl.Program:
+        variant = (switches, mask_type, aligned)
+        if variant not in self._programs:
+            geometry = self.geometry
+            defines = {
+                **geometry.defines(),
+                **self.tiling.defines(),
+                **dict(switches),
+                "GROUP": geometry.group,
+                "WORK_GROUP": self.work_group,
+                "MASK": mask_type,
+                "ALIGNED": aligned,
+                "ELEMENT_IS_OPERAND": geometry.dtype == geometry.format.operand,
+                "FOLD_REDUCTION": self.folds_reduction,
+                "FUSE_EXPONENT": False,
+            }
+            self._programs[variant] = self.device.build_tiled(
+                f"attention/{self.name}.cl",
+                "attention/schedule.cl",
+                operand=geometry.format.operand,
+                defines=defines,
+            )
+        return self._programs[variant]
+
+
+@lru_cache(maxsize=256)
+def attention_kernels(device: Device, geometry: Geometry) -> tuple[AttentionKernel, AttentionKernel]:
+    """The narrow and the wide kernel. Each is compiled when it is first launched."""
+    return AttentionKernel(device, geometry, wide=False), AttentionKernel(device, geometry, wide=True)

@@ -1,0 +1,169 @@
+"""A plan on the device: the schedules of one step, in one buffer that one copy fills.
+
+The buffer holds int32 sections, each aligned to 128 bytes:
+
+    slots of the new tokens | for each kernel: workers' first items, counters, items | block list
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from pagedcl.cl_kernels.attention.block_table import BlockTable
+from pagedcl.cl_kernels.attention.kernel import AttentionKernel, Operands, Sections
+from pagedcl.cl_kernels.attention.planner import ITEM_FIELDS, Planner, Schedule, Sequences
+from pagedcl.cl_kernels.attention.scoring import Scoring
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.launch import Launch
+from pagedcl.cl_kernels.pieces import round_up
+from pagedcl.errors import CapacityError
+
+NOTHING = np.zeros(0, np.int32)
+_IDLE = Schedule(np.zeros((0, len(ITEM_FIELDS)), np.int32), np.zeros(1, np.int32), 0)
+_ALIGNMENT = 32  # ints
+
+
+class Pass(NamedTuple):
+    """One kernel's share of a plan."""
+
+    kernel: AttentionKernel
+    planner: Planner
+
+
+class Room(NamedTuple):
+    """What a plan keeps free for one pass."""
+
+    workers: int
+    items: int
+    parts: int
+
+
+@dataclass(frozen=True)
+class Bounds:
+    tokens: int
+    sequences: int
+    blocks: int
+
+
+def schedule_passes(passes: list[Pass], sequences: Sequences) -> list[Schedule]:
+    """Sequences whose rows fit a narrow tile go to the first pass, and the others to the last."""
+    narrow = passes[0].planner
+    limit = max(1, narrow.rows // narrow.group) if len(passes) > 1 else 2**31
+    if len(sequences.queries) and 0 < sequences.queries.min() <= sequences.queries.max() <= limit:
+        return [narrow.schedule(sequences), _IDLE][
+            : len(passes)
+        ]  # all of them decode: no need to sort them out
+    is_wide = sequences.queries > limit
+    shares = (~is_wide & (sequences.queries > 0), is_wide)
+    return [
+        each.planner.schedule(sequences.select(share)) if share.any() else _IDLE
+        for each, share in zip(passes, shares, strict=False)
+    ]
+
+
+class Plan:
+    """Who computes what in one step. `PagedAttention.plan` and `reserve_plan` make one."""
+
+    def __init__(
+        self, device: Device, passes: list[Pass], rooms: list[Room], slots: int, blocks: int
+    ) -> None:
+        self.device = device
+        self.passes = passes
+        self.key: Hashable = None  # the `plan_key` that it serves
+        self.bounds: Bounds | None = None  # of a reserved plan
+        self.table: BlockTable | None = None
+        self.table_generation = 0
+        self.largest_block = -1
+        self.slots = NOTHING
+        self.slot_room = slots
+        self._rooms = rooms
+        self._schedules = [_IDLE] * len(passes)
+
+        self._sections: list[tuple[int, int, int]] = []
+        end = round_up(slots, _ALIGNMENT)
+        for room in rooms:
+            counters = end + round_up(room.workers + 1, _ALIGNMENT)
+            items = counters + round_up(room.parts, _ALIGNMENT)
+            self._sections.append((end, items, counters))
+            end = items + round_up(room.items * len(ITEM_FIELDS), _ALIGNMENT)
+        self._blocks_at = end
+        part_bytes = max(
+            each.kernel.part_bytes * room.parts for each, room in zip(passes, rooms, strict=True)
+        )
+        self.nbytes = 4 * (end + blocks) + part_bytes
+        """The size of the workspace on the device."""
+        self.buffer = self._allocate(4 * (end + blocks))
+        self._parts = self._allocate(part_bytes) if part_bytes else None  # the passes run in turn
+
+    @classmethod
+    def fitting(
+        cls, device: Device, passes: list[Pass], schedules: list[Schedule], slots: int = 0, blocks: int = 0
+    ) -> "Plan":
+        """A plan with just the room that these schedules take."""
+        rooms = [Room(len(each.begins) - 1, len(each.items), each.parts) for each in schedules]
+        return cls(device, passes, rooms, slots, blocks)
+
+    @property
+    def tokens(self) -> int:
+        return len(self.slots)
+
+    def fill(
+        self, schedules: list[Schedule], slots: np.ndarray = NOTHING, blocks: np.ndarray = NOTHING
+    ) -> None:
+        def write(memory: np.ndarray) -> None:
+            memory[: len(slots)] = slots
+            memory[len(slots) : self.slot_room] = -1
+            for schedule, (begins, items, counters) in zip(schedules, self._sections, strict=True):
+                memory[begins : begins + len(schedule.begins)] = schedule.begins
+                memory[begins + len(schedule.begins) : counters] = len(schedule.items)  # idle workers
+                memory[counters:items] = 0
+                memory[items : items + schedule.items.size] = schedule.items.reshape(-1)
+            memory[self._blocks_at :] = blocks
+
+        self.device.uploader.send(self.buffer, self._blocks_at + len(blocks), write)
+        self._schedules, self.slots = schedules, slots
+
+    def launches(self, scoring: Scoring, operands: Operands) -> list[Launch]:
+        blocks, blocks_at = (self.table.buffer, 0) if self.table else (self.buffer, self._blocks_at)
+        launches = []
+        for each, room, sections in zip(self.passes, self._rooms, self._sections, strict=True):
+            if room.workers:
+                parts = self._parts if room.parts else None
+                launches += each.kernel.launches(
+                    scoring,
+                    operands,
+                    self.buffer,
+                    blocks,
+                    Sections(*sections, blocks_at),
+                    room.workers,
+                    parts,
+                )
+        return launches
+
+    def items(self) -> np.ndarray:
+        """The plan as a table: item.cl's fields, and `wide`, `worker` and `steps`, in running order."""
+        columns = [*ITEM_FIELDS, "wide", "worker", "steps"]
+        tables = []
+        for (_, planner), (items, begins, _) in zip(self.passes, self._schedules, strict=True):
+            workers = np.arange(len(begins) - 1).repeat(np.diff(begins))
+            wide = np.full(len(items), planner.wide)
+            tables.append(np.column_stack([items, wide, workers, planner.steps(items)]))
+        return (
+            np.concatenate(tables).astype(np.int32).view([(name, np.int32) for name in columns]).reshape(-1)
+        )
+
+    def _allocate(self, size: int) -> cl.Buffer:
+        caps = self.device.caps
+        if size > caps.max_buffer:
+            raise CapacityError(
+                f"the plan's workspace needs {size:,} bytes; {caps.name} allows {caps.max_buffer:,} in one buffer"
+            )
+        try:
+            return self.device.uploader.pool.allocate(size)
+        except cl.Error as error:
+            raise CapacityError(
+                f"{caps.name} has no room for the plan's workspace ({size:,} bytes)"
+            ) from error

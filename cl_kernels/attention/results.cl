@@ -1,0 +1,88 @@
+// Where an item's result goes: straight to the output, or to a part that is reduced with the others.
+//
+// A part is [ROWS][16 * V_TILES] weighted sums, then [ROWS] pairs of maximum and sum. Parts merge in their
+// own order, whoever does it, so results are the same from run to run. A cell is eight columns of a row.
+
+#include "attention/item.cl"
+#include "attention/state.cl"
+
+#define ROW_CELLS CEIL_DIV(V_HEAD_SIZE, 8)
+#define PART_FLOATS ROUND_UP(ROWS * (16 * V_TILES + 2), 32)
+
+INLINE global float *part_values(const Tensors *t, int part, int row) {
+    return t->parts + (long)part * PART_FLOATS + row * 16 * V_TILES;
+}
+
+INLINE global float2 *part_weights(const Tensors *t, int part, int row) {
+    return (global float2 *)part_values(t, part, ROWS) + row;
+}
+
+// A sink is one more score, with no value.
+INLINE State add_sink(const Tensors *t, const Item *item, int row, State state) {
+    return t->sinks ? merge(state, make_state(t->sinks[head_of(item, row)] * M_LOG2E_F, 1, 0)) : state;
+}
+
+INLINE void write_output(const Tensors *t, const Item *item, int row, int column, State state) {
+    state = add_sink(t, item, row, state);
+    global ELEMENT *vector = t->out + row_start(t->settings.out, item, row);
+    float8 result = state.values * normaliser(state);
+    if (ALIGNED) {
+        STORE8(ELEMENT, vector, column, result);
+    } else {
+        float elements[8];
+        vstore8(result, 0, elements);
+        UNROLL for (int i = 0; i < 8; i++)
+            if (column + i < V_HEAD_SIZE) STORE(ELEMENT, vector, column + i, elements[i]);
+    }
+    if (t->lse && column == 0) t->lse[row_start(t->settings.lse, item, row)] = log_sum_exp(state);
+}
+
+INLINE void write_cell(const Tensors *t, const Item *item, int row, int column, State state) {
+    if (item->part < 0) {
+        write_output(t, item, row, column, state);
+        return;
+    }
+    STORE8(f32, part_values(t, item->part, row), column, state.values);
+    if (column == 0) *part_weights(t, item->part, row) = (float2)(state.maximum, state.sum);
+}
+
+#define PARTS_AT_ONCE 8  // loads in flight
+
+INLINE void reduce_cell(const Tensors *t, const Item *item, int cell) {
+    int row = cell / ROW_CELLS, column = cell % ROW_CELLS * 8;
+    State total = empty_state();
+    for (int first = 0; first < item->parts; first += PARTS_AT_ONCE) {
+        State loaded[PARTS_AT_ONCE];
+        EACH(i, PARTS_AT_ONCE) {
+            int part = item->first_part + min(first + i, item->parts - 1);
+            float2 weights = *part_weights(t, part, row);
+            loaded[i] = make_state(first + i < item->parts ? weights.x : -INFINITY, weights.y, LOAD8(f32, part_values(t, part, row), column));
+        }
+        EACH(i, PARTS_AT_ONCE) total = merge(total, loaded[i]);
+    }
+    write_output(t, item, row, column, total);
+}
+
+// With FOLD_REDUCTION, the work-group that writes the last part reduces them all. Nobody waits for anybody.
+INLINE void reduce_if_last(const Tensors *t, const Item *item, local int *is_last) {
+    barrier(CLK_GLOBAL_MEM_FENCE);
+    if (work_item() == 0) {
+        global int *written = t->plan + t->settings.counters_at + item->first_part;
+        device_fence();
+        *is_last = atomic_inc(written) == item->parts - 1;
+        device_fence();
+        if (*is_last) atomic_xchg(written, 0);  // ready for the next launch
+    }
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    if (*is_last) SHARED(cell, item->rows * ROW_CELLS) reduce_cell(t, item, cell);
+}
+
+// Otherwise this follows as a launch of its own: a work-item for each cell, for each worker of the plan.
+// Split rows begin as some worker's last item.
+kernel void reduce_parts(TENSOR_PARAMETERS) {
+    const Tensors t = TENSORS;
+    int cell = get_global_id(0), worker = get_global_id(1);
+    if (first_item(&t, worker) == first_item(&t, worker + 1)) return;
+    Item item = item_at(&t, first_item(&t, worker + 1) - 1);
+    if (item.part >= 0 && item.part == item.first_part && cell < item.rows * ROW_CELLS) reduce_cell(&t, &item, cell);
+}

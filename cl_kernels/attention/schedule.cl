@@ -1,0 +1,166 @@
+// Attention on the tile layer: two tiled products around an online softmax. Scores stay in registers.
+//
+// A work-group takes its items one after another. For each, it stages the queries in local memory, and
+// streams the keys and values through a ring of STAGES stages of KEYS keys.
+//
+// Its subgroups divide the rows by ROW_GROUPS (prefill), each stage's keys by KEY_GROUPS (decode), and
+// the value columns by VALUE_GROUPS (wide heads). A subgroup holds ROW_TILES x KEY_TILES tiles of scores
+// and ROW_TILES x HELD_V_TILES tiles of output. In the end they meet in local memory and merge.
+
+#include "attention/results.cl"
+#include "attention/softmax.cl"
+
+#define HELD_V_TILES CEIL_DIV(V_TILES, VALUE_GROUPS)
+#define MERGE_STRIDE (16 * V_TILES + 8)  // the padding spreads a column over the banks
+
+typedef struct {
+    Piece keys[KEYS * K_WIDTH], values[V_IN_K ? 1 : KEYS * V_WIDTH];
+    Scale key_scales[QUANTISED ? KEYS : 1], value_scales[QUANTISED ? KEYS : 1];
+} __attribute__((aligned(128))) Stage;
+
+typedef union {
+    struct {
+        Stage stages[STAGES];
+        OperandPiece queries[ROUND_UP(ROWS, 8) * Q_WIDTH];
+    } inputs;
+    struct {
+        float values[KEY_GROUPS * ROWS][MERGE_STRIDE];
+        float2 weights[KEY_GROUPS * ROWS];  // maximum and sum
+        int is_last;
+    } results;
+} Workspace;
+
+// This subgroup's share.
+INLINE int key_group(void) { return subgroup() % KEY_GROUPS; }
+INLINE int own_key(void) { return key_group() * KEY_TILES * 16; }
+INLINE int own_row(void) { return subgroup() / KEY_GROUPS % ROW_GROUPS * ROW_TILES * TILE_ROWS; }
+INLINE int own_v_tile(void) { return subgroup() / (KEY_GROUPS * ROW_GROUPS) % VALUE_GROUPS * HELD_V_TILES; }
+
+INLINE void start_stage(const Tensors *t, const Item *item, local Workspace *space, int step) {
+    local Stage *stage = &space->inputs.stages[step % STAGES];
+    if (step < step_count(item)) {
+        // All look-ups come first, so that their latencies overlap.
+        uint places[CEIL_DIV(KEYS * SLICES, WORK_GROUP)];
+        int first = first_key(item) + step * KEYS;
+        EACH(turn, CEIL_DIV(KEYS * SLICES, WORK_GROUP))
+            places[turn] = locate(t, item, first + slice_row(turn * WORK_GROUP + work_item()));
+        EACH(turn, CEIL_DIV(KEYS * SLICES, WORK_GROUP)) {
+            int slice = turn * WORK_GROUP + work_item();
+            if (KEYS * SLICES % WORK_GROUP && slice >= KEYS * SLICES) break;
+            bool present = has_key(item, first + slice_row(slice));
+            stage_key(t, item, places[turn], present, stage->keys, stage->key_scales, slice);
+            if (!V_IN_K) stage_value(t, item, places[turn], present, stage->values, stage->value_scales, slice);
+        }
+    }
+    commit_copies();
+}
+
+// Waits for a step's stage, and refills the one that everybody has just finished with.
+INLINE local const Stage *next_stage(const Tensors *t, const Item *item, local Workspace *space, int step) {
+    if (STAGES == 1) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        start_stage(t, item, space, step);
+    }
+    await_copies(MAX(STAGES - 2, 0));
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (STAGES > 1) start_stage(t, item, space, step + STAGES - 1);
+    return &space->inputs.stages[step % STAGES];
+}
+
+INLINE void multiply_keys(Sums scores[ROW_TILES][KEY_TILES], local const OperandPiece *queries, Panel keys) {
+    EACH(r, ROW_TILES) EACH(tile, KEY_TILES) EACH_HELD(i, j) scores[r][tile].at[i][j] = 0;
+    ALONG_DEPTH(depth, K_TILES) {
+        Left query[ROW_TILES];
+        EACH(r, ROW_TILES) query[r] = load_left(queries, Q_WIDTH, own_row() + r * TILE_ROWS, 16 * depth);
+        EACH(tile, KEY_TILES) {
+            Right key = load_right_transposed(keys, own_key() + 16 * tile, 16 * depth);
+            EACH(r, ROW_TILES) multiply_add(&scores[r][tile], &query[r], &key);
+        }
+    }
+}
+
+INLINE void multiply_values(Sums output[ROW_TILES][HELD_V_TILES], Sums weights[ROW_TILES][KEY_TILES], Panel values) {
+    EACH(tile, KEY_TILES) {
+        Left weight[ROW_TILES];
+        EACH(r, ROW_TILES) weight[r] = to_left(weights[r][tile]);
+        EACH(v, HELD_V_TILES) {
+            Right value = load_right(values, own_key() + 16 * tile, 16 * min(own_v_tile() + v, V_TILES - 1));
+            EACH(r, ROW_TILES) multiply_add(&output[r][v], &weight[r], &value);
+        }
+    }
+}
+
+INLINE void share_results(const Tensors *t, const Item *item, local Workspace *space, const Softmax *softmax,
+                          Sums output[ROW_TILES][HELD_V_TILES]) {
+    EACH(r, ROW_TILES) EACH(i, HELD_ROWS) {
+        float sum = row_sum(softmax[r].sum[i]);
+        int row = softmax[r].row + held_row(i), at = key_group() * ROWS + row;
+        if (row >= item->rows) continue;
+        if (held_column(0) == 0 && own_v_tile() == 0)
+            space->results.weights[at] = (float2)(softmax[r].maximum[i] * t->settings.unit, sum);
+        EACH(v, HELD_V_TILES) UNROLL for (int j = 0; j < HELD_COLUMNS; j++)
+            if (own_v_tile() + v < V_TILES)
+                space->results.values[at][16 * (own_v_tile() + v) + held_column(j)] = output[r][v].at[i][j];
+    }
+}
+
+INLINE void merge_results(const Tensors *t, const Item *item, local const Workspace *space) {
+    SHARED(cell, item->rows * ROW_CELLS) {
+        int row = cell / ROW_CELLS, column = cell % ROW_CELLS * 8;
+        State total;
+        EACH(group, KEY_GROUPS) {
+            int at = group * ROWS + row;
+            float2 weights = space->results.weights[at];
+            State state = make_state(weights.x, weights.y, *(local const float8 *)&space->results.values[at][column]);
+            total = group ? merge(total, state) : state;
+        }
+        write_cell(t, item, row, column, total);
+    }
+}
+
+INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
+    SHARED(slice, ROUND_UP(ROWS, 8) * SLICES) stage_queries(t, item, space->inputs.queries, slice);
+    EACH(step, STAGES - 1) start_stage(t, item, space, step);
+
+    Softmax softmax[ROW_TILES];
+    Sums output[ROW_TILES][HELD_V_TILES];
+    EACH(r, ROW_TILES) {
+        softmax[r] = start_softmax(t, item, own_row() + r * TILE_ROWS);
+        EACH(v, HELD_V_TILES) EACH_HELD(i, j) output[r][v].at[i][j] = 0;
+    }
+
+    for (int step = 0; step < step_count(item); step++) {
+        local const Stage *stage = next_stage(t, item, space, step);
+        Panel keys = {stage->keys, stage->key_scales, K_WIDTH};
+        Panel values = {V_IN_K ? stage->keys : stage->values, V_IN_K ? stage->key_scales : stage->value_scales, V_WIDTH};
+        int key = first_key(item) + step * KEYS;
+
+        Sums scores[ROW_TILES][KEY_TILES];
+        multiply_keys(scores, space->inputs.queries, keys);
+        EACH(r, ROW_TILES) {
+            float decay[HELD_ROWS];
+            softmax_step(t, item, &softmax[r], scores[r], key + own_key(), is_edge(t, item, key), decay);
+            EACH(v, HELD_V_TILES) EACH_HELD(i, j) output[r][v].at[i][j] *= decay[i];
+        }
+        multiply_values(output, scores, values);
+    }
+
+    commit_copies();
+    await_copies(0);
+    barrier(CLK_LOCAL_MEM_FENCE);  // the results take the inputs' place
+    share_results(t, item, space, softmax, output);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    merge_results(t, item, space);
+    if (FOLD_REDUCTION && item->part >= 0) reduce_if_last(t, item, &space->results.is_last);
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+
+TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
+    local Workspace space;
+    const Tensors t = TENSORS;
+    int end = first_item(&t, get_group_id(0) + 1);
+    for (int index = first_item(&t, get_group_id(0)); index < end; index++) {
+        Item item = item_at(&t, index);
+        attend(&t, &item, &space);
+    }
+}

@@ -1,0 +1,73 @@
+"""How a product q.k becomes a score. softmax.cl applies it."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from pagedcl.cl_kernels.arrays import is_on_device, whole_number
+from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
+from pagedcl.cl_kernels.device import Device
+from pagedcl.errors import InputError
+
+_SMALLEST_UNIT = 1e-6  # biases are divided by the unit, so a tiny scale cannot be one
+
+
+class Scoring:
+    """score = softcap * tanh(scale * q.k / softcap) - slope * (query position - key position)"""
+
+    def __init__(
+        self,
+        device: Device,
+        geometry: Geometry,
+        causal: bool,
+        scale: float | None = None,
+        sliding_window: int | None = 0,
+        alibi_slopes: Any = None,
+        softcap: float | None = None,
+        sinks: Any = None,
+    ) -> None:
+        self.causal = bool(causal)
+        self.scale = geometry.k_size**-0.5 if scale is None else _finite(scale, "scale")
+        window = 0 if sliding_window is None else whole_number(sliding_window, "sliding_window", 0, 2**63)
+        self.window = min(window or MAX_POSITION, MAX_POSITION)
+        self.softcap = 0.0 if softcap is None else _finite(softcap, "softcap")
+        if self.softcap < 0:
+            raise InputError(f"softcap must be positive, or None for no cap, not {softcap}")
+        self.slopes = _per_head(device, alibi_slopes, "alibi_slopes", geometry.heads)
+        self.sinks = _per_head(device, sinks, "sinks", geometry.heads, allow_minus_infinity=True)
+
+        prescale = not self.softcap and self.scale < _SMALLEST_UNIT
+        self.score_factor = self.scale / (self.softcap or 1)
+        self.unit = math.log2(math.e) * (self.softcap or (1 if prescale else self.scale))
+        self.switches = (
+            ("ALIBI", self.slopes is not None),
+            ("SOFTCAP", bool(self.softcap)),
+            ("PRESCALE", prescale),
+        )
+
+
+def _finite(value: Any, name: str) -> float:
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(float(value)) < 1e30:
+        raise InputError(f"{name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def _per_head(
+    device: Device, values: Any, name: str, heads: int, allow_minus_infinity: bool = False
+) -> cl.Buffer | None:
+    if values is None or isinstance(values, cl.MemoryObjectHolder):
+        return values
+    try:
+        array = np.asarray(values.get() if is_on_device(values) else values, np.float32).reshape(-1)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers, one for each head") from error
+    if array.size != heads:
+        raise InputError(f"{name} must have one value for each of the {heads} heads, not {array.size}")
+    if not (np.isfinite(array) | (allow_minus_infinity & np.isneginf(array))).all():
+        raise InputError(f"{name} must be finite")
+    return device.upload(array, name)

@@ -1,0 +1,130 @@
+"""How attention is divided among subgroups (see schedule.cl): preferred shapes, shrunk until they fit."""
+
+from dataclasses import asdict, dataclass, replace
+
+from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.backends import Backend
+from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.pieces import ceil_div, round_up
+from pagedcl.cl_kernels.source import Defines
+from pagedcl.errors import CapacityError
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tile_rows: int
+    row_groups: int = 1
+    row_tiles: int = 1
+    key_groups: int = 1
+    key_tiles: int = 1
+    value_groups: int = 1
+    stages: int = 1
+
+    @property
+    def rows(self) -> int:
+        return self.row_groups * self.row_tiles * self.tile_rows
+
+    @property
+    def keys(self) -> int:
+        """In one step."""
+        return self.key_groups * self.key_tiles * 16
+
+    @property
+    def subgroups(self) -> int:
+        return self.row_groups * self.key_groups * self.value_groups
+
+    def local_bytes(self, geometry: Geometry) -> int:
+        """At least the size of schedule.cl's Workspace."""
+        queries = round_up(self.rows, 8) * round_up(geometry.k_size, 16) * geometry.format.operand_bytes
+        inputs = self.stages * (self.keys * geometry.bytes_per_key + 128) + queries
+        results = self.key_groups * self.rows * 4 * (round_up(geometry.v_size, 16) + 10)
+        return max(inputs, results) + 256
+
+    def defines(self) -> Defines:
+        fields = {name.upper(): value for name, value in asdict(self).items()}
+        return {**fields, "ROWS": self.rows, "KEYS": self.keys}
+
+
+# By family of back ends: the tiling for a token or two (narrow), and for many (wide).
+PREFERRED = {
+    "mma": (Tiling(16, key_groups=4, stages=3), Tiling(16, row_groups=4, row_tiles=2, key_tiles=4, stages=2)),
+    "xmx": (Tiling(8, key_groups=4), Tiling(8, row_groups=8, key_tiles=2)),
+    "subgroups": (Tiling(8, key_groups=4), Tiling(8, row_groups=8, key_tiles=2)),
+    "portable": (Tiling(1, key_groups=4), Tiling(1, row_groups=32)),
+    "processor": (Tiling(4, key_tiles=2), Tiling(4, row_tiles=8, key_tiles=2)),
+}
+_OUTPUT_REGISTERS = {"mma": 128, "xmx": 128, "subgroups": 64}  # that a lane can spare for its results
+_MAX_NARROW_TILES = 4
+
+
+def choose_tiling(caps: Capabilities, backend: Backend, geometry: Geometry, wide: bool) -> Tiling:
+    family = "processor" if caps.is_cpu and backend.family == "portable" else backend.family
+    tiling = PREFERRED[family][wide]
+    if not wide:
+        tiling = _cover_group(tiling, family, geometry)
+    if family in _OUTPUT_REGISTERS:
+        tiling = _fit_registers(tiling, backend.lanes, _OUTPUT_REGISTERS[family], geometry)
+    while (
+        tiling.subgroups * backend.lanes > min(caps.max_work_group, 256)
+        and tiling.subgroups > tiling.value_groups
+    ):
+        tiling = _halve(tiling, "key_groups", "row_groups")
+    return _fit_local_memory(tiling, caps, geometry)
+
+
+def count_workers(caps: Capabilities, work_group: int, local_bytes: int) -> int:
+    """How many work-groups the device runs at once."""
+    if caps.is_cpu:
+        return caps.compute_units
+    by_memory = max(1, caps.local_memory // (local_bytes + 1024))
+    if "cl_intel_subgroups" in caps.extensions:
+        # Its compute units are vector engines with 8 threads of 16 lanes; 16 of them share local memory.
+        return max(1, caps.compute_units // 16) * min(by_memory, 16 * 8 * 16 // max(work_group, 16))
+    by_registers = max(1, 256 // max(work_group, 32))  # 65,536 registers, up to 255 a work-item
+    return caps.compute_units * min(by_memory, by_registers)
+
+
+def _cover_group(tiling: Tiling, family: str, geometry: Geometry) -> Tiling:
+    """Give a narrow tiling the rows of one token's heads, so that their keys are read once."""
+    if family not in ("mma", "xmx"):  # matrix units cannot use fewer rows
+        tiling = replace(tiling, tile_rows=min(tiling.tile_rows, 1 << (geometry.group - 1).bit_length()))
+    tiles = min(ceil_div(geometry.group, tiling.tile_rows), max(_MAX_NARROW_TILES, 16 // tiling.tile_rows))
+    if family == "processor":
+        return replace(tiling, row_tiles=tiles)
+    key_groups = max(1, tiling.key_groups // tiles) if family != "portable" else tiling.key_groups
+    key_tiles = tiling.key_tiles * tiling.key_groups // key_groups
+    if family == "mma" and geometry.format.quantised:
+        key_tiles *= 2  # keeps as many bytes in flight
+    return replace(tiling, row_groups=tiles, key_groups=key_groups, key_tiles=min(key_tiles, 4))
+
+
+def _fit_registers(tiling: Tiling, lanes: int, registers: int, geometry: Geometry) -> Tiling:
+    one_row_tile = tiling.tile_rows * round_up(geometry.v_size, 16) // lanes
+    if tiling.row_tiles * one_row_tile > registers:
+        tiling = replace(tiling, row_groups=tiling.row_groups * tiling.row_tiles, row_tiles=1)
+    return replace(tiling, value_groups=ceil_div(one_row_tile, registers))
+
+
+def _fit_local_memory(tiling: Tiling, caps: Capabilities, geometry: Geometry) -> Tiling:
+    while tiling.local_bytes(geometry) > caps.local_memory:
+        if tiling.stages > 2:
+            smaller = replace(tiling, stages=tiling.stages - 1)
+        elif tiling.rows > 2 * tiling.keys:
+            smaller = _halve(tiling, "row_tiles", "row_groups")
+        else:
+            smaller = _halve(tiling, "key_tiles", "key_groups", "stages", "row_tiles", "row_groups")
+        if smaller == tiling:
+            raise CapacityError(
+                f"heads of {geometry.k_size} and {geometry.v_size} in {geometry.dtype} need "
+                f"{tiling.local_bytes(geometry):,} bytes of local memory; {caps.name} has {caps.local_memory:,}"
+            )
+        tiling = smaller
+    return tiling
+
+
+def _halve(tiling: Tiling, *fields: str) -> Tiling:
+    """Halve the first of these fields that is above one."""
+    for field in fields:
+        if (value := getattr(tiling, field)) > 1:
+            return replace(tiling, **{field: ceil_div(value, 2)})
+    return tiling

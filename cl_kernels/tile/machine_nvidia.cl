@@ -1,0 +1,53 @@
+// machine_standard.cl's functions in PTX (sm_80 and later), and lanes that talk through shfl.sync.
+
+#include "tile/pieces.cl"
+
+#define SUBGROUP_ATTRIBUTE
+
+INLINE float lane_read(float x, int source) {
+    float read;
+    asm volatile("shfl.sync.idx.b32 %0, %1, %2, %3, -1;"
+                 : "=f"(read) : "f"(x), "r"(source), "n"((32 - LANES) << 8 | 31));
+    return read;
+}
+
+INLINE float lane_exchange(float x, int mask) {
+    float read;
+    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(read) : "f"(x), "r"(mask));
+    return read;
+}
+
+INLINE uint local_address(local const void *pointer) { return (uint)(size_t)pointer; }
+
+INLINE void copy_async(local void *to, global const void *from, int size, bool present) {
+    if (size < 16) {
+        UNROLL for (int at = 0; at < size; at += 4)
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                         :: "r"(local_address(to) + at), "l"((global const char *)from + at), "r"(present ? 4 : 0));
+    } else {
+        UNROLL for (int at = 0; at < size; at += 16)
+            asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                         :: "r"(local_address(to) + at), "l"((global const char *)from + at), "r"(present ? 16 : 0));
+    }
+}
+
+#define copy_piece(to, from, present) copy_async(to, from, sizeof(Piece), present)
+#define copy_operand_piece(to, from, present) copy_async(to, from, sizeof(OperandPiece), present)
+#define copy_scale(to, from, present) copy_async(to, from, sizeof(Scale), present)
+
+INLINE void commit_copies(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
+#define await_copies(batches_left_in_flight) \
+    asm volatile("cp.async.wait_group %0;" :: "n"(batches_left_in_flight) : "memory")
+
+INLINE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float fast_tanh(float x) {
+    if (sizeof(OPERAND) == 4) return tanh(x);  // the instruction is only as exact as f16
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE void device_fence(void) { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }

@@ -1,0 +1,28 @@
+// Copies, maths and signalling in standard OpenCL C. machine_nvidia.cl has the same functions.
+
+#include "tile/pieces.cl"
+
+// Copies to local memory, or writes zeros and reads nothing if `present` is false. The data is there
+// once the copies are committed, awaited, and the work-group has passed a barrier.
+#define COPY_OR_ZERO(name, Type, Bits)                                            \
+    INLINE void name(local Type *to, global const Type *from, bool present) {     \
+        Bits bits = 0;                                                            \
+        if (present) bits = *(global const Bits *)from;                           \
+        *(local Bits *)to = bits;                                                 \
+    }
+#define SCALE_BITS_f16 uint
+#define SCALE_BITS_bf16 uint
+#define SCALE_BITS_f32 uint2
+COPY_OR_ZERO(copy_piece, Piece, Piece)
+COPY_OR_ZERO(copy_operand_piece, OperandPiece, OperandPiece)
+COPY_OR_ZERO(copy_scale, Scale, PASTE(SCALE_BITS_, OPERAND))
+
+INLINE void commit_copies(void) {}
+#define await_copies(batches_left_in_flight)
+
+INLINE float fast_exp2(float x) { return native_exp2(x); }
+INLINE float fast_tanh(float x) { return tanh(x); }
+
+// Orders this work-item's global accesses as other work-groups see them. OpenCL 1.2 promises less, so
+// only tests rely on it here.
+INLINE void device_fence(void) { mem_fence(CLK_GLOBAL_MEM_FENCE); }

@@ -1,0 +1,44 @@
+// The instructions behind mma.cl. mma_emulated.cl says what each of them does.
+
+#include "tile/machine_nvidia.cl"
+
+#define PTX_OPERAND QUOTE(OPERAND)
+
+INLINE uint4 load_blocks(local const uint4 *pieces, int index, bool transpose) {
+    uint a, b, c, d, address = local_address(pieces + index);
+    if (transpose)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(address));
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(address));
+    return (uint4)(a, b, c, d);
+}
+
+INLINE uint2 load_two_blocks(local const uint4 *pieces, int index, bool transpose) {
+    uint a, b, address = local_address(pieces + index);
+    if (transpose)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];" : "=r"(a), "=r"(b) : "r"(address));
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(a), "=r"(b) : "r"(address));
+    return (uint2)(a, b);
+}
+
+INLINE uint pack_pair(float low, float high) {
+    uint pair;
+    asm("cvt.rn." PTX_OPERAND "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+INLINE uint rescale_pair(uint pair, uint zeros, uint steps) {
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(zeros));
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(steps));
+    return pair;
+}
+
+INLINE void mma_16x8x16(float *top, float *bottom, uint4 a, uint2 b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_OPERAND "." PTX_OPERAND ".f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}

@@ -1,0 +1,44 @@
+// The tile layer: the few matrix operations that every kernel is written in.
+//
+// A subgroup of LANES work-items holds three kinds of tile in its registers:
+//
+//   Left   TILE_ROWS x 16   operand
+//   Right  16 x 16          operand
+//   Sums   TILE_ROWS x 16   f32 accumulator; a lane holds HELD_ROWS x HELD_COLUMNS of it, as at[i][j]
+//
+// A back end defines those types and numbers, and these functions. The whole work-group calls them together.
+//
+//   int   held_row(i), held_column(j)       where at[i][j] lies in the tile, which is
+//                                           held_column(0) + COLUMN_OFFSET(j) for a constant offset
+//   Left  load_left(pieces, width, row, column)       from a panel of OPERAND values
+//   Right load_right(panel, row, column)              panel rows are the product's depth, as in V
+//   Right load_right_transposed(panel, row, column)   panel rows are the product's columns, as in K
+//   Left  to_left(sums)                     a product as the operand of the next one
+//   void  multiply_add(&sums, &left, &right)
+//   float row_max(x), row_sum(x)            over the lanes that share a row; each of them gets the result
+//
+// Panels are in pieces.cl. Talk between lanes, copies and fast maths are in machine_*.cl.
+
+#include "tile/pieces.cl"
+
+// Tile arrays stay in registers only if every loop over them is unrolled. A processor has too few
+// registers to gain from that, and would spend minutes compiling.
+#if UNROLL_TILES
+#define UNROLLED UNROLL
+#else
+#define UNROLLED _Pragma("nounroll")
+#endif
+#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
+// No array is indexed by the depth of a product, so unrolling it pays only where its body is short.
+#define ALONG_DEPTH(i, count) PRAGMA(unroll UNROLL_DEPTH) for (int i = 0; i < (count); i++)
+#define EACH_HELD(i, j) EACH(i, HELD_ROWS) UNROLL for (int j = 0; j < HELD_COLUMNS; j++)
+
+// Shares `count` jobs among the work-group's work-items.
+#define SHARED(job, count) for (int job = work_item(); job < (count); job += WORK_GROUP)
+
+#define TILE_KERNEL kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) SUBGROUP_ATTRIBUTE
+
+// The masks tell the compiler that these are small and not negative, which makes / and % cheap.
+INLINE int work_item(void) { return WORK_GROUP == 1 ? 0 : get_local_id(0) & 1023; }
+INLINE int lane(void) { return work_item() & (LANES - 1); }
+INLINE int subgroup(void) { return work_item() / LANES; }
