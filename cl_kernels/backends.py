@@ -25,6 +25,10 @@ class Backend:
     def for_operand(self, operand: str) -> "Backend":
         return BACKENDS[self.for_f32] if operand == "f32" and self.for_f32 else self
 
+    def tiling_family(self, caps: Capabilities) -> str:
+        """On a processor, one work-item is a whole core."""
+        return "processor" if caps.is_cpu and self.family == "portable" else self.family
+
     def defines(self, caps: Capabilities) -> Defines:
         unroll = caps.is_gpu and self.lanes > 1
         return {
@@ -34,10 +38,12 @@ class Backend:
         }
 
     def options(self, caps: Capabilities) -> tuple[str, ...]:
-        """Khronos' subgroup functions are declared only from OpenCL C 2.0 on."""
-        if self.machine != "machine_khronos":
-            return ()
-        return ("-cl-std=CL2.0" if caps.opencl_c == (2, 0) else "-cl-std=CL3.0",)
+        options = []
+        if self.machine == "machine_khronos":  # its functions are declared only from OpenCL C 2.0 on
+            options.append("-cl-std=CL2.0" if caps.opencl_c == (2, 0) else "-cl-std=CL3.0")
+        if caps.is_cpu and self.lanes > 1:  # only tests ask for this, and vectorising takes 15 s a kernel
+            options.append("-cl-opt-disable")
+        return tuple(options)
 
 
 def _has_mma(caps: Capabilities) -> bool:

@@ -55,18 +55,6 @@ INLINE void start_stage(const Tensors *t, const Item *item, local Workspace *spa
     commit_copies();
 }
 
-// Waits for a step's stage, and refills the one that everybody has just finished with.
-INLINE local const Stage *next_stage(const Tensors *t, const Item *item, local Workspace *space, int step) {
-    if (STAGES == 1) {
-        barrier(CLK_LOCAL_MEM_FENCE);
-        start_stage(t, item, space, step);
-    }
-    await_copies(MAX(STAGES - 2, 0));
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if (STAGES > 1) start_stage(t, item, space, step + STAGES - 1);
-    return &space->inputs.stages[step % STAGES];
-}
-
 INLINE void multiply_keys(Sums scores[ROW_TILES][KEY_TILES], local const OperandPiece *queries, Panel keys) {
     EACH(r, ROW_TILES) EACH(tile, KEY_TILES) EACH_HELD(i, j) scores[r][tile].at[i][j] = 0;
     ALONG_DEPTH(depth, K_TILES) {
@@ -130,7 +118,8 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
     }
 
     for (int step = 0; step < step_count(item); step++) {
-        local const Stage *stage = next_stage(t, item, space, step);
+        ADVANCE_RING(start_stage(t, item, space, step + STAGES - 1));
+        local const Stage *stage = &space->inputs.stages[step % STAGES];
         Panel keys = {stage->keys, stage->key_scales, K_WIDTH};
         Panel values = {V_IN_K ? stage->keys : stage->values, V_IN_K ? stage->key_scales : stage->value_scales, V_WIDTH};
         int key = first_key(item) + step * KEYS;

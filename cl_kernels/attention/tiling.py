@@ -58,7 +58,7 @@ _MAX_NARROW_TILES = 4
 
 
 def choose_tiling(caps: Capabilities, backend: Backend, geometry: Geometry, wide: bool) -> Tiling:
-    family = "processor" if caps.is_cpu and backend.family == "portable" else backend.family
+    family = backend.tiling_family(caps)
     tiling = PREFERRED[family][wide]
     if not wide:
         tiling = _cover_group(tiling, family, geometry)

@@ -51,3 +51,12 @@ INLINE float fast_tanh(float x) {
 }
 
 INLINE void device_fence(void) { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+INLINE Piece stream_piece(global const Piece *from) {
+    if (sizeof(Piece) > 16) return *from;
+    uint a, b, c, d;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(from));
+    union { uint4 words; Piece piece; } read = {(uint4)(a, b, c, d)};
+    return read.piece;
+}

@@ -26,3 +26,6 @@ INLINE float fast_tanh(float x) { return tanh(x); }
 // Orders this work-item's global accesses as other work-groups see them. OpenCL 1.2 promises less, so
 // only tests rely on it here.
 INLINE void device_fence(void) { mem_fence(CLK_GLOBAL_MEM_FENCE); }
+
+// Reads a piece that nobody will read again soon.
+INLINE Piece stream_piece(global const Piece *from) { return *from; }

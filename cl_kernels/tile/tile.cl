@@ -36,6 +36,18 @@
 // Shares `count` jobs among the work-group's work-items.
 #define SHARED(job, count) for (int job = work_item(); job < (count); job += WORK_GROUP)
 
+// In a ring of STAGES stages: waits for the oldest, and runs `refill` once everybody is done with the last.
+#define ADVANCE_RING(refill)                  \
+    do {                                      \
+        if (STAGES == 1) {                    \
+            barrier(CLK_LOCAL_MEM_FENCE);     \
+            refill;                           \
+        }                                     \
+        await_copies(MAX(STAGES - 2, 0));     \
+        barrier(CLK_LOCAL_MEM_FENCE);         \
+        if (STAGES > 1) refill;               \
+    } while (0)
+
 #define TILE_KERNEL kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) SUBGROUP_ATTRIBUTE
 
 // The masks tell the compiler that these are small and not negative, which makes / and % cheap.

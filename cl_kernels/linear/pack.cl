@@ -1,0 +1,38 @@
+// Packs some rows of a weight matrix into pieces (tile/pieces.cl). A work-item does one piece.
+//
+//   source  [rows, inputs] of SOURCE; or codes, which are bytes, or two a byte with the low nibble first
+//
+// Row r is output `first + r`. In a gated layer, bands of 8 outputs from the two halves alternate.
+
+#include "tile/pieces.cl"
+
+INLINE uint code_at(global const uchar *source, size_t at) {
+    return PACK == 2 ? source[at] : source[at / 2] >> (at % 2 * 4) & 15;
+}
+
+kernel void pack_weights(global const SOURCE *source, global Piece *weights, int rows, int inputs, int width,
+                         int first, int half_outputs, int sign_bit) {
+    int row = get_global_id(0) / width, piece = get_global_id(0) % width;
+    if (row >= rows) return;
+    int output = first + row;
+    if (half_outputs) {
+        int within = output % half_outputs;
+        output = within / 8 * 16 + output / half_outputs * 8 + within % 8;
+    }
+    global Piece *to = weights + (size_t)(output / 8) * width * 8 + piece_index(width, output % 8, piece);
+    size_t start = (size_t)row * inputs;
+    if (QUANTISED) {
+        for (int word = 0; word < 8; word++) {
+            uint codes = 0;
+            for (int part = 0; part < PACK; part++) {
+                int column = piece * PIECE_COLUMNS + 8 * part + word;
+                if (column < inputs) codes |= (code_at((global const uchar *)source, start + column) ^ sign_bit) << (16 / PACK * part);
+            }
+            ((global ushort *)to)[word] = codes;
+        }
+    } else {
+        float values[8];
+        UNROLL for (int i = 0; i < 8; i++) values[i] = 8 * piece + i < inputs ? LOAD(SOURCE, source, start + 8 * piece + i) : 0;
+        *to = NARROW8(WORD, vload8(0, values));
+    }
+}

@@ -1,0 +1,107 @@
+"""How a linear layer is divided among work-items (gemv.cl) or subgroups (gemm.cl)."""
+
+from dataclasses import asdict, dataclass, replace
+
+from pagedcl.cl_kernels.backends import Backend
+from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.pieces import PieceFormat, ceil_div
+from pagedcl.cl_kernels.source import Defines
+
+MAX_GEMV_ROWS = 4
+
+
+@dataclass(frozen=True)
+class GemvTiling:
+    rows: int
+    work_group: int
+    held: int  # columns of one work-item
+    in_flight: int  # pieces of each that it loads at once
+
+    def defines(self) -> Defines:
+        return {name.upper(): value for name, value in asdict(self).items()}
+
+
+@dataclass(frozen=True)
+class GemmTiling:
+    tile_rows: int
+    row_groups: int = 1
+    row_tiles: int = 1
+    column_groups: int = 1
+    column_tiles: int = 1
+    depth_groups: int = 1
+    depth_tiles: int = 2  # even, since a piece of 4-bit codes is two tiles deep
+    stages: int = 1
+
+    @property
+    def rows(self) -> int:
+        return self.row_groups * self.row_tiles * self.tile_rows
+
+    @property
+    def columns(self) -> int:
+        return self.column_groups * self.column_tiles * 16
+
+    @property
+    def depth(self) -> int:
+        return self.depth_groups * self.depth_tiles * 16
+
+    @property
+    def subgroups(self) -> int:
+        return self.row_groups * self.column_groups * self.depth_groups
+
+    def local_bytes(self, format: PieceFormat) -> int:
+        """At least the size of gemm.cl's Workspace."""
+        scales = format.quantised * self.depth // 16 * 2 * format.operand_bytes
+        stage = self.rows * self.depth * format.operand_bytes + self.columns * (
+            format.row_bytes(self.depth) + scales
+        )
+        return max(self.stages * (stage + 128), self.depth_groups * self.rows * (self.columns + 8) * 4)
+
+    def defines(self) -> Defines:
+        return {name.upper(): value for name, value in asdict(self).items()}
+
+
+# By family of back ends, from few rows to many.
+GEMM_TILINGS = {
+    "mma": (
+        GemmTiling(16, column_tiles=2, depth_groups=4, depth_tiles=4, stages=4),
+        GemmTiling(16, row_tiles=4, column_tiles=2, depth_groups=4, stages=4),
+        GemmTiling(16, row_groups=2, row_tiles=4, column_groups=2, column_tiles=4, depth_tiles=4, stages=3),
+    ),
+    "xmx": (
+        GemmTiling(8, row_tiles=2, column_groups=2, depth_groups=4),
+        GemmTiling(8, row_groups=2, row_tiles=4, column_groups=4, column_tiles=2),
+    ),
+    "subgroups": (
+        GemmTiling(8, row_tiles=2, column_groups=2, depth_groups=4),
+        GemmTiling(8, row_groups=4, row_tiles=2, column_groups=2, column_tiles=2),
+    ),
+    "portable": (GemmTiling(2, row_groups=16, column_groups=4),),
+    "processor": (
+        GemmTiling(4, row_tiles=4, column_tiles=4, depth_tiles=4),
+        GemmTiling(4, row_tiles=16, column_tiles=4, depth_tiles=4),
+    ),
+}
+
+
+def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) -> GemvTiling:
+    rows = 1 << (rows - 1).bit_length()
+    if caps.is_cpu:
+        return GemvTiling(rows, 1, 8 * bands, 1)
+    held = 2 if format.quantised else bands  # a piece of codes needs many values of x, so it shares them
+    return GemvTiling(rows, min(256, caps.max_work_group), held, 4)
+
+
+def choose_gemm(
+    caps: Capabilities, backend: Backend, format: PieceFormat, rows: int, columns: int
+) -> GemmTiling:
+    """The smallest tiling that covers the rows; or a larger one, while it still fills half the device."""
+    tilings = GEMM_TILINGS[backend.tiling_family(caps)]
+    tiling = tilings[0]
+    for larger in tilings[1:]:
+        work_groups = ceil_div(rows, larger.rows) * ceil_div(columns, larger.columns)
+        if rows > tiling.rows and (larger.columns == tiling.columns or 2 * work_groups >= caps.compute_units):
+            tiling = larger
+    while tiling.local_bytes(format) > caps.local_memory and (tiling.stages > 1 or tiling.row_tiles > 1):
+        shrunk = {"stages": tiling.stages - 1} if tiling.stages > 1 else {"row_tiles": tiling.row_tiles // 2}
+        tiling = replace(tiling, **shrunk)
+    return tiling
