@@ -1,5 +1,7 @@
 """Rewrites of ov.Model: attention over a KV state becomes PagedAttention, and small ops are fused."""
 
+from pagedcl.transformations.evaluate import constant_value, stored_data
+from pagedcl.transformations.logit_rows import LOGIT_ROWS, select_logit_rows
 from pagedcl.transformations.ops import (
     FORMAT_VERSION,
     Linear,
@@ -9,6 +11,7 @@ from pagedcl.transformations.ops import (
     register_ops,
     release,
 )
+from pagedcl.transformations.pipeline import fuse, page_attention, sdpa_to_paged_attention
 from pagedcl.transformations.report import (
     PADDED_POSITIONS,
     TOKEN_POSITIONS,
@@ -17,10 +20,11 @@ from pagedcl.transformations.report import (
     Rewrite,
     TokenAxes,
 )
-from pagedcl.transformations.weights import Weight, constant_value, describe_weight, stored_data
+from pagedcl.transformations.weights import Weight, describe_weight
 
 __all__ = [
     "FORMAT_VERSION",
+    "LOGIT_ROWS",
     "PADDED_POSITIONS",
     "TOKEN_POSITIONS",
     "Cache",
@@ -34,7 +38,11 @@ __all__ = [
     "Weight",
     "constant_value",
     "describe_weight",
+    "fuse",
+    "page_attention",
     "register_ops",
     "release",
+    "sdpa_to_paged_attention",
+    "select_logit_rows",
     "stored_data",
 ]

@@ -7,7 +7,8 @@ import numpy as np
 import openvino as ov
 
 from pagedcl.errors import ModelError
-from pagedcl.transformations.weights import Weight, constant_value, describe_weight
+from pagedcl.transformations.evaluate import constant_value
+from pagedcl.transformations.weights import Weight, describe_weight
 
 FORMAT_VERSION = 1
 

@@ -1,14 +1,13 @@
-"""Reads constants, and describes weights as they are stored, without copying them."""
+"""Describes weights as they are stored, without copying them."""
 
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 import openvino as ov
 
-# Larger tensors are weights, which are never folded.
-_MOST_FOLDED = 1 << 20
+from pagedcl.transformations.evaluate import constant_value, stored_data
+
 _CODES = {"u8": (8, False), "i8": (8, True), "u4": (4, False), "i4": (4, True)}
 _FLOATS = ("f32", "f16", "bf16")
 
@@ -33,34 +32,6 @@ class Weight:
         """Weights of equal format can be stacked."""
         groups = None if self.scales is None else self.scales.shape[1]
         return self.values.dtype, self.bits, self.signed, groups, self.zero_points is None
-
-
-def stored_data(constant: ov.Node) -> np.ndarray:
-    """A view of a Constant's memory. Types under 8 bits stay packed."""
-    if constant.get_element_type() == ov.Type.bf16:
-        return constant.data.view(ml_dtypes.bfloat16)  # OpenVINO labels these bits float16
-    return constant.data
-
-
-def constant_value(value: ov.Output, most: int = _MOST_FOLDED) -> np.ndarray | None:
-    """The value of a small subgraph of constants, or None if it is not one."""
-    node = value.get_node()
-    kind = node.get_type_name()
-    if value.get_partial_shape().is_dynamic or math.prod(value.get_shape()) > most:
-        return None
-    if kind == "Constant":
-        return _unpacked(node)
-    if kind in ("Parameter", "ReadValue", "RandomUniform") or isinstance(node, ov.Op):
-        return None
-    arguments = []
-    for source in node.input_values():
-        argument = constant_value(source, most)
-        if argument is None:
-            return None
-        arguments.append(argument)
-    if kind == "Convert" and value.get_element_type() == ov.Type.f32:
-        return arguments[0].astype(np.float32)
-    return _evaluate(node, arguments, value.get_index())
 
 
 def describe_weight(value: ov.Output, transposed: bool = False) -> Weight | None:
@@ -138,27 +109,3 @@ def _before_converts(value: ov.Output) -> ov.Node:
     while node.get_type_name() == "Convert" and node.get_element_type().get_type_name() in _FLOATS:
         node = node.input_value(0).get_node()
     return node
-
-
-def _unpacked(constant: ov.Node) -> np.ndarray | None:
-    element = constant.get_element_type()
-    name, shape = element.get_type_name(), tuple(constant.get_output_shape(0))
-    if name in ("u4", "i4"):
-        packed = constant.data.view(np.uint8).ravel()
-        codes = np.stack([packed & 0x0F, packed >> 4], axis=-1).ravel()[: math.prod(shape)].reshape(shape)
-        return codes if name == "u4" else (codes.astype(np.int8) ^ 8) - 8
-    if element.bitwidth < 8 or name == "string" or (element.is_real() and element.bitwidth == 8):
-        return None
-    return stored_data(constant)
-
-
-def _evaluate(node: ov.Node, arguments: list[np.ndarray], index: int) -> np.ndarray | None:
-    ports = [*node.input_values(), *node.outputs()]
-    if any(port.get_element_type() == ov.Type.bf16 or port.get_element_type().bitwidth < 8 for port in ports):
-        return None
-    results = ov.TensorVector([ov.Tensor(out.get_element_type(), out.get_shape()) for out in node.outputs()])
-    try:
-        done = node.evaluate(results, ov.TensorVector([ov.Tensor(np.array(value)) for value in arguments]))
-    except RuntimeError:
-        return None
-    return results[index].data.copy() if done else None

@@ -1,0 +1,222 @@
+"""Evaluates single nodes on numpy arrays: constants, shape arithmetic and masks.
+
+The ops that masks are made of are spelled out in numpy, which broadcasts for free and refuses shapes
+that do not fit. The rest go to OpenVINO's reference code, which is slower and lacks some ops.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import openvino as ov
+
+# Larger tensors are weights, which are never folded.
+_MOST_FOLDED = 1 << 20
+_READ_DIRECTLY = (ov.Type.i64, ov.Type.i32, ov.Type.f32, ov.Type.f16)
+_NUMPY_TYPES: dict[str, Any] = {
+    "boolean": np.bool_,
+    "bf16": ml_dtypes.bfloat16,
+    "u4": np.uint8,
+    "i4": np.int8,
+    **{f"{kind}{bits}": np.dtype(f"{kind}{bits // 8}") for kind in "iu" for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
+}
+
+
+class CannotEvaluate(Exception):
+    """Neither numpy nor OpenVINO implements this op or element type."""
+
+
+def stored_data(constant: ov.Node) -> np.ndarray:
+    """A view of a Constant's memory. Types under 8 bits stay packed."""
+    if constant.get_element_type() == ov.Type.bf16:
+        return constant.data.view(ml_dtypes.bfloat16)  # OpenVINO labels these bits float16
+    return constant.data
+
+
+def numpy_type(element_type: ov.Type) -> Any:
+    name = element_type.get_type_name()
+    if name not in _NUMPY_TYPES:
+        raise CannotEvaluate(name)
+    return _NUMPY_TYPES[name]
+
+
+def constant_value(value: ov.Output, most: int = _MOST_FOLDED) -> np.ndarray | None:
+    """The value of a small subgraph of constants and static shapes, or None if it is not one."""
+    node = value.get_node()
+    kind = node.get_type_name()
+    if kind == "Constant" and node.get_element_type() in _READ_DIRECTLY:
+        values = node.data
+        return values if values.size <= most else None
+    if kind in ("Parameter", "ReadValue", "RandomUniform") or isinstance(node, ov.Op):
+        return None
+    if value.get_partial_shape().is_dynamic or _elements(value) > most:
+        return None
+    if kind == "ShapeOf":
+        shape = node.get_input_partial_shape(0)
+        return None if shape.is_dynamic else np.array(shape.to_shape(), numpy_type(value.get_element_type()))
+    arguments = []
+    for source in node.input_values():
+        argument = constant_value(source, most)
+        if argument is None:
+            return None
+        arguments.append(argument)
+    try:
+        return evaluator(node)(*arguments)[value.get_index()]
+    except (CannotEvaluate, ValueError, IndexError):
+        return None
+
+
+def evaluator(node: ov.Node) -> Callable[..., list[np.ndarray]]:
+    """A function from a node's inputs to its outputs. It raises ValueError or IndexError on bad shapes."""
+    kind = node.get_type_name()
+    dtype = numpy_type(node.get_output_element_type(0))
+    if kind == "Constant":
+        values = _unpacked(node)
+        return lambda: [values]
+    attributes = node.get_attributes()
+    if kind not in _PLAIN and kind not in _WITH_ATTRIBUTES:
+        return lambda *arguments: _reference(node, arguments)
+
+    def evaluate(*arguments: np.ndarray) -> list[np.ndarray]:
+        with np.errstate(all="ignore"):
+            if kind in _PLAIN:
+                return [np.asarray(_PLAIN[kind](*arguments), dtype)]
+            return [np.asarray(_WITH_ATTRIBUTES[kind](attributes, *arguments), dtype)]
+
+    return evaluate
+
+
+def _elements(value: ov.Output) -> int:
+    shape = value.get_shape()
+    return math.prod(shape[axis] for axis in range(len(shape)))  # iterating over a Shape is slow
+
+
+def _unpacked(constant: ov.Node) -> np.ndarray:
+    name = constant.get_element_type().get_type_name()
+    if name not in ("u4", "i4"):
+        return stored_data(constant)
+    shape, packed = tuple(constant.get_output_shape(0)), constant.data.view(np.uint8).ravel()
+    codes = np.stack([packed & 0x0F, packed >> 4], axis=-1).ravel()[: math.prod(shape)].reshape(shape)
+    return codes if name == "u4" else (codes.astype(np.int8) ^ 8) - 8
+
+
+def _reference(node: ov.Node, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+    ports = [*node.input_values(), *node.outputs()]
+    if any(port.get_element_type().get_type_name() in ("bf16", "u4", "i4") for port in ports):
+        raise CannotEvaluate(node.get_type_name())
+    results = ov.TensorVector([ov.Tensor(port.get_element_type(), [0]) for port in node.outputs()])
+    try:
+        done = node.evaluate(results, ov.TensorVector([ov.Tensor(np.array(value)) for value in arguments]))
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
+    if not done:
+        raise CannotEvaluate(node.get_type_name())
+    return [result.data.copy() for result in results]
+
+
+def _reshape(attributes: dict[str, Any], values: np.ndarray, target: np.ndarray) -> np.ndarray:
+    keep = attributes["special_zero"]
+    sizes = target.ravel().tolist()
+    return values.reshape(
+        [values.shape[axis] if keep and not size else size for axis, size in enumerate(sizes)]
+    )
+
+
+def _squeeze(values: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
+    if axes is None or not axes.size:
+        return values.squeeze()
+    return values.squeeze(tuple(axis for axis in axes.ravel().tolist() if values.shape[axis] == 1))
+
+
+def _broadcast(
+    attributes: dict[str, Any], values: np.ndarray, target: np.ndarray, *_: np.ndarray
+) -> np.ndarray:
+    shape = tuple(target.tolist())
+    if attributes["mode"] not in ("numpy", "bidirectional"):
+        raise CannotEvaluate("Broadcast")
+    both_ways = attributes["mode"] == "bidirectional"
+    return np.broadcast_to(values, np.broadcast_shapes(values.shape, shape) if both_ways else shape)
+
+
+def _slice(
+    values: np.ndarray, start: np.ndarray, stop: np.ndarray, step: np.ndarray, axes: np.ndarray | None = None
+) -> np.ndarray:
+    index = [slice(None)] * values.ndim
+    for place, axis in enumerate(range(len(start)) if axes is None else axes):
+        index[axis] = slice(start[place], stop[place], step[place])
+    return values[tuple(index)]
+
+
+def _gather(
+    attributes: dict[str, Any], values: np.ndarray, indices: np.ndarray, axis: np.ndarray
+) -> np.ndarray:
+    if attributes.get("batch_dims"):
+        raise CannotEvaluate("Gather")
+    return values.take(indices, axis.item())
+
+
+def _gather_nd(attributes: dict[str, Any], values: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    if attributes["batch_dims"]:
+        raise CannotEvaluate("GatherND")
+    return values[tuple(np.moveaxis(indices, -1, 0))]
+
+
+def _cumsum(attributes: dict[str, Any], values: np.ndarray, axis: np.ndarray | None = None) -> np.ndarray:
+    along = 0 if axis is None else axis.item()
+    backwards = along if attributes["reverse"] else ()
+    sums = np.flip(np.flip(values, backwards).cumsum(along), backwards)
+    return sums - values if attributes["exclusive"] else sums
+
+
+def _divide(attributes: dict[str, Any], top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return top // bottom if top.dtype.kind in "iu" and attributes["m_pythondiv"] else top / bottom
+
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs,
+    "Add": operator.add,
+    "BitwiseAnd": operator.and_,
+    "BitwiseNot": operator.invert,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
+    "Convert": lambda values: values,
+    "ConvertLike": lambda values, like: values,
+    "Equal": operator.eq,
+    "Greater": operator.gt,
+    "GreaterEqual": operator.ge,
+    "Identity": lambda values: values,
+    "Less": operator.lt,
+    "LessEqual": operator.le,
+    "LogicalAnd": operator.and_,
+    "LogicalNot": operator.invert,
+    "LogicalOr": operator.or_,
+    "Maximum": np.maximum,
+    "Minimum": np.minimum,
+    "Multiply": operator.mul,
+    "Negative": operator.neg,
+    "NotEqual": operator.ne,
+    "Range": lambda start, stop, step: np.arange(start.item(), stop.item(), step.item()),
+    "Select": np.where,
+    "ShapeOf": np.shape,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Subtract": operator.sub,
+    "Transpose": lambda values, order: values.transpose(order.tolist() or None),
+    "Unsqueeze": lambda values, axes: np.expand_dims(values, axes.ravel().tolist()),
+}
+_WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
+    "Broadcast": _broadcast,
+    "Concat": lambda attributes, *pieces: np.concatenate(pieces, attributes["axis"]),
+    "CumSum": _cumsum,
+    "Divide": _divide,
+    "Gather": _gather,
+    "GatherElements": lambda attributes, values, indices: np.take_along_axis(
+        values, indices, attributes["axis"]
+    ),
+    "GatherND": _gather_nd,
+    "Reshape": _reshape,
+}

@@ -1,0 +1,16 @@
+"""The proof that a model's attention can be paged, and the rewrite that rests on it.
+
+caches    finds each layer's keys and values, and which heads share them
+specimen  fixes the batch and the lengths at primes, so that each dimension shows what it counts
+flow      follows the tokens through the graph, and lists what it had to assume (layouts has the rules)
+probe     runs the masks and those assumptions on probe steps (fits has the hypotheses)
+flatten   rewrites the model to take a flat list of tokens
+"""
+
+
+class Declined(Exception):
+    """Something cannot be proved. The message completes "the layer was left because ..."."""
+
+    def __init__(self, reason: str, layer: int | None = None) -> None:
+        super().__init__(reason)
+        self.layer = layer  # None if the reason holds for the whole model

@@ -1,0 +1,187 @@
+"""Hypotheses about a value. Each probe step refines a hypothesis, or refutes it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Protocol, Self
+
+import numpy as np
+
+from pagedcl.transformations.paging import Declined
+from pagedcl.transformations.paging.specimen import BATCH, NEW, PAST, TOTAL, Extent, Sizes
+from pagedcl.transformations.report import PADDED_POSITIONS, TOKEN_POSITIONS
+
+# A score this far below its row's counts as masked. The mildest fill in use is -10,000.
+_MASKED = -5000.0
+_LARGEST_BIAS = 1e6
+
+
+class OutOfRange(Declined):
+    """The model itself cannot run a sequence this long."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One pretended step of a batch."""
+
+    kept: np.ndarray  # [batch, past + new], False at padding
+    new: int
+    scrambled: bool = False  # position_ids that count nothing, as a caller is free to pass
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        batch, total = self.kept.shape
+        return Sizes({BATCH: batch, NEW: self.new, PAST: total - self.new, TOTAL: total})
+
+    @cached_property
+    def positions(self) -> dict[str, np.ndarray]:
+        """The two ways to count the new tokens, each [batch, new]."""
+        padding = np.count_nonzero(~self.kept[:, : -self.new], axis=1)[:, None]
+        padded = np.arange(self.sizes[PAST], self.sizes[TOTAL]) + np.zeros_like(padding)
+        unpadded = padded - padding - np.cumsum(~self.new_kept, axis=1)
+        return {TOKEN_POSITIONS: np.maximum(unpadded, 0), PADDED_POSITIONS: padded}
+
+    @property
+    def position_ids(self) -> np.ndarray:
+        positions = self.positions[TOKEN_POSITIONS]
+        return (positions**2 + 1) % self.sizes[TOTAL] if self.scrambled else positions
+
+    @property
+    def new_kept(self) -> np.ndarray:
+        return self.kept[:, -self.new :]
+
+    @property
+    def has_holes(self) -> bool:
+        """Whether padding lies between two real tokens."""
+        runs = self.kept[:, 0] + np.count_nonzero(self.kept[:, 1:] & ~self.kept[:, :-1], axis=1)
+        return bool((runs > 1).any())
+
+
+class Fit(Protocol):
+    def refined(self, value: np.ndarray, step: Step) -> Self:
+        """The hypothesis after seeing one more value. The first step has the specimen's sizes."""
+
+
+@dataclass(frozen=True)
+class ShapeFit:
+    """Each element is a constant, or a multiple of the number of sequences or tokens."""
+
+    extents: tuple[Extent, ...] | None = None
+
+    def refined(self, value: np.ndarray, step: Step) -> Self:
+        sizes = [int(size) for size in value.ravel()]
+        # Exporters write "to the end" as a huge number, which has factors by chance.
+        extents = self.extents or tuple(Extent(n) if n >= 2**31 - 1 else step.sizes.extent(n) for n in sizes)
+        counts_past = any({PAST, TOTAL}.intersection(extent.factors) for extent in extents)
+        if counts_past or sizes != [extent.at(step.sizes) for extent in extents]:
+            raise Declined("a shape outside attention depends on more than the number of new tokens")
+        return replace(self, extents=extents)
+
+
+@dataclass(frozen=True)
+class ConstantFit:
+    """The value is the same at every step, and all along the token axes."""
+
+    token_axes: tuple[int, ...] = ()
+    value: np.ndarray | None = field(default=None, compare=False)
+
+    def refined(self, value: np.ndarray, step: Step) -> Self:
+        one = value
+        for axis in self.token_axes:
+            one = one.take([0], axis)
+        if not (value == one).all() or (self.value is not None and not np.array_equal(one, self.value)):
+            raise Declined("a value outside attention depends on the length of the sequence or the batch")
+        return replace(self, value=one)
+
+
+@dataclass(frozen=True)
+class PositionFit:
+    """There is one value a token: slope * position + offset, by either way of counting."""
+
+    lines: tuple[tuple[str, float, float], ...] | None = None  # (input name, slope, offset)
+
+    def refined(self, value: np.ndarray, step: Step) -> Self:
+        kept, lines = step.new_kept, self.lines
+        if value.size in (step.new, kept.size):
+            values = np.broadcast_to(value.reshape(-1, step.new), kept.shape)[kept].astype(np.float64)
+            positions = {name: counted[kept] for name, counted in step.positions.items()}
+            if lines is None:
+                slope = values[1] - values[0]
+                lines = tuple((name, slope, values[0] - slope * at[0]) for name, at in positions.items())
+            lines = tuple(
+                (name, slope, offset)
+                for name, slope, offset in lines
+                if np.allclose(values, slope * positions[name] + offset, rtol=2e-7, atol=0)
+            )
+            if lines:
+                return replace(self, lines=lines)
+        raise Declined("a value outside attention depends on the step, and is not each token's position")
+
+
+@dataclass(frozen=True)
+class IndexFit:
+    """The value indexes a table of this many rows."""
+
+    rows: int
+
+    def refined(self, value: np.ndarray, step: Step) -> Self:
+        if value.max() >= self.rows:
+            raise OutOfRange(f"the model has only {self.rows} positions")
+        return self
+
+
+@dataclass(frozen=True)
+class MaskFit:
+    """The mask is causal and hides padding, perhaps with a window and ALiBi."""
+
+    heads: int
+    slopes: tuple[float, ...] | None = None  # one a head of the mask, all 0 without ALiBi
+    window: int = 0
+    reach: int = 0  # the most keys that a query has been seen to attend to
+
+    @property
+    def alibi_slopes(self) -> np.ndarray | None:
+        return np.broadcast_to(np.float32(self.slopes), self.heads) if any(self.slopes or ()) else None
+
+    def refined(self, value: np.ndarray, step: Step) -> Self:
+        if step.has_holes and (self.window or any(self.slopes or ())):
+            return self  # distances across a hole are not preserved; the runtime refuses such a mask
+        bias, rounding = self._relative_bias(value, step)
+        fit = self._extended(bias[0, :, -1, ::-1])
+        distance = (step.positions[PADDED_POSITIONS][0, :, None] - np.arange(step.sizes[TOTAL])).astype(
+            np.float32
+        )
+        visible = (distance >= 0) & (distance < (fit.window or np.inf))
+        expected = np.maximum(-np.float32(fit.slopes)[:, None, None] * distance, _MASKED)
+        expected = np.where(visible & step.kept[:, None, None, :], expected, np.float32(_MASKED))
+        wrong = ~(np.abs(bias - expected) <= rounding).all(axis=(1, 3))
+        if (wrong & step.new_kept).any():
+            raise Declined("its mask is not causal with at most a window, ALiBi and padding")
+        return fit
+
+    def _relative_bias(self, mask: np.ndarray, step: Step) -> tuple[np.ndarray, np.ndarray]:
+        """[batch, heads or 1, new, total] less each query's bias for itself, and how inexact that is."""
+        if mask.dtype == bool:
+            mask = np.where(mask, np.float32(0), np.float32(-np.inf))
+        mask = mask.astype(np.float32, copy=False)
+        heads = self.heads if mask.ndim > 2 and mask.shape[-3] > 1 else 1
+        try:
+            mask = np.broadcast_to(mask, (step.sizes[BATCH], heads, step.new, step.sizes[TOTAL]))
+        except ValueError:
+            raise OutOfRange("its mask does not cover the keys") from None
+        own = mask.diagonal(step.sizes[PAST], axis1=2, axis2=3)[..., None]
+        with np.errstate(invalid="ignore", over="ignore"):
+            bias = np.maximum(mask - own, np.float32(_MASKED))
+        return bias, 1e-6 * (1 + np.minimum(np.abs(own), _LARGEST_BIAS) + np.abs(bias))
+
+    def _extended(self, by_distance: np.ndarray) -> Self:
+        """Reads slopes and window from the last query of the first sequence, which is never padded."""
+        total = by_distance.shape[1]
+        seen = int(np.count_nonzero(by_distance > _MASKED, axis=1).max())
+        slopes = self.slopes
+        if slopes is None:
+            farthest = max(seen - 1, 1)
+            slopes = tuple(0.0 if seen < 2 else -float(bias) / farthest for bias in by_distance[:, farthest])
+        # ALiBi alone takes far keys below the threshold, and that is no window.
+        is_window = self.reach <= seen < total and min(slopes) * seen < -_MASKED / 2
+        window = self.window or (seen if is_window else 0)
+        return replace(self, slopes=slopes, window=window, reach=max(self.reach, seen))

@@ -1,0 +1,167 @@
+"""Follows the tokens through a specimen, to prove that only attention lets one affect another.
+
+Each value is one of four things. A constant. PerToken: a function of one token's inputs. PerStep:
+made from lengths, padding or all the positions, like a mask. Or Mixed: made from several tokens'
+contents. The outputs must be per token. A PerStep value may feed a PerToken one only if it has a
+simple form, such as a constant or a position; that is assumed here, and probed afterwards.
+"""
+
+import math
+from dataclasses import dataclass
+
+import openvino as ov
+
+from pagedcl.transformations.graph import DYNAMIC, SDPA, integers, port_name, shape_of, upstream
+from pagedcl.transformations.paging import Declined
+from pagedcl.transformations.paging.fits import ConstantFit, Fit, IndexFit, PositionFit, ShapeFit
+from pagedcl.transformations.paging.layouts import (
+    Layout,
+    MixesTokens,
+    is_shape_input,
+    layout_after,
+    layout_of_shape,
+    token_axes,
+)
+from pagedcl.transformations.paging.specimen import BATCH, NEW, POSITION_INPUT, Specimen
+from pagedcl.transformations.report import TokenAxes
+
+
+@dataclass(frozen=True)
+class PerToken:
+    layout: Layout
+    content: bool  # False if it depends on nothing but the token's position
+
+
+@dataclass(frozen=True)
+class PerStep:
+    pass
+
+
+@dataclass(frozen=True)
+class Mixed:
+    reason: str
+
+
+Kind = PerToken | PerStep | Mixed | None  # None is a constant
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """Input `index` of `node` has the form that `fit` describes."""
+
+    node: ov.Node
+    index: int
+    fit: Fit
+
+
+class Flow:
+    def __init__(self, specimen: Specimen) -> None:
+        self._specimen = specimen
+        self._sizes = specimen.sizes
+        self._kinds: dict[int, Kind] = {}
+        self._assumed: dict[int, dict[int, Fit]] = {}
+        for parameter in specimen.model.get_parameters():
+            self._kinds[parameter.get_instance_id()] = Mixed("the cache is also read outside attention")
+        if specimen.padding:
+            self._kinds[specimen.padding.get_instance_id()] = PerStep()
+        for parameter in specimen.token_inputs:
+            layout = layout_of_shape(shape_of(parameter.output(0)), self._sizes)
+            self._kinds[parameter.get_instance_id()] = PerToken(
+                layout, port_name(parameter) != POSITION_INPUT
+            )
+        for node in specimen.model.get_ordered_ops():
+            if node.get_type_name() not in ("Parameter", "Constant", "Result"):
+                self._kinds[node.get_instance_id()] = self._classify(node)
+
+    def kind(self, value: ov.Output) -> Kind:
+        return self._kinds.get(value.get_node().get_instance_id())
+
+    def has_content(self, value: ov.Output) -> bool:
+        return _has_content(self.kind(value))
+
+    def axes(self, value: ov.Output, what: str) -> TokenAxes:
+        """Where the tokens lie in a value that must hold each once, on two axes of their own."""
+        kind, shape = self.kind(value), shape_of(value)
+        if isinstance(kind, Mixed):
+            raise Declined(kind.reason)
+        if isinstance(kind, PerToken) and NEW in kind.layout and shape.count(self._sizes[NEW]) == 1:
+            if self._sizes[BATCH] in shape:
+                return TokenAxes(shape.index(self._sizes[BATCH]), shape.index(self._sizes[NEW]))
+        raise Declined(f"{what} does not hold one result for each token")
+
+    def live_nodes(self) -> list[ov.Node]:
+        """The per-token nodes that the paged model keeps, in topological order."""
+        layers = {layer.node.get_instance_id(): layer for layer in self._specimen.layers}
+
+        def sources(node: ov.Node) -> list[ov.Output]:
+            if layer := layers.get(node.get_instance_id()):
+                return [layer.query, layer.key.new, layer.value.new]
+            return [value for value in node.input_values() if isinstance(self.kind(value), PerToken)]
+
+        return list(upstream((result.input_value(0) for result in self._specimen.results.values()), sources))
+
+    def assumptions(self, node: ov.Node) -> list[Assumption]:
+        assumed = self._assumed.get(node.get_instance_id(), {})
+        return [Assumption(node, index, fit) for index, fit in assumed.items()]
+
+    def table_limit(self, node: ov.Node) -> Assumption | None:
+        """If a node looks positions up in a table, that they stay inside it."""
+        kind = node.get_type_name()
+        if kind not in ("Gather", "GatherElements") or self.has_content(node.output(0)):
+            return None
+        axis = node.get_attributes()["axis"] if kind == "GatherElements" else integers(node.input_value(2))[0]
+        return Assumption(node, 1, IndexFit(shape_of(node.input_value(0))[axis]))
+
+    def _classify(self, node: ov.Node) -> Kind:
+        name = node.get_type_name()
+        kinds = [self.kind(value) for value in node.input_values()]
+        if not any(kinds) and name not in ("RandomUniform", "Multinomial"):
+            return None
+        if name == "ShapeOf":
+            return PerStep()
+        if name == SDPA and DYNAMIC not in shape_of(node.output(0)):
+            return PerToken(layout_of_shape(shape_of(node.output(0)), self._sizes), content=True)
+        if mixed := next((kind for kind in kinds if isinstance(kind, Mixed)), None):
+            return mixed
+        content = any(_has_content(kind) for kind in kinds)
+        try:
+            return PerToken(self._layout(node, kinds), content)
+        except MixesTokens:
+            if not content:
+                return PerStep()
+            return Mixed(f"{name} {node.get_friendly_name()!r} is not known to treat each token apart")
+
+    def _layout(self, node: ov.Node, kinds: list[Kind]) -> Layout:
+        layouts = [kind.layout if isinstance(kind, PerToken) else {} for kind in kinds]
+        assumed: dict[int, Fit] = {}
+        for index in (index for index, kind in enumerate(kinds) if isinstance(kind, PerStep)):
+            if is_shape_input(node, index, layouts[0]):
+                assumed[index] = ShapeFit()
+                continue
+            shape = shape_of(node.input_value(index))
+            layouts[index] = layout_of_shape(shape, self._sizes)
+            if NEW in layouts[index]:
+                assumed[index] = PositionFit()
+            else:
+                assumed[index] = ConstantFit(tuple(token_axes(layouts[index])))
+        layout = layout_after(node, layouts, self._sizes)
+        if not any(isinstance(kind, PerToken) for kind in kinds) and not self._starts_tokens(
+            node, layout, assumed
+        ):
+            raise MixesTokens
+        self._assumed[node.get_instance_id()] = assumed
+        return layout
+
+    def _starts_tokens(self, node: ov.Node, layout: Layout, assumed: dict[int, Fit]) -> bool:
+        """Whether a node turns per-step values into per-token ones.
+
+        It does if it spreads a constant over the tokens, or widens positions into angles or embeddings.
+        """
+        if all(isinstance(fit, ShapeFit) for fit in assumed.values()):
+            return bool(layout)
+        tokens = math.prod(self._sizes[factor] for factor in layout)
+        return NEW in layout and math.prod(shape_of(node.output(0))) > tokens
+
+
+def _has_content(kind: Kind) -> bool:
+    return isinstance(kind, Mixed) or (isinstance(kind, PerToken) and kind.content)

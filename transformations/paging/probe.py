@@ -1,0 +1,173 @@
+"""Runs the masks and other per-step values on pretended steps, to see how far their fits hold."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+
+import numpy as np
+import openvino as ov
+
+from pagedcl.transformations.evaluate import evaluator, numpy_type
+from pagedcl.transformations.graph import DYNAMIC, kind_of, port_name, shape_of, upstream
+from pagedcl.transformations.paging import Declined
+from pagedcl.transformations.paging.fits import Fit, MaskFit, OutOfRange, Step
+from pagedcl.transformations.paging.flow import Assumption, Flow
+from pagedcl.transformations.paging.specimen import BATCH, NEW, TOTAL, Specimen, with_tokens
+
+LONGEST = 1 << 20
+LONGEST_WITH_ALIBI = 1 << 16  # such a mask has a row for each head
+# A fit that fails sooner than this would turn ordinary prompts away, so SDPA serves them better.
+SHORTEST_USEFUL = 2048
+
+Place = tuple[int, int]  # an instruction, and which of its outputs
+
+
+class StepProgram:
+    """Computes values from a step's sizes, padding and positions alone.
+
+    Layers spell the same mask and shapes again and again: equal nodes become one instruction.
+    """
+
+    def __init__(self, specimen: Specimen, flow: Flow, values: Sequence[ov.Output]) -> None:
+        self._specimen = specimen
+        self._flow = flow
+        self._instructions: list[tuple[Callable[..., list[np.ndarray]], list[Place] | None]] = []
+        self._numbers: dict[int, int] = {}
+        self.reads_padding = False
+        known: dict[Hashable, int] = {}
+        for node in upstream(values, lambda node: [] if self._is_size(node) else node.input_values()):
+            key = node.get_type_name(), node.get_output_element_type(0).get_type_name(), self._details(node)
+            if key not in known:
+                known[key] = len(known)
+                self._instructions.append(self._instruction(node))
+            self._numbers[node.get_instance_id()] = known[key]
+
+    def place(self, value: ov.Output) -> Place:
+        return self._numbers[value.get_node().get_instance_id()], value.get_index()
+
+    def run(self, step: Step) -> list[list[np.ndarray]]:
+        results: list[list[np.ndarray]] = []
+        try:
+            for function, places in self._instructions:
+                arguments = [step] if places is None else [results[number][index] for number, index in places]
+                results.append(function(*arguments))
+        except (ValueError, IndexError):
+            raise OutOfRange(f"the model rejects {step.new} new tokens of {step.sizes[TOTAL]}") from None
+        return results
+
+    def _is_size(self, node: ov.Node) -> bool:
+        """Whether a node is the shape of something that need not be computed."""
+        if node.get_type_name() != "ShapeOf":
+            return False
+        return self._flow.has_content(node.input_value(0)) or kind_of(node.input_value(0)) == "Parameter"
+
+    def _details(self, node: ov.Node) -> Hashable:
+        kind = node.get_type_name()
+        if self._is_size(node):
+            return shape_of(node.input_value(0))
+        if kind == "Constant":
+            data = node.data
+            return shape_of(node.output(0)), data.tobytes() if data.nbytes < 4096 else data.ctypes.data
+        if self._flow.has_content(node.output(0)):
+            raise Declined("its mask, scale or sinks depend on the tokens themselves")
+        if kind == "Parameter":
+            return port_name(node)
+        return str(node.get_attributes()), *map(self.place, node.input_values())
+
+    def _instruction(self, node: ov.Node) -> tuple[Callable[..., list[np.ndarray]], list[Place] | None]:
+        """A function, and where its arguments are. Without places, it takes the step."""
+        specimen, dtype = self._specimen, numpy_type(node.get_output_element_type(0))
+        if self._is_size(node):
+            if DYNAMIC in (shape := shape_of(node.input_value(0))):
+                raise Declined("a shape depends on the tokens themselves")
+            extents = [specimen.sizes.extent(size) for size in shape]
+            return lambda step: [np.array([extent.at(step.sizes) for extent in extents], dtype)], None
+        if node.get_type_name() != "Parameter":
+            return evaluator(node), [self.place(value) for value in node.input_values()]
+        if node is specimen.padding:
+            self.reads_padding = True
+            return lambda step: [step.kept.astype(dtype)], None
+        shape, axes = shape_of(node.output(0)), specimen.axes[specimen.token_inputs.index(node)]
+
+        def position_ids(step: Step) -> list[np.ndarray]:
+            placed = np.expand_dims(step.position_ids.astype(dtype), tuple(range(2, len(shape))))
+            placed = np.moveaxis(placed, (0, 1), (axes.batch, axes.sequence))
+            return [np.broadcast_to(placed, with_tokens(shape, axes, step.sizes))]
+
+        return position_ids, None
+
+
+class Probe:
+    def __init__(self, specimen: Specimen, flow: Flow, assumptions: Sequence[Assumption]) -> None:
+        self._specimen = specimen
+        values = [assumption.node.input_value(assumption.index) for assumption in assumptions]
+        self._program = StepProgram(specimen, flow, values)
+        self.reads_padding = self._program.reads_padding
+        self._keys = [(self._program.place(v), a.fit) for v, a in zip(values, assumptions, strict=True)]
+        self._fits = {key: key[1] for key in self._keys}
+        self._askers = dict(reversed(list(zip(self._keys, (a.node for a in assumptions), strict=True))))
+
+    @property
+    def fits(self) -> list[Fit]:
+        """What each assumption has been refined to."""
+        return [self._fits[key] for key in self._keys]
+
+    def verify(self) -> int:
+        """Refines the fits on ever longer sequences, and returns the longest length at which they hold."""
+        sizes = self._specimen.sizes
+        self._try([self._step(sizes[TOTAL], sizes[NEW], sizes[BATCH])])
+        for total in (1, 2, 7, sizes[TOTAL]):
+            self._try(self._steps(total))
+        alibi = any(isinstance(fit, MaskFit) and len(fit.slopes or ()) > 1 for fit in self._fits.values())
+        good, longest = sizes[TOTAL], LONGEST_WITH_ALIBI if alibi else LONGEST
+        failure, bad, rejected = None, longest + 1, math.inf
+        while good + 1 < bad:
+            ladder = 8 * good + 1 if 16 * good < longest else longest
+            total = (good + bad) // 2 if failure else ladder
+            try:
+                self._try(self._steps(total))
+                good = total
+            except Declined as declined:
+                failure, bad = declined, total
+                rejected = total if isinstance(declined, OutOfRange) else rejected
+        # Little is lost where the model itself stops soon after the fit does.
+        if failure and good < SHORTEST_USEFUL and rejected > 2 * good:
+            raise Declined(f"beyond {good} tokens, {failure}", failure.layer)
+        return good
+
+    def _steps(self, total: int) -> Iterator[Step]:
+        if total > 300:
+            yield self._step(total, new=2, batch=1)
+            return
+        batch = min(self._specimen.sizes[BATCH], 3)
+        yield self._step(total, new=total, batch=batch)
+        yield self._step(total, new=1, batch=min(batch, 2), scrambled=True)
+        if total > 6:
+            yield self._step(total, new=4, batch=batch, scrambled=True)
+            if self.reads_padding:
+                kept = np.ones((batch, total), bool)
+                kept[-1, [1, total - 3, total - 1]] = False
+                yield Step(kept, new=4) if batch > 1 else self._step(total, new=4, batch=1)
+
+    def _step(self, total: int, new: int, batch: int, scrambled: bool = False) -> Step:
+        """Each sequence but the first is padded on the left, and the third on the right too."""
+        kept = np.ones((batch, total), bool)
+        if self.reads_padding:
+            for row in range(1, batch):
+                kept[row, : min(2 * row, total - 1)] = False
+            kept[2:3, -1] = False
+        return Step(kept, new, scrambled)
+
+    def _try(self, steps: Iterable[Step]) -> None:
+        """Refines every fit on every step, or raises and changes nothing."""
+        fits = dict(self._fits)
+        for step in steps:
+            results = self._program.run(step)
+            for key, fit in fits.items():
+                (number, index), _ = key
+                try:
+                    fits[key] = fit.refined(results[number][index], step)
+                except Declined as declined:
+                    layers = [layer.node for layer in self._specimen.layers]
+                    declined.layer = layers.index(self._askers[key]) if self._askers[key] in layers else None
+                    raise
+        self._fits = fits

@@ -1,0 +1,197 @@
+"""Fixes a model's batch and lengths at primes, so that each dimension shows what it counts."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import openvino as ov
+
+from pagedcl.transformations.graph import (
+    DYNAMIC,
+    SDPA,
+    Shape,
+    consumers,
+    kind_of,
+    port_name,
+    replace,
+    shape_of,
+    upstream,
+)
+from pagedcl.transformations.paging import Declined
+from pagedcl.transformations.paging.caches import CachedTensor, Layer
+from pagedcl.transformations.report import TokenAxes
+
+BATCH, NEW, PAST, TOTAL = "batch", "new", "past", "total"
+POSITION_INPUT = "position_ids"
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A dimension: a coefficient times some of BATCH, NEW, PAST and TOTAL."""
+
+    coefficient: int
+    factors: tuple[str, ...] = ()
+
+    def at(self, sizes: Mapping[str, int]) -> int:
+        return self.coefficient * math.prod(sizes[factor] for factor in self.factors)
+
+
+class Sizes(dict[str, int]):
+    """A batch size and lengths, each with a prime factor that divides no dimension of the model."""
+
+    def extent(self, size: int) -> Extent:
+        return _extent(size, *self.items())
+
+
+@functools.lru_cache(maxsize=1024)
+def _extent(size: int, *sizes: tuple[str, int]) -> Extent:
+    factors = []
+    for factor, value in sizes:
+        while value > 1 and size > 0 and size % value == 0:
+            factors.append(factor)
+            size //= value
+    return Extent(size, tuple(factors))
+
+
+class Specimen:
+    """A model without its state and with static shapes, and the role of each of its inputs.
+
+    It changes the model that it is given.
+    """
+
+    def __init__(self, model: ov.Model, layers: Sequence[Layer]) -> None:
+        self.model = model
+        self.layers = layers
+        self.caches = [cached for layer in layers for cached in (layer.key, layer.value)]
+        self.beam = self._find_beam()
+        self._check_all_state_is_cache()
+        presents = {writer.get_instance_id() for cached in self.caches for writer in cached.writers}
+        self.results = {
+            index: result
+            for index, result in enumerate(model.get_results())
+            if result.get_instance_id() not in presents
+        }
+        self.padding, self.token_inputs = self._sort_inputs()
+        self._declared = [shape_of(parameter.output(0)) for parameter in self.token_inputs]
+        self.axes = [_token_axes(parameter) for parameter in self.token_inputs]
+        self.sizes = self._choose_sizes()
+        self._remove_state()
+        self._fix_shapes()
+
+    def _find_beam(self) -> ov.Node | None:
+        beams = {cached.reorder and cached.reorder.input_value(1) for cached in self.caches}
+        beam = beams.pop()
+        while beam and kind_of(beam) == "Convert":
+            beam = beam.get_node().input_value(0)
+        if beams or (beam and kind_of(beam) != "Parameter"):
+            raise Declined("the caches are not all reordered by one input")
+        return beam and beam.get_node()
+
+    def _check_all_state_is_cache(self) -> None:
+        if len({cached.is_variable for cached in self.caches}) > 1:
+            raise Declined("some caches are states and others are inputs")
+        names = {cached.name for cached in self.caches}
+        for variable in self.model.get_variables():
+            if variable.get_info().variable_id not in names:
+                raise Declined(f"the state {variable.get_info().variable_id!r} is not a cache of attention")
+
+    def _sort_inputs(self) -> tuple[ov.Node | None, list[ov.Node]]:
+        """The padding mask, and the inputs that hold tokens."""
+
+        def sources(node: ov.Node) -> list[ov.Output]:
+            kind = node.get_type_name()
+            return [] if kind == "ShapeOf" else node.input_values()[: 3 if kind == SDPA else None]
+
+        outputs = [result.input_value(0) for result in self.results.values()]
+        outside_masks = {node.get_instance_id() for node in upstream(outputs, sources)}
+        known = {node.get_instance_id() for node in (self.beam, *(c.past for c in self.caches)) if node}
+        others = [node for node in self.model.get_parameters() if node.get_instance_id() not in known]
+        padding, token_inputs = None, []
+        for parameter in sorted(others, key=lambda node: port_name(node) != "attention_mask"):
+            name, value = port_name(parameter), parameter.output(0)
+            only_masks = parameter.get_instance_id() not in outside_masks and name != POSITION_INPUT
+            if not value.get_target_inputs():
+                continue
+            if not padding and len(shape_of(value)) == 2 and (only_masks or name == "attention_mask"):
+                padding = parameter
+            elif only_masks and consumers(value):
+                raise Declined(f"its mask comes from the input {name!r}, which could hold anything")
+            else:
+                token_inputs.append(parameter)
+        if not token_inputs:
+            raise Declined("no input holds tokens")
+        return padding, token_inputs
+
+    def _choose_sizes(self) -> Sizes:
+        shapes = {shape_of(value) for node in self.model.get_ops() for value in node.outputs()}
+        taken = {size for shape in shapes for size in shape if size > 1}
+
+        def is_free(size: int) -> bool:
+            is_prime = size > 3 and all(size % divisor for divisor in range(2, math.isqrt(size) + 1))
+            return is_prime and all(other % size for other in taken)
+
+        primes: Iterator[int] = filter(is_free, count())
+        new, batch = next(primes), next(primes)
+        past = next(size for size in primes if (half := (size + new) // 2) > batch and is_free(half))
+        if any(shape[axes.batch] == 1 for shape, axes in zip(self._declared, self.axes, strict=True)):
+            batch = 1
+        return Sizes({BATCH: batch, NEW: new, PAST: past, TOTAL: past + new})
+
+    def _remove_state(self) -> None:
+        """Makes each past an input of a static shape."""
+        for cached in self.caches:
+            past = cached.past.output(0)
+            stand_in = ov.op.Parameter(past.get_element_type(), ov.PartialShape(self._past_shape(cached)))
+            replace(past, stand_in.output(0))
+            self.model.add_parameters([stand_in])
+        for sink in self.model.get_sinks():
+            self.model.remove_sink(sink)
+        for variable in self.model.get_variables():
+            self.model.remove_variable(variable)
+        for index, result in enumerate(self.model.get_results()):
+            if index not in self.results:
+                self.model.remove_result(result)
+
+    def _past_shape(self, cached: CachedTensor) -> list[int]:
+        shape = list(shape_of(cached.concat.output(0)))
+        shape[cached.batch_axis], shape[cached.length_axis] = self.sizes[BATCH], self.sizes[PAST]
+        if DYNAMIC in shape:
+            raise Declined(f"the heads and head size of {cached.name!r} are not fixed")
+        return shape
+
+    def _fix_shapes(self) -> None:
+        if self.beam:
+            self.beam.set_partial_shape(ov.PartialShape([self.sizes[BATCH]]))
+        if self.padding:
+            self.padding.set_partial_shape(ov.PartialShape([self.sizes[BATCH], self.sizes[TOTAL]]))
+        # Most inputs put the batch first; the few that do not then fail to join their caches.
+        for choice in (self.axes, [TokenAxes(axes.sequence, axes.batch) for axes in self.axes]):
+            for parameter, shape, axes in zip(self.token_inputs, self._declared, choice, strict=True):
+                parameter.set_partial_shape(ov.PartialShape(with_tokens(shape, axes, self.sizes)))
+            try:
+                self.model.validate_nodes_and_infer_types()
+            except RuntimeError:
+                continue
+            self.axes = choice
+            return
+        sizes = self.sizes
+        raise Declined(f"the model rejects {sizes[BATCH]} x {sizes[NEW]} tokens after {sizes[PAST]} cached")
+
+
+def with_tokens(shape: Shape, axes: TokenAxes, sizes: Mapping[str, int]) -> list[int]:
+    """A shape with its batch and sequence dimensions set."""
+    result = list(shape)
+    result[axes.batch], result[axes.sequence] = sizes[BATCH], sizes[NEW]
+    return result
+
+
+def _token_axes(parameter: ov.Node) -> TokenAxes:
+    shape = shape_of(parameter.output(0))
+    dynamic = [axis for axis, size in enumerate(shape) if size == DYNAMIC]
+    if len(dynamic) == 2:
+        return TokenAxes(*dynamic)
+    if len(dynamic) == 1 and len(shape) > 1:
+        return TokenAxes(batch=int(dynamic[0] == 0), sequence=dynamic[0])
+    raise Declined(f"the input {port_name(parameter)!r} has no batch and sequence axes of any length")
