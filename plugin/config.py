@@ -11,8 +11,6 @@ import openvino as ov
 from pagedcl.cl_kernels.device import Device, get_device
 from pagedcl.errors import InputError
 
-_TYPES = {name: getattr(ov.Type, name) for name in ("f32", "f16", "bf16", "i8", "u8")}
-
 # Programs written for OpenVINO's own devices pass these. They are kept and read back, and change nothing.
 HINTS = {
     "ACTIVATIONS_SCALE_FACTOR": -1.0,
@@ -65,13 +63,21 @@ class Config:
         """The precision that the model runs in on this device."""
         return self.precision or ("f16" if device.caps.is_gpu and not self.accuracy_first else "f32")
 
+    def kv_dtype(self, device: Device) -> str:
+        """The type of the paged cache. A model in f16 has nothing to gain from a wider one."""
+        if self.kv_precision is None or (
+            self.dtype(device) == "f16" and self.kv_precision in ("f32", "bf16")
+        ):
+            return self.dtype(device)
+        return self.kv_precision
+
     def properties(self, device: Device) -> dict[str, Any]:
         """Every key with its value in effect, in the types that OpenVINO's devices answer with."""
         return {
             **HINTS,
             **self.hints,
-            "INFERENCE_PRECISION_HINT": _TYPES[self.dtype(device)],
-            "KV_CACHE_PRECISION": _TYPES[self.kv_precision or self.dtype(device)],
+            "INFERENCE_PRECISION_HINT": getattr(ov.Type, self.dtype(device)),
+            "KV_CACHE_PRECISION": getattr(ov.Type, self.kv_dtype(device)),
             "CACHE_DIR": str(self.cache_dir or ""),
             "PERF_COUNT": self.profiling,
             "EXECUTION_MODE_HINT": "ACCURACY" if self.accuracy_first else "PERFORMANCE",
@@ -111,10 +117,11 @@ def _folder(key: str, value: Any) -> Path | None:
 
 _flag = _one_of({"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False})
 _FLOATS = {"f32": "f32", "f16": "f16", "dynamic": None}
+_CACHE_FORMATS = _FLOATS | {name: name for name in ("bf16", "i8", "f8e4m3", "f8e5m2", "u4")} | {"u8": "i8"}
 
 _SETTINGS: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
     "INFERENCE_PRECISION_HINT": ("precision", _one_of(_FLOATS)),
-    "KV_CACHE_PRECISION": ("kv_precision", _one_of({**_FLOATS, "bf16": "bf16", "i8": "i8", "u8": "i8"})),
+    "KV_CACHE_PRECISION": ("kv_precision", _one_of(_CACHE_FORMATS)),
     "CACHE_DIR": ("cache_dir", _folder),
     "PERF_COUNT": ("profiling", _flag),
     "EXECUTION_MODE_HINT": ("accuracy_first", _one_of({"accuracy": True, "performance": False})),

@@ -1,0 +1,48 @@
+"""Element types, by OpenVINO's names: how each is stored, and what generated kernels compute it in."""
+
+import numpy as np
+import openvino as ov
+
+from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
+
+# Every float is computed in f32, f64 too: many GPUs have no doubles.
+C_TYPES = {
+    **dict.fromkeys(("f16", "bf16", "f32", "f64"), "float"),
+    **dict.fromkeys(("boolean", "u4", "u8"), "uchar"),
+    **dict.fromkeys(("i4", "i8"), "char"),
+    **{"i16": "short", "u16": "ushort", "i32": "int", "u32": "uint", "i64": "long", "u64": "ulong"},
+}
+NIBBLES = ("u4", "i4")  # two a byte, low one first; only constants are stored so
+
+NUMPY_TYPES: dict[str, np.dtype] = {
+    **FLOAT_TYPES,
+    "f64": np.dtype(np.float64),
+    "boolean": np.dtype(np.bool_),
+    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+def is_float(element: str) -> bool:
+    return C_TYPES.get(element) == "float"
+
+
+def storable(element: str) -> str:
+    """The type that holds this one on the device."""
+    return "f32" if element == "f64" else element
+
+
+def array_of(tensor: ov.Tensor) -> np.ndarray:
+    """A view of a tensor's memory."""
+    if tensor.element_type == ov.Type.bf16:
+        return tensor.data.view(FLOAT_TYPES["bf16"])  # OpenVINO labels these bits float16
+    return tensor.data
+
+
+def tensor_of(array: np.ndarray) -> ov.Tensor:
+    """A tensor that shares the array's memory where it can."""
+    if array.dtype == FLOAT_TYPES["bf16"]:
+        tensor = ov.Tensor(ov.Type.bf16, array.shape)
+        array_of(tensor)[...] = array
+        return tensor
+    return ov.Tensor(np.require(array, requirements=["C", "W"]), shared_memory=array.size > 0)

@@ -1,0 +1,193 @@
+"""Reads a model once, and works out all that does not depend on the shapes of its inputs."""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import openvino as ov
+
+from pagedcl.cl_kernels.device import Device
+from pagedcl.errors import ModelError
+from pagedcl.lowering import host
+from pagedcl.lowering.elements import C_TYPES, NIBBLES, is_float
+from pagedcl.lowering.nodes import RULES, Node, Rule, Value
+from pagedcl.lowering.ops import FALLBACK
+from pagedcl.lowering.tensors import Known
+
+Progress = Callable[[int, int], None]
+
+_SMALL = 64  # elements; more than any shape has, and fewer than any weight
+_BOUNDARY = ("Parameter", "Result", "Constant")
+_KEEPS_VALUES = ("Convert", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
+
+
+def rule_for(op: ov.Node) -> Rule | None:
+    """How the node runs on the device, if it can."""
+    rule = RULES.get(op.get_type_name())
+    if rule is None or not rule.accepts(op):
+        return None
+    inputs = [port.get_element_type().get_type_name() for port in rule.operands(op)]
+    outputs = [port.get_element_type().get_type_name() for port in op.outputs()]
+    usable = all(each in C_TYPES for each in inputs + outputs) and not set(outputs) & set(NIBBLES)
+    return rule if usable else None
+
+
+def runs_on_device(op: ov.Node) -> bool:
+    return op.get_type_name() in _BOUNDARY or rule_for(op) is not None or _decodes_constant(op)
+
+
+class Graph:
+    """The nodes in order, without dead ones or repeats, and with small constant subgraphs folded."""
+
+    def __init__(self, model: ov.Model, cpu_fallback: bool) -> None:
+        self.nodes: list[Node] = []
+        self._values: dict[int, list[Value]] = {}  # by the node's instance id
+        self._seen: dict[object, list[Value]] = {}
+        for op, rule, operands in _live_ops(model):
+            self._values[op.get_instance_id()] = self._add(op, rule, [self._value(each) for each in operands])
+        self.inputs = [self._value(port) for port in model.inputs]
+        self.outputs = [self._value(result.input_value(0)) for result in model.get_results()]
+        self._find_uses()
+        self._check_fallback(cpu_fallback)
+
+    def load(self, device: Device, precision: str, progress: Progress | None = None) -> int:
+        """Put the weights on the device, and return the bytes that they take."""
+        tables = {
+            value.known.storage: value.known.array
+            for node in self.nodes
+            for value in node.inputs
+            if value.known and value.readers and value.known.size > _SMALL
+        }
+        prepared = [node for node in self.nodes if node.rule.prepare]
+        sizes = [sum(each.values.nbytes for each in getattr(node.op, "matrices", ())) for node in prepared]
+        done, total, taken = 0, sum(sizes) + sum(array.nbytes for array in tables.values()), 0
+        report = progress or (lambda done, total: None)
+        for storage, array in tables.items():
+            taken += storage.upload(device).size
+            report(done := done + array.nbytes, total)
+        for node, size in zip(prepared, sizes, strict=True):
+            assert node.rule.prepare
+            node.prepared = node.rule.prepare(node, device, precision)
+            taken += getattr(node.prepared, "nbytes", 0)
+            report(done := done + size, total)
+        return taken
+
+    def table_sizes(self) -> dict[int, int]:
+        """For each input that indexes a constant table, such as token ids, the number of its rows."""
+        sizes: dict[int, int] = {}
+        for node in self.nodes:
+            if node.type != "Gather":
+                continue
+            table, indices, axis = node.inputs
+            while indices.producer and indices.producer.type in _KEEPS_VALUES:
+                indices = indices.producer.inputs[0]
+            if (
+                indices in self.inputs
+                and table.constant
+                and is_float(table.dtype)
+                and table.dims
+                and axis.known
+            ):
+                position, rows = self.inputs.index(indices), table.dims[axis.known.array.item()] or 0
+                sizes[position] = min(rows, sizes.get(position, rows))
+        return sizes
+
+    def _value(self, port: ov.Output) -> Value:
+        return self._values[port.get_node().get_instance_id()][port.get_index()]
+
+    def _add(self, op: ov.Node, rule: Rule, inputs: list[Value]) -> list[Value]:
+        kind, outputs = op.get_type_name(), [Value.of(port) for port in op.outputs()]
+        if kind in ("Parameter", "Result"):
+            return outputs
+        if kind == "Constant":
+            return self._constant(op.get_tensor_view(), outputs[0])
+        node = Node(op, kind, rule, {}, inputs, outputs)
+        if rule is not FALLBACK:
+            node.attributes = op.attributes if isinstance(op, ov.Op) else op.get_attributes()
+        if rule is not FALLBACK and not isinstance(op, ov.Op):
+            key = kind, op.get_type_info().version_id, repr(node.attributes), node.dtype, *inputs
+            if self._seen.setdefault(key, outputs) is not outputs:
+                return self._seen[key]
+        constants = [value.known for value in inputs if value.known]
+        node.on_host = all(map(_is_small, outputs)) and kind not in ("ReadValue", "Assign")
+        node.on_host &= rule is not FALLBACK and not isinstance(op, ov.Op)
+        foldable = len(constants) == len(inputs) and (node.on_host or _decodes_constant(op))
+        if foldable and (results := host.evaluate(node, constants)):
+            outputs[:] = [
+                self._constant(r.value, value)[0] for r, value in zip(results, outputs, strict=True)
+            ]
+            return outputs
+        for value in outputs:
+            value.producer = node
+            value.constant = kind != "ReadValue" and all(each.constant for each in inputs)
+        self.nodes.append(node)
+        return outputs
+
+    def _constant(self, tensor: ov.Tensor, value: Value) -> list[Value]:
+        value.constant, value.known = True, Known(tensor, list(tensor.shape), constant=True)
+        if tensor.size > _SMALL:
+            return [value]
+        return self._seen.setdefault((value.dtype, value.known.shape, value.known.array.tobytes()), [value])
+
+    def _find_uses(self) -> None:
+        for value in self.outputs:
+            value.readers += 1
+            value.needs_f32 = True
+        for node in reversed(self.nodes):
+            if node.type == "ShapeOf":
+                continue
+            decides_shape = any(value.decides_shape for value in node.outputs)
+            node.on_host |= decides_shape and node.rule is not FALLBACK and node.type != "ReadValue"
+            read = [value for value in node.outputs if value.readers]
+            needed = bool(read) or decides_shape or node.type == "Assign"
+            rounded = node.rule.rounded_inputs(node)
+            for position, value in enumerate(node.inputs):
+                value.decides_shape |= decides_shape or position in node.rule.host_inputs
+                if not needed or position in node.rule.host_inputs:
+                    continue
+                value.readers += node.inputs.index(value) == position
+                if position in rounded:
+                    value.feeds_matrix_units = True
+                elif position in node.rule.moves:
+                    value.feeds_matrix_units |= any(each.feeds_matrix_units for each in read)
+                    value.needs_f32 |= any(each.needs_f32 for each in read)
+                else:
+                    value.needs_f32 = True
+
+    def _check_fallback(self, allowed: bool) -> None:
+        nodes = [node for node in self.nodes if node.rule is FALLBACK]
+        if not nodes:
+            return
+        names = ", ".join(f"{node.type} {node.name!r}" for node in nodes[:8])
+        names += f" and {len(nodes) - 8} more" if len(nodes) > 8 else ""
+        if not allowed:
+            raise ModelError(f"there is no OpenCL lowering for {names}, and OCL_CPU_FALLBACK is off")
+        warnings.warn(f"OpenVINO's CPU plugin will run {names}: there is no OpenCL lowering", stacklevel=2)
+
+
+def _live_ops(model: ov.Model) -> list[tuple[ov.Node, Rule, list[ov.Output]]]:
+    """What the results and the state depend on, in order. A rule may keep some inputs to itself."""
+    roots = [*model.get_results(), *model.get_sinks(), *model.get_parameters()]
+    live, found = {op.get_instance_id() for op in roots}, []
+    for op in reversed(model.get_ordered_ops()):
+        if op.get_instance_id() in live:
+            rule = rule_for(op) or FALLBACK
+            operands = rule.operands(op)
+            live.update(port.get_node().get_instance_id() for port in operands)
+            found.append((op, rule, operands))
+    return found[::-1]
+
+
+def _is_small(value: Value) -> bool:
+    if value.dims is None or None in value.dims:
+        return False
+    return math.prod(size or 0 for size in value.dims) <= _SMALL
+
+
+def _decodes_constant(op: ov.Node) -> bool:
+    """Whether it converts a constant of a type that no kernel reads, such as nf4. The host does that."""
+    return (
+        op.get_type_name() == "Convert"
+        and op.input_value(0).get_node().get_type_name() == "Constant"
+        and op.get_input_element_type(0).get_type_name() not in C_TYPES
+    )

@@ -1,0 +1,91 @@
+"""A model's nodes as plain Python objects, and the table of rules that lower them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import openvino as ov
+
+from pagedcl.lowering.lengths import Shape
+from pagedcl.lowering.tensors import Known
+
+
+@dataclass(eq=False)
+class Value:
+    """One output of a node."""
+
+    dtype: str
+    dims: tuple[int | None, ...] | None  # None where the size, or the rank, is dynamic
+    producer: "Node | None" = None
+    constant: bool = False
+    known: Known | None = None  # a constant that needs no computing
+    readers: int = 0  # the nodes that need its elements on the device
+    decides_shape: bool = False
+    feeds_matrix_units: bool = False
+    needs_f32: bool = False
+
+    @classmethod
+    def of(cls, port: ov.Output) -> "Value":
+        shape = port.get_partial_shape()
+        dims = (
+            [dim.get_length() if dim.is_static else None for dim in shape] if shape.rank.is_static else None
+        )
+        return cls(port.get_element_type().get_type_name(), None if dims is None else tuple(dims))
+
+    @property
+    def narrow(self) -> bool:
+        """Whether storing it in the model's precision loses nothing: its readers would round it anyway."""
+        return self.feeds_matrix_units and not self.needs_f32
+
+    def settle(self, shape: Sequence[int]) -> Shape:
+        """The shape, with the sizes that the model fixes no longer marked as lengths."""
+        if self.dims is None or len(self.dims) != len(shape):
+            return tuple(shape)
+        return tuple(fixed if fixed == size else size for fixed, size in zip(self.dims, shape, strict=True))
+
+
+@dataclass(eq=False)
+class Node:
+    op: ov.Node
+    type: str
+    rule: "Rule"
+    attributes: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    prepared: Any = None  # what the rule's `prepare` returned
+    on_host: bool = False  # evaluate it on the host, if that has all its inputs
+
+    @property
+    def name(self) -> str:
+        return self.op.get_friendly_name()
+
+    @property
+    def dtype(self) -> str:
+        return self.outputs[0].dtype
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`lower(trace, node, *inputs)` returns the node's tensor, or a list of them."""
+
+    lower: Callable[..., Any]
+    host_inputs: Sequence[int] = ()  # inputs that decide shapes; the rule gets them as Known
+    rounded_inputs: Callable[[Node], Sequence[int]] = field(default=lambda node: ())  # to the precision
+    moves: Sequence[int] = ()  # inputs whose rounding is as good as rounding the outputs
+    accepts: Callable[[ov.Node], bool] = field(default=lambda op: True)
+    operands: Callable[[ov.Node], list[ov.Output]] = field(default=lambda op: op.input_values())
+    prepare: Callable[..., Any] | None = None  # called once, with the node, the device and the precision
+
+
+EVERY = range(1 << 16)  # for `host_inputs` and `moves`
+RULES: dict[str, Rule] = {}
+
+
+def lowers(*types: str, **options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes the function the rule for nodes of these types."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(types, Rule(function, **options)))
+        return function
+
+    return register

@@ -1,0 +1,6 @@
+"""The rules, a family of ops to a module. Importing a module enters its rules in the table."""
+
+from pagedcl.lowering.ops import elementwise, indexing, layers, reductions, shapes, state
+from pagedcl.lowering.ops.fallback import FALLBACK
+
+__all__ = ["FALLBACK", "elementwise", "indexing", "layers", "reductions", "shapes", "state"]

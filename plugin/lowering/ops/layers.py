@@ -1,0 +1,209 @@
+"""The layers that run on the tuned kernels, and RoPE."""
+
+import math
+
+import openvino as ov
+
+from pagedcl.cl_kernels.attention import Strided, bind_sdpa
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.launch import Launch, Rows
+from pagedcl.cl_kernels.linear import Linear, Matrix
+from pagedcl.errors import InputError
+from pagedcl.lowering import movement
+from pagedcl.lowering.kernel import Code, Index, Kernel
+from pagedcl.lowering.lengths import is_fixed
+from pagedcl.lowering.nodes import Node, lowers
+from pagedcl.lowering.ops.elementwise import filled
+from pagedcl.lowering.tensors import Computed, Known, Reshaped, Storage, Tensor, View
+from pagedcl.lowering.trace import Trace
+
+
+def rows_of(view: View) -> Rows:
+    """A view whose rows are evenly spaced, once it has its buffer."""
+    spacings = [stride for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size != 1]
+    stride = spacings[-1] if spacings else view.shape[-1]
+    return Rows(view.storage.buffer, view.storage.element, int(stride), int(view.offset))
+
+
+def _pack_weights(node: Node, device: Device, precision: str) -> Linear:
+    op = node.op
+    matrices = [Matrix(w.values, w.bits, w.signed, w.scales, w.zero_points) for w in op.matrices]
+    return Linear(device, matrices, dtype=precision, bias=op.bias, norm=op.norm, gate=op.gate)
+
+
+@lowers(
+    "Linear",
+    operands=lambda op: [op.input_value(0)] + ([op.residual] if op.attributes["has_residual"] else []),
+    rounded_inputs=lambda node: [] if node.attributes["has_norm"] else [0],
+    prepare=_pack_weights,
+)
+def linear(trace: Trace, node: Node, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    layer: Linear = node.prepared
+    if x.shape[-1] != layer.inputs:
+        raise InputError(f"rows of {x.shape[-1]} elements meet weights for {layer.inputs}")
+    element = trace.precision if node.outputs[0].narrow else "f32"
+    out, count = View.empty((*x.shape[:-1], layer.outputs), node.dtype, element), int(math.prod(x.shape[:-1]))
+    if not count:
+        return out
+    wide_first = ("f32", trace.precision)
+    views = trace.by_rows([x], wide_first if node.attributes["has_norm"] else wide_first[::-1], matrix=True)
+    if residual:
+        whole = residual if residual.shape == out.shape else movement.broadcast(residual, out.shape)
+        views += trace.by_rows([whole], wide_first, matrix=True)
+    scratch = Storage("u8", layer.scratch_bytes(count))
+
+    def bind() -> list[Launch]:
+        source, *added = map(rows_of, views)
+        return layer.bind(count, source, rows_of(out), scratch.buffer, *added)
+
+    trace.add_step([*views, out, scratch], bind)
+    return out
+
+
+@lowers("PagedAttention", operands=lambda op: op.input_values()[:3], rounded_inputs=lambda node: [0, 1, 2])
+def paged_attention(trace: Trace, node: Node, *query_key_value: Tensor) -> Tensor:
+    heads, kv_heads = node.attributes["num_heads"], node.attributes["num_kv_heads"]
+    k_size, v_size = node.attributes["k_head_size"], node.attributes["v_head_size"]
+    tokens = query_key_value[0].shape[0]
+    expected = [(tokens, heads * k_size), (tokens, kv_heads * k_size), (tokens, kv_heads * v_size)]
+    if [tensor.shape for tensor in query_key_value] != expected:
+        raise InputError(
+            f"query, key and value are {[each.shape for each in query_key_value]}, not {expected}"
+        )
+    views = trace.by_rows(query_key_value, [trace.precision], matrix=True)
+    views.append(View.empty((tokens, heads * v_size), node.dtype, trace.precision))
+    bind = trace.paging[node]
+    trace.add_step(views, lambda: bind(*map(rows_of, views)))
+    return views[-1]
+
+
+def _has_one_sink_a_head(op: ov.Node) -> bool:
+    if op.get_input_size() < 6:
+        return True
+    shape = op.get_input_partial_shape(5)
+    return shape.is_static and all(
+        size == 1 for axis, size in enumerate(shape.to_shape()) if axis != len(shape) - 3
+    )
+
+
+@lowers(
+    "ScaledDotProductAttention",
+    host_inputs=[4],
+    rounded_inputs=lambda node: [0, 1, 2],
+    accepts=_has_one_sink_a_head,
+)
+def scaled_dot_product_attention(
+    trace: Trace,
+    node: Node,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    scale: Known | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        shapes = ", ".join(str(list(each.shape)) for each in (query, key, value))
+        raise InputError(f"query, key and value of shapes {shapes} do not match")
+    causal = node.attributes["causal"]
+    masks = [mask] if mask and not causal else []
+    leading = movement.broadcast_shapes((1,), *(each.shape[:-2] for each in (query, key, value, *masks)))
+    queries, keys, v_size = query.shape[-2], key.shape[-2], value.shape[-1]
+    shape = (*leading, queries, v_size)[-max(query.rank, key.rank, value.rank) :]
+    if not math.prod(shape) or not keys:
+        return filled(0, node.dtype, shape)
+
+    def by_head(tensor: Tensor, heads: int, *inner: int) -> Tensor:
+        whole = movement.broadcast(tensor, (*leading[:-1], heads, *(inner or tensor.shape[-2:])))
+        return movement.reshape(whole, (math.prod(leading[:-1]), *whole.shape[-3:]))
+
+    heads, shared = leading[-1], [_without_repeats(key), _without_repeats(value)]
+    kv_heads = {each.shape[-3] if each.rank > 2 else 1 for each in shared}
+    if len(kv_heads) == 1:
+        operands = [by_head(each, *kv_heads) for each in shared]
+    else:
+        operands = [by_head(key, heads), by_head(value, heads)]
+    views = trace.by_rows([by_head(query, heads), *operands], [trace.precision], matrix=False)
+    # Tokens before heads, which is the order that the next layer nearly always wants.
+    by_token = View.empty((views[0].shape[0], queries, heads, v_size), node.dtype, trace.precision)
+    out = trace.store(movement.transpose(by_token, [0, 2, 1, 3]))
+    bias = [trace.store(by_head(trace.store(each), heads, queries, keys)) for each in masks]
+    per_head = (
+        trace.copy([movement.broadcast(movement.reshape(sinks, [sinks.size]), [heads])]) if sinks else []
+    )
+
+    def bind() -> list[Launch]:
+        return bind_sdpa(
+            trace.device,
+            *map(_strided, [*views, out]),
+            mask=_strided(bias[0]) if bias else None,
+            causal=causal,
+            scale=float(scale.array.item()) if scale else None,
+            sinks=per_head[0].storage.buffer if per_head else None,
+        )
+
+    trace.add_step([*views, out, *bias, *per_head], bind)
+    return movement.reshape(out, shape)
+
+
+@lowers("RoPE", moves=[0])
+def rope(trace: Trace, node: Node, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    size, rotary = node.attributes["head_size"], int(cos.shape[-1])
+    heads = movement.reshape(x, (*x.shape[:-1], int(x.shape[-1]) // size, size))
+    cos, sin = (movement.broadcast(table, (*x.shape[:-1], rotary)) for table in (cos, sin))
+    half = rotary // 2
+    # The partner of an element, and whether the element is the first of the two.
+    partner, first = (
+        ("{0} ^ 1", "{0} % 2 == 0")
+        if node.attributes["interleaved"]
+        else (
+            f"{{0}} < {half} ? {{0}} + {half} : {{0}} - {half}",
+            f"{{0}} < {half}",
+        )
+    )
+
+    def read(kernel: Kernel, index: Index) -> Code:
+        *token, head, column = index
+
+        def element(at: Code | int) -> Code:
+            return kernel.read(heads, [*token, head, at])
+
+        def rotated(at: Code | int) -> Code:
+            other = element(kernel.let("extent", partner, at))
+            factors = kernel.read(cos, [*token, at]), kernel.read(sin, [*token, at])
+            return kernel.let(
+                "float",
+                f"{{1}} * {{3}} + ({first} ? -{{2}} : {{2}}) * {{4}}",
+                at,
+                element(at),
+                other,
+                *factors,
+            )
+
+        if rotary == size:
+            return rotated(column)
+        return kernel.choose(
+            index, column, "float", [(0, rotary, rotated), (rotary, size, lambda _: element(column))]
+        )
+
+    return movement.reshape(Computed(heads.shape, x.dtype, read, heads, cos, sin), x.shape)
+
+
+def _without_repeats(x: Tensor) -> Tensor:
+    """Undoes the copying of each KV head for its group of query heads: the kernel shares them itself."""
+    grouped = x.source if isinstance(x, Reshaped) else None
+    if (
+        not isinstance(grouped, View)
+        or (grouped.rank, x.rank) != (5, 4)
+        or not is_fixed(grouped.strides[2], 0)
+    ):
+        return x
+    if (grouped.shape[0], *grouped.shape[3:]) != (x.shape[0], *x.shape[2:]):
+        return x
+    return movement.reshape(movement.narrow(grouped, 2, 0, 1), (*grouped.shape[:2], *grouped.shape[3:]))
+
+
+def _strided(view: View) -> Strided:
+    element = "bool" if view.storage.element == "boolean" else view.storage.element
+    strides = (*map(int, view.strides[:-1]), 1 if view.shape[-1] == 1 else int(view.strides[-1]))
+    return Strided(view.storage.buffer, element, tuple(map(int, view.shape)), strides, int(view.offset))

@@ -1,0 +1,216 @@
+"""Ops that combine many elements into each result."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pagedcl.errors import InputError
+from pagedcl.lowering import movement
+from pagedcl.lowering.elements import C_TYPES, NUMPY_TYPES, is_float
+from pagedcl.lowering.kernel import Code, Index, Kernel
+from pagedcl.lowering.lengths import Length, is_fixed
+from pagedcl.lowering.movement import normal_axis, replaced
+from pagedcl.lowering.nodes import Node, lowers
+from pagedcl.lowering.ops.elementwise import apply, filled
+from pagedcl.lowering.ops.indexing import take_along
+from pagedcl.lowering.tensors import Computed, Known, Statistic, Tensor
+from pagedcl.lowering.trace import Trace
+
+_COMBINE = {
+    "sum": "{0} + {1}",
+    "product": "{0} * {1}",
+    "max": "{0} > {1} ? {0} : {1}",
+    "min": "{0} < {1} ? {0} : {1}",
+}
+# What is done to each element, how the results combine, and what is done to the total.
+_REDUCTIONS = {
+    "ReduceSum": ("{0}", "sum", "{0}"),
+    "ReduceMean": ("{0}", "sum", "{0} / {1}"),
+    "ReduceProd": ("{0}", "product", "{0}"),
+    "ReduceMax": ("{0}", "max", "{0}"),
+    "ReduceMin": ("{0}", "min", "{0}"),
+    "ReduceLogicalAnd": ("{0} != 0", "min", "{0}"),
+    "ReduceLogicalOr": ("{0} != 0", "max", "{0}"),
+    "ReduceL1": ("{0} < 0 ? -{0} : {0}", "sum", "{0}"),
+    "ReduceL2": ("{0} * {0}", "sum", "sqrt((float){0})"),
+}
+
+
+def reduce(trace: Trace, x: Tensor, axes: Sequence[int], how: str) -> Tensor:
+    """Combine the elements along these axes, which stay, with a size of 1."""
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    length = math.prod(x.shape[axis] for axis in axes)
+    lines = movement.transpose(x, [*kept, *sorted(axes)])
+    lines = movement.reshape(lines, (*lines.shape[: len(kept)], length))
+    along_rows = kept == list(range(len(kept)))
+
+    def read(kernel: Kernel, index: Index) -> Code:
+        def term(step: Code) -> Code:
+            return kernel.read(lines, [*index[:-1], step])
+
+        start = kernel.scalar(x.dtype, _neutral(how, x.dtype))
+        return kernel.fold(index, length, C_TYPES[x.dtype], start, _COMBINE[how], term, shared=along_rows)
+
+    if along_rows:
+        total: Tensor = Statistic(lines, x.dtype, read)
+    else:
+        total = trace.store(Computed((*lines.shape[:-1], 1), x.dtype, read, lines))
+    return movement.reshape(total, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
+def mean(trace: Trace, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return apply(trace, x.dtype, "{0} / {1}", reduce(trace, x, axes, "sum"), _count(x, axes))
+
+
+@lowers(*_REDUCTIONS, host_inputs=[1])
+def reduction(trace: Trace, node: Node, x: Tensor, along: Known) -> Tensor:
+    axes, (before, how, after) = _axes(along, x), _REDUCTIONS[node.type]
+    total = reduce(trace, apply(trace, x.dtype, before, x), axes, how)
+    total = apply(trace, x.dtype, after, total, _count(x, axes))
+    if node.attributes["keep_dims"]:
+        return total
+    return movement.reshape(total, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+@lowers("Softmax", "LogSoftmax")
+def softmax(trace: Trace, node: Node, x: Tensor) -> Tensor:
+    axes = [normal_axis(node.attributes["axis"], x.rank)]
+    shifted = apply(trace, x.dtype, "{0} - {1}", x, reduce(trace, x, axes, "max"))
+    total = reduce(trace, apply(trace, x.dtype, "exp({0})", shifted), axes, "sum")
+    return apply(
+        trace, x.dtype, "exp({0}) / {1}" if node.type == "Softmax" else "{0} - log({1})", shifted, total
+    )
+
+
+@lowers("MVN", host_inputs=[1], accepts=lambda op: op.get_input_size() == 2)
+def mean_variance_norm(trace: Trace, node: Node, x: Tensor, along: Known) -> Tensor:
+    axes = _axes(along, x)
+    centred = apply(trace, x.dtype, "{0} - {1}", x, mean(trace, x, axes))
+    if not node.attributes["normalize_variance"]:
+        return centred
+    variance = mean(trace, apply(trace, x.dtype, "{0} * {0}", centred), axes)
+    inside = node.attributes["eps_mode"].lower() == "inside_sqrt"
+    inverse = "1 / sqrt({0} + {1})" if inside else "1 / (sqrt({0}) + {1})"
+    scale = apply(trace, x.dtype, inverse, variance, filled(node.attributes["eps"]))
+    return apply(trace, x.dtype, "{0} * {1}", centred, scale)
+
+
+@lowers("NormalizeL2", host_inputs=[1])
+def normalize_l2(trace: Trace, node: Node, x: Tensor, along: Known) -> Tensor:
+    squares = reduce(trace, apply(trace, x.dtype, "{0} * {0}", x), _axes(along, x), "sum")
+    padded = "{1} + {2}" if node.attributes["eps_mode"].lower() == "add" else "max({1}, {2})"
+    return apply(trace, x.dtype, f"{{0}} / sqrt({padded})", x, squares, filled(node.attributes["eps"]))
+
+
+@lowers("RMSNorm")
+def rms_norm(trace: Trace, node: Node, x: Tensor, weight: Tensor) -> Tensor:
+    squares = mean(trace, apply(trace, x.dtype, "{0} * {0}", x), [x.rank - 1])
+    scale = apply(trace, x.dtype, "1 / sqrt({0} + {1})", squares, filled(node.attributes["epsilon"]))
+    return apply(trace, x.dtype, "{0} * {1} * {2}", x, scale, weight)
+
+
+@lowers("CumSum", host_inputs=[1])
+def cumulative_sum(trace: Trace, node: Node, x: Tensor, along: Known) -> Tensor:
+    axis, x = normal_axis(along.numbers()[0], x.rank), trace.reusable(x)
+    last, backwards = x.shape[axis] - 1, node.attributes["reverse"]
+
+    def read(kernel: Kernel, index: Index) -> Code:
+        def term(step: Code) -> Code:
+            return kernel.read(
+                x, replaced(index, axis, kernel.position([step], [-1], last) if backwards else step)
+            )
+
+        own = int(not node.attributes["exclusive"])
+        count = kernel.position([index[axis]], [-1 if backwards else 1], last + own if backwards else own)
+        return kernel.fold(index, count, C_TYPES[x.dtype], 0, _COMBINE["sum"], term)
+
+    return trace.store(Computed(x.shape, x.dtype, read, x))
+
+
+@lowers("TopK", host_inputs=[1], accepts=lambda op: op.get_attributes()["sort"].lower() != "index")
+def top_k(trace: Trace, node: Node, x: Tensor, count: Known) -> list[Tensor]:
+    """Each element counts those that come before it. That is quadratic, and meant for choosing experts."""
+    axis, [k], x = normal_axis(node.attributes["axis"], x.rank), count.numbers(), trace.reusable(x)
+    how, size, index_type = node.attributes["mode"].lower(), x.shape[axis], node.outputs[1].dtype
+    if k < 0:
+        raise InputError(f"k is {k}")
+
+    def read_rank(kernel: Kernel, index: Index) -> Code:
+        def comes_first(other: Code) -> Code:
+            values = kernel.read(x, replaced(index, axis, other)), kernel.read(x, index)
+            test = "{0} > {1}" if how == "max" else "{0} < {1}"
+            return kernel.let("int", test + " || ({0} == {1} && {2} < {3})", *values, other, index[axis])
+
+        return kernel.fold(index, size, "int", 0, _COMBINE["sum"], comes_first)
+
+    if is_fixed(k, 1):  # an argmax, perhaps of a whole vocabulary: only the best need a rank
+        ranks = trace.store(apply(trace, "i32", "{0} != {1}", x, reduce(trace, x, [axis], how)))
+    else:
+        ranks = trace.store(Computed(x.shape, "i32", read_rank, x))
+
+    def read_position(kernel: Kernel, index: Index) -> Code:
+        def if_ranked_here(at: Code) -> Code:
+            rank = kernel.read(ranks, replaced(index, axis, at))
+            return kernel.let("extent", "{} == {} ? {} : {}", rank, index[axis], at, size - 1)
+
+        found = kernel.fold(index, size, "extent", size - 1, _COMBINE["min"], if_ranked_here)
+        return kernel.let(C_TYPES[index_type], "{}", found)
+
+    taken = min(k, size) if type(k) is type(size) is int else Length(min(k, size))
+    positions = trace.store(Computed(replaced(x.shape, axis, taken), index_type, read_position, ranks))
+    return [take_along(x, positions, axis), positions]
+
+
+@lowers("MatMul")
+def matmul(trace: Trace, node: Node, a: Tensor, b: Tensor) -> Tensor:
+    """Products of two activations, and of stacks of weights. Those with one matrix are Linear by now."""
+    left = _as_matrix(a, (1, *a.shape), node.attributes["transpose_a"])
+    right = _as_matrix(b, (*b.shape, 1), node.attributes["transpose_b"])
+    (rows, depth), columns = left.shape[-2:], right.shape[-1]
+    if depth != right.shape[-2]:
+        raise InputError(f"the shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied")
+    batch = movement.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    shape = (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1))
+    if is_fixed(depth, 1):  # an outer product, as in RoPE's angles
+        return movement.reshape(apply(trace, node.dtype, "{0} * {1}", left, right), shape)
+    left, right = (movement.broadcast(trace.reusable(x), (*batch, *x.shape[-2:])) for x in (left, right))
+    ctype = C_TYPES[node.dtype]
+
+    def read(kernel: Kernel, index: Index) -> Code:
+        def product(step: Code) -> Code:
+            factors = (
+                kernel.read(left, [*index[:-1], step]),
+                kernel.read(right, replaced(index, len(batch), step)),
+            )
+            return kernel.let(ctype, "{} * {}", *factors)
+
+        return kernel.fold(index, depth, ctype, 0, _COMBINE["sum"], product)
+
+    return movement.reshape(
+        trace.store(Computed((*batch, rows, columns), node.dtype, read, left, right)), shape
+    )
+
+
+def _as_matrix(x: Tensor, shape_if_vector: Sequence[int], transposed: bool) -> Tensor:
+    if x.rank == 1:
+        return movement.reshape(x, shape_if_vector)
+    return movement.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if transposed else x
+
+
+def _axes(along: Known, x: Tensor) -> list[int]:
+    return sorted({normal_axis(axis, max(x.rank, 1)) for axis in along.numbers()} & set(range(x.rank)))
+
+
+def _count(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return filled(max(1, math.prod(x.shape[axis] for axis in axes)), "f32" if is_float(x.dtype) else "i64")
+
+
+def _neutral(how: str, dtype: str) -> float:
+    if how in ("sum", "product"):
+        return int(how == "product")
+    if is_float(dtype):
+        return math.inf if how == "min" else -math.inf
+    if dtype == "boolean":
+        return int(how == "min")
+    return getattr(np.iinfo(NUMPY_TYPES[dtype]), "max" if how == "min" else "min")

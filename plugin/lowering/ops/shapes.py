@@ -1,0 +1,205 @@
+"""Ops that rearrange elements, or whose shapes come from the values of their inputs."""
+
+import itertools
+import math
+
+import numpy as np
+import openvino as ov
+
+from pagedcl.errors import InputError
+from pagedcl.lowering import movement
+from pagedcl.lowering.elements import C_TYPES, NUMPY_TYPES, is_float
+from pagedcl.lowering.kernel import Code, Index, Kernel
+from pagedcl.lowering.lengths import Length, is_fixed
+from pagedcl.lowering.movement import normal_axis, replaced
+from pagedcl.lowering.nodes import EVERY, Node, lowers
+from pagedcl.lowering.ops.elementwise import expand, filled
+from pagedcl.lowering.tensors import Computed, Known, Tensor
+from pagedcl.lowering.trace import MOST_COMPLEXITY, Trace
+
+_AFTER_DATA = EVERY[1:]
+
+
+@lowers("ShapeOf")
+def shape_of(trace: Trace, node: Node, x: Tensor) -> Tensor:
+    constant = not any(isinstance(size, Length) for size in x.shape)
+    return Known(ov.Tensor(np.array(x.shape, NUMPY_TYPES[node.dtype])), [x.rank], constant)
+
+
+@lowers("Identity", moves=[0])
+def identity(trace: Trace, node: Node, x: Tensor) -> Tensor:
+    return x
+
+
+@lowers("Reshape", host_inputs=[1], moves=[0])
+def reshape(trace: Trace, node: Node, x: Tensor, target: Known) -> Tensor:
+    shape = target.numbers()
+    if node.attributes["special_zero"]:
+        shape = [x.shape[axis] if size == 0 and axis < x.rank else size for axis, size in enumerate(shape)]
+    if -1 in shape:
+        axis = shape.index(-1)
+        # Sizes that are copied cancel, so that even an empty tensor has one answer.
+        kept = [a for a in range(min(x.rank, len(shape))) if a != axis and shape[a] is x.shape[a]]
+        before = math.prod(size for a, size in enumerate(x.shape) if a not in kept)
+        others = math.prod(size for a, size in enumerate(shape) if a != axis and a not in kept)
+        shape[axis] = _like(before // others if others else 0, before, others)
+    return movement.reshape(x, node.outputs[0].settle(_not_negative(shape)))
+
+
+@lowers("Squeeze", host_inputs=[1], moves=[0])
+def squeeze(trace: Trace, node: Node, x: Tensor, axes: Known | None = None) -> Tensor:
+    chosen = [normal_axis(axis, x.rank) for axis in axes.numbers()] if axes and axes.size else range(x.rank)
+    return movement.reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen])
+
+
+@lowers("Unsqueeze", host_inputs=[1], moves=[0])
+def unsqueeze(trace: Trace, node: Node, x: Tensor, axes: Known) -> Tensor:
+    rank = x.rank + len(set(axes.numbers()))
+    new, sizes = {normal_axis(axis, rank) for axis in axes.numbers()}, iter(x.shape)
+    return movement.reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)])
+
+
+@lowers("Transpose", host_inputs=[1], moves=[0])
+def transpose(trace: Trace, node: Node, x: Tensor, order: Known) -> Tensor:
+    axes = [normal_axis(axis, x.rank) for axis in order.numbers()]
+    return movement.transpose(x, axes or list(reversed(range(x.rank))))
+
+
+@lowers("Broadcast", host_inputs=_AFTER_DATA, moves=[0], accepts=lambda op: _mode(op) != "pdpd")
+def broadcast(trace: Trace, node: Node, x: Tensor, target: Known, mapping: Known | None = None) -> Tensor:
+    shape = tuple(_not_negative(target.numbers()))
+    mode = node.attributes["mode"].lower()
+    if mode == "bidirectional":
+        shape = movement.broadcast_shapes(x.shape, shape)
+    elif mode in ("explicit", "none") and mapping:
+        sizes = dict(zip(mapping.numbers(), x.shape, strict=True))
+        x = movement.reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))])
+    return expand(trace, x, node.outputs[0].settle(shape))
+
+
+@lowers("Tile", host_inputs=[1], moves=[0])
+def tile(trace: Trace, node: Node, x: Tensor, counts: Known) -> Tensor:
+    repeats = [1] * (x.rank - counts.size) + _not_negative(counts.numbers())
+    pairs = list(zip(repeats, [1] * (len(repeats) - x.rank) + list(x.shape), strict=True))
+    spread = movement.reshape(x, [each for _, size in pairs for each in (1, size)])
+    repeated = expand(trace, spread, list(itertools.chain(*pairs)))
+    return movement.reshape(repeated, [count * size for count, size in pairs])
+
+
+@lowers("Slice", host_inputs=_AFTER_DATA, moves=[0])
+def slice_axes(
+    trace: Trace, node: Node, x: Tensor, starts: Known, stops: Known, steps: Known, axes: Known | None = None
+) -> Tensor:
+    chosen = axes.numbers() if axes else range(starts.size)
+    for axis, *bounds in zip(chosen, starts.numbers(), stops.numbers(), steps.numbers(), strict=True):
+        x = _slice(x, normal_axis(axis, x.rank), *bounds)
+    return x
+
+
+@lowers("StridedSlice", host_inputs=_AFTER_DATA, moves=[0])
+def strided_slice(
+    trace: Trace, node: Node, x: Tensor, begins: Known, ends: Known, steps: Known | None = None
+) -> Tensor:
+    def marked(mask: str) -> list[int]:
+        return [entry for entry, bit in enumerate(node.attributes[mask + "_mask"]) if bit]
+
+    entries = zip(
+        begins.numbers(), ends.numbers(), steps.numbers() if steps else [1] * ends.size, strict=True
+    )
+    axis = 0
+    for entry, (begin, end, step) in enumerate(entries):
+        if entry in marked("ellipsis"):
+            axis = x.rank - sum(later not in marked("new_axis") for later in range(entry + 1, begins.size))
+        elif entry in marked("new_axis"):
+            x, axis = movement.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])), axis + 1
+        elif entry in marked("shrink_axis"):
+            begin = 0 if entry in marked("begin") else begin
+            if not -x.shape[axis] <= begin < x.shape[axis]:
+                raise InputError(f"{begin} is outside an axis of size {x.shape[axis]}")
+            x = movement.narrow(x, axis, begin + x.shape[axis] if begin < 0 else begin, 1)
+            x = movement.reshape(x, (*x.shape[:axis], *x.shape[axis + 1 :]))
+        else:
+            begin, end = None if entry in marked("begin") else begin, None if entry in marked("end") else end
+            x, axis = _slice(x, axis, begin, end, step), axis + 1
+    return x
+
+
+@lowers("Split", "VariadicSplit", host_inputs=_AFTER_DATA, moves=[0])
+def split(trace: Trace, node: Node, x: Tensor, along: Known, lengths: Known | None = None) -> list[Tensor]:
+    axis, count = normal_axis(along.numbers()[0], x.rank), len(node.outputs)
+    sizes = lengths.numbers() if lengths else [_like(x.shape[axis] // count, x.shape[axis])] * count
+    sizes = _not_negative([x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes])
+    if sum(sizes) != x.shape[axis]:
+        raise InputError(f"an axis of size {x.shape[axis]} does not split into {sizes}")
+    if x.has_statistic:
+        x = trace.store(x)
+    starts = itertools.accumulate(sizes, initial=0)
+    return [movement.narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@lowers("Concat", moves=EVERY)
+def concat(trace: Trace, node: Node, *pieces: Tensor) -> Tensor:
+    axis = normal_axis(node.attributes["axis"], pieces[0].rank)
+    if len(pieces) > 2 and sum(piece.complexity + 1 for piece in pieces) > MOST_COMPLEXITY:
+        halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
+        pieces = tuple(trace.store(concat(trace, node, *half)) for half in halves)
+    return movement.concatenate(pieces, axis)
+
+
+@lowers("Pad", host_inputs=[1, 2], accepts=lambda op: _mode(op, "pad_mode") == "constant")
+def pad(
+    trace: Trace, node: Node, x: Tensor, begins: Known, ends: Known, fill: Tensor | None = None
+) -> Tensor:
+    fill = movement.reshape(fill, ()) if fill else filled(0, x.dtype)
+    for axis, (before, after) in enumerate(zip(begins.numbers(), ends.numbers(), strict=True)):
+        if is_fixed(before, 0) and is_fixed(after, 0):
+            continue
+        left, right = _like(max(before, 0), before), _like(max(after, 0), after)
+        [kept] = _not_negative([x.shape[axis] + before - left + after - right])  # negative pads crop
+        sides = [movement.broadcast(fill, replaced(x.shape, axis, size)) for size in (left, right)]
+        x = movement.concatenate([sides[0], movement.narrow(x, axis, left - before, kept), sides[1]], axis)
+    return x
+
+
+@lowers("Range", host_inputs=EVERY)
+def arange(trace: Trace, node: Node, *bounds: Known) -> Tensor:
+    number = float if is_float(node.dtype) else int
+    start, stop, step = (number(bound.array.item()) for bound in bounds)
+    if step == 0:
+        raise InputError("the step is zero")
+    count = max(0, int(-((start - stop) // step)) if number is int else math.ceil((stop - start) / step))
+
+    def read(kernel: Kernel, index: Index) -> Code:
+        first, gap = kernel.scalar(node.dtype, start), kernel.scalar(node.dtype, step)
+        return kernel.let(C_TYPES[node.dtype], "{} + {} * {}", first, index[0], gap)
+
+    constant = all(bound.constant for bound in bounds)
+    return Computed([count if constant else Length(count)], node.dtype, read, *bounds)
+
+
+def _slice(x: Tensor, axis: int, start: int | None, stop: int | None, step: int) -> Tensor:
+    if step == 0:
+        raise InputError("the step is zero")
+    size = x.shape[axis]
+    chosen = range(int(size))[start:stop:step]
+    first = _like(max(chosen.start, 0), size, start)
+    if is_fixed(step, 1) and (start is None or is_fixed(start, 0)):
+        first = 0
+        if stop is None or (type(stop) is int and stop >= 2**31 - 1):
+            return x
+    return movement.narrow(x, axis, first, _like(len(chosen), size, start, stop, step), step)
+
+
+def _like(value: int, *sources: int | None) -> int:
+    """The value, as a length if anything that it was computed from is one."""
+    return Length(value) if any(isinstance(source, Length) for source in sources) else int(value)
+
+
+def _not_negative(sizes: list[int]) -> list[int]:
+    if any(size < 0 for size in sizes):
+        raise InputError(f"the sizes {sizes} include a negative one")
+    return sizes
+
+
+def _mode(op: ov.Node, attribute: str = "mode") -> str:
+    return op.get_attributes()[attribute].lower()

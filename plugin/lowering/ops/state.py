@@ -1,0 +1,32 @@
+"""Variables: tensors that stay on the device from one run to the next."""
+
+from pagedcl.lowering import movement
+from pagedcl.lowering.lengths import Length
+from pagedcl.lowering.nodes import Node, lowers
+from pagedcl.lowering.ops.elementwise import filled
+from pagedcl.lowering.tensors import Tensor, View
+from pagedcl.lowering.trace import Trace
+
+
+@lowers("ReadValue", moves=[0])
+def read_value(trace: Trace, node: Node, initial: Tensor | None = None) -> Tensor:
+    value = node.outputs[0]
+    trace.replayable = False  # the next run finds the variable in another buffer, and often longer
+    current = trace.state.get(node.attributes["variable_id"])
+    if current is None:
+        initial = initial or filled(0, value.dtype, [size or 0 for size in value.dims or ()])
+        [current] = trace.copy([initial], trace.precision if value.narrow else None)
+    # The same kernels must serve the first run and the later ones, whatever the initial value's shape.
+    return View(current.storage, value.settle([Length(size) for size in current.shape]), value.dtype)
+
+
+@lowers("Assign", moves=[0])
+def assign(trace: Trace, node: Node, x: Tensor) -> Tensor:
+    own = isinstance(x, View) and x.storage.buffer is None and x.storage.content is None
+    if not (own and isinstance(x, View) and movement.is_contiguous(x) and x.size == x.storage.size):
+        [x] = trace.copy([x], trace.precision if node.inputs[0].narrow else None)
+    x.storage.buffer = trace.device.allocate(
+        x.storage.nbytes, "the model's state"
+    )  # not the arena's to reuse
+    trace.new_state[node.attributes["variable_id"]] = x
+    return x

@@ -1,0 +1,78 @@
+"""Running a model that is paged already, whose caller chooses the blocks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import openvino as ov
+
+from pagedcl.errors import InputError
+from pagedcl.lowering.trace import download
+from pagedcl.runtime.executable import Executable, Timings
+from pagedcl.runtime.paged_runner import BLOCK_SIZE, TABLES, PagedRunner
+from pagedcl.runtime.ports import check_lookups, check_range, find_port, port_name
+
+
+def is_cache(port: ov.Output) -> bool:
+    return port_name(port).startswith(("key_cache.", "value_cache."))
+
+
+class BlockModel:
+    def __init__(self, original: ov.Model, executable: Executable) -> None:
+        self.executable = executable
+        names = [*TABLES, *(each.name for each in PagedRunner(executable).inputs)]
+        self.positions = {name: find_port(original.inputs, name, "input") for name in names}
+        self.caches = [position for position, port in enumerate(original.inputs) if is_cache(port)]
+        self.tables = executable.graph.table_sizes()
+
+    def new_session(self) -> "BlockSession":
+        return BlockSession(self)
+
+    def release_memory(self) -> None:
+        """Each request has its own cache, and nothing else is held."""
+
+
+class BlockSession:
+    """The cache stays on the device, in the kernels' layout, and grows to the highest block that is named.
+
+    The cache inputs are optional, and never read or written. One shaped as OpenVINO's plugins want it,
+    [blocks, heads, block size, head size], sets the size and the number of the blocks.
+    """
+
+    def __init__(self, model: BlockModel) -> None:
+        self._model = model
+        self._runner: PagedRunner | None = None
+
+    def run(self, inputs: Sequence[np.ndarray], timings: Timings | None) -> list[np.ndarray]:
+        model = self._model
+        shape = next((inputs[each].shape for each in model.caches if inputs[each].ndim == 4), None)
+        blocks, block_size = (shape[0], shape[2]) if shape else (2**31, BLOCK_SIZE)
+        runner = self._runner or PagedRunner(model.executable, block_size)
+        if shape and block_size != runner.block_size:
+            raise InputError(
+                f"the cache's blocks hold {runner.block_size} tokens, and cannot change to {block_size}"
+            )
+        tables = [inputs[model.positions[name]] for name in TABLES]
+        values = [inputs[model.positions[each.name]] for each in runner.inputs]
+        if not tables[1].size:
+            raise InputError("subsequence_begins is empty; it must start with 0")
+        tokens = int(tables[1][-1])
+        for each, value in zip(runner.inputs, values, strict=True):
+            if len(value) != tokens:
+                raise InputError(
+                    f"{each.name} has {len(value)} tokens, but subsequence_begins ends at {tokens}"
+                )
+            check_lookups(each.name, value, model.tables.get(each.position))
+        check_range("block_indices", tables[2], 0, blocks)
+        runner.grow(int(tables[2].max(initial=0)) + 1)
+        outputs = runner.run(values, tables, timings=timings)
+        self._runner = runner
+        return [download(runner.device, view, rows=tokens) for view in outputs]
+
+    def get_state(self, name: str) -> np.ndarray | None:
+        return None
+
+    def set_state(self, name: str, value: np.ndarray | None) -> None:
+        """A paged model has no variables."""
+
+    def reset(self) -> None:
+        """The caller starts a sequence again by giving it a `past_lens` of 0."""

@@ -1,0 +1,105 @@
+"""A model with its weights on a device, which can be bound to input shapes and then replayed."""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import openvino as ov
+import pyopencl as cl
+
+from pagedcl import transformations
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.launch import Launch, replay, run_once
+from pagedcl.config import Config
+from pagedcl.lowering.graph import Graph, Progress
+from pagedcl.lowering.nodes import Node
+from pagedcl.lowering.tensors import View
+from pagedcl.lowering.trace import BindAttention, Step, Trace
+from pagedcl.runtime.arena import Arena, Slot, peak_bytes
+
+Timings = dict[Node | None, list[tuple[str, float]]]  # each kernel's name and seconds, by node
+
+
+@dataclass
+class Program:
+    """The launches for one set of shapes. Its outputs last until any program of the model runs again."""
+
+    launches: list[Launch]
+    nodes: list[Node | None]  # that of each launch
+    outputs: list[View]
+    new_state: dict[str, View]
+    replayable: bool  # whether it is right for other inputs of the same shapes
+    slots: set[Slot]
+
+
+class Executable:
+    """Takes over the model, which it fuses in place. One thread at a time may bind or run."""
+
+    def __init__(
+        self, model: ov.Model, device: Device, config: Config, progress: Progress | None = None
+    ) -> None:
+        weakref.finalize(self, transformations.release, model).atexit = False
+        transformations.fuse(model)
+        self.model = model
+        self.device = device
+        self.precision = config.dtype(device)
+        self.kv_dtype = config.kv_dtype(device)
+        self.graph = Graph(model, config.cpu_fallback)
+        self.weight_bytes = self.graph.load(device, self.precision, progress)
+        self._arena = Arena(device)
+
+    def bind(
+        self,
+        inputs: Mapping[int, View],
+        state: Mapping[str, View] | None = None,
+        paging: Mapping[Node, BindAttention] | None = None,
+        timings: Timings | None = None,
+    ) -> Program:
+        """The inputs must hold their values already: if a shape depends on them, part of the model runs."""
+        trace = Trace(self.device, self.precision, partial(self._run_now, timings), state or {}, paging or {})
+        outputs = trace.walk(self.graph, inputs)
+        slots = self._arena.place(trace.steps, {view.storage for view in outputs})
+        bound = [(launch, step.node) for step in trace.steps for launch in step.bind()]
+        launches, nodes = [launch for launch, _ in bound], [node for _, node in bound]
+        return Program(launches, nodes, outputs, trace.new_state, trace.replayable, slots)
+
+    def scratch_bytes(self, inputs: Mapping[int, View], paging: Mapping[Node, BindAttention]) -> int:
+        """What the intermediate results of these inputs would take."""
+        trace = Trace(self.device, self.precision, partial(self._run_now, None), {}, paging)
+        outputs = trace.walk(self.graph, inputs)
+        return peak_bytes(trace.steps, {view.storage for view in outputs})
+
+    def run(self, program: Program, timings: Timings | None = None) -> None:
+        """Enqueue the program. Only with `timings` to fill does this wait for it."""
+        if timings is not None:
+            self._time(program.launches, program.nodes, timings)
+        else:
+            (replay if program.replayable else run_once)(self.device.queue, program.launches)
+
+    def _run_now(self, timings: Timings | None, steps: list[Step]) -> None:
+        """Nobody knows yet which results later steps will read, so each gets a buffer to itself."""
+        steps.reverse()
+        while steps:
+            step = steps.pop()
+            for storage in step.storages:
+                if storage.buffer is None:
+                    storage.buffer = self.device.allocate(storage.nbytes, "an intermediate result")
+            launches = step.bind()
+            if timings is not None:
+                self._time(launches, [step.node] * len(launches), timings)
+            else:
+                run_once(self.device.queue, launches)
+
+    def _time(self, launches: list[Launch], nodes: list[Node | None], timings: Timings) -> None:
+        self.device.queue.finish()
+        events = [launch.enqueue(self._timed_queue) for launch in launches]
+        self._timed_queue.finish()
+        for launch, node, event in zip(launches, nodes, events, strict=True):
+            timings.setdefault(node, []).append(
+                (launch.name, 1e-9 * (event.profile.end - event.profile.start))
+            )
+
+    @cached_property
+    def _timed_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)

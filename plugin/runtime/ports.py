@@ -1,0 +1,79 @@
+"""Finding a model's ports, and checking tensors against them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from openvino.utils.data_helpers import OVDict
+
+from pagedcl.errors import InputError
+from pagedcl.lowering.elements import NUMPY_TYPES, array_of
+
+
+class Results(OVDict):
+    """The outputs of one run, by port, name or index."""
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        return self._dict[key] if isinstance(key, ov.Output) else super().__getitem__(key)
+
+
+def port_name(port: ov.Output) -> str:
+    return port.get_any_name() if port.get_names() else port.get_node().get_friendly_name()
+
+
+def find_port(ports: Sequence[ov.Output], key: object, kind: str) -> int:
+    """The position of the port with this name or index. A port of another copy of the model will do too."""
+    if key is None and len(ports) == 1:
+        return 0
+    if isinstance(key, int | np.integer) and 0 <= key < len(ports):
+        return int(key)
+    if isinstance(key, ov.Output) and key in ports:
+        return ports.index(key)
+    if isinstance(key, str | ov.Output | ov.ConstOutput):
+        name = key if isinstance(key, str) else port_name(key)
+        for position, port in enumerate(ports):
+            if name in port.get_names() or name == port_name(port):
+                return position
+    problem = f"say which {kind} is meant" if key is None else f"the model has no {kind} {key!r}"
+    raise InputError(f"{problem}; its {kind}s are: {', '.join(map(port_name, ports))}")
+
+
+def as_array(what: str, value: object, element: ov.Type, copy: bool) -> np.ndarray:
+    """The value as an array of this type. A tensor must have it already; anything else is converted."""
+    if isinstance(value, ov.Tensor):
+        if value.element_type != element:
+            raise InputError(
+                f"{what} must be {element.get_type_name()}, not {value.element_type.get_type_name()}"
+            )
+        return array_of(value).copy() if copy else array_of(value)
+    dtype = NUMPY_TYPES[element.get_type_name()]
+    try:
+        given = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{what} is not a tensor: {error}") from error
+    if given.dtype.kind not in "biuf" and given.dtype != NUMPY_TYPES["bf16"]:
+        raise InputError(f"{what} must hold numbers, not {given.dtype}")
+    with np.errstate(invalid="ignore", over="ignore"):
+        array = given.astype(dtype, order="C", copy=copy)
+    if dtype.kind in "iu" and given.dtype != dtype and not np.array_equal(array, given):
+        raise InputError(f"{what} holds values that are not {element.get_type_name()}")
+    return array
+
+
+def check_shape(what: str, shape: Sequence[int], allowed: ov.PartialShape) -> None:
+    if not allowed.compatible(ov.PartialShape(list(shape))):
+        raise InputError(f"{what} has shape {list(shape)}, but the model takes {allowed}")
+
+
+def check_range(name: str, values: np.ndarray, low: int, high: int) -> None:
+    """Refuse any value outside [low, high)."""
+    if values.size and (values.min() < low or values.max() >= high):
+        wrong = values[(values < low) | (values >= high)].flat[0]
+        raise InputError(f"{name} holds {wrong}, which is out of range: it must be from {low} to {high - 1}")
+
+
+def check_lookups(name: str, values: np.ndarray, rows: int | None) -> None:
+    """Refuse indices outside their table. Only ids and positions may not count from its end."""
+    if rows is not None:
+        check_range(name, values, 0 if name.endswith(("_ids", "_positions")) else -rows, rows)
