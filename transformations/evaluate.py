@@ -4,6 +4,7 @@ The ops that masks are made of are spelled out in numpy, which broadcasts for fr
 that do not fit. The rest go to OpenVINO's reference code, which is slower and lacks some ops.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import openvino as ov
+from openvino.utils.node_factory import NodeFactory
 
 # Larger tensors are weights, which are never folded.
 _MOST_FOLDED = 1 << 20
@@ -90,6 +92,17 @@ def evaluator(node: ov.Node) -> Callable[..., list[np.ndarray]]:
     return evaluate
 
 
+def with_inputs(node: ov.Node, inputs: Sequence[ov.Output]) -> ov.Node:
+    """A new node of a standard op's type and attributes."""
+    opset = node.get_type_info().version_id
+    if not opset.startswith("opset"):
+        raise CannotEvaluate(node.get_type_name())
+    return _factory(opset).create(node.get_type_name(), list(inputs), node.get_attributes())
+
+
+_factory = functools.cache(NodeFactory)
+
+
 def _elements(value: ov.Output) -> int:
     shape = value.get_shape()
     return math.prod(shape[axis] for axis in range(len(shape)))  # iterating over a Shape is slow
@@ -108,14 +121,23 @@ def _reference(node: ov.Node, arguments: Sequence[np.ndarray]) -> list[np.ndarra
     ports = [*node.input_values(), *node.outputs()]
     if any(port.get_element_type().get_type_name() in ("bf16", "u4", "i4") for port in ports):
         raise CannotEvaluate(node.get_type_name())
-    results = ov.TensorVector([ov.Tensor(port.get_element_type(), [0]) for port in node.outputs()])
+    tensors = [ov.Tensor(np.array(value)) for value in arguments]
     try:
-        done = node.evaluate(results, ov.TensorVector([ov.Tensor(np.array(value)) for value in arguments]))
+        # Some ops trust the shapes that they were validated with, so make one for these very inputs.
+        alone = with_inputs(
+            node, [ov.op.Constant(tensor, shared_memory=True).output(0) for tensor in tensors]
+        )
+        results = ov.TensorVector([_empty_like(port) for port in alone.outputs()])
+        done = alone.evaluate(results, ov.TensorVector(tensors))
     except RuntimeError as error:
         raise ValueError(str(error)) from None
     if not done:
         raise CannotEvaluate(node.get_type_name())
     return [result.data.copy() for result in results]
+
+
+def _empty_like(port: ov.Output) -> ov.Tensor:
+    return ov.Tensor(port.get_element_type(), port.get_shape() if port.get_partial_shape().is_static else [0])
 
 
 def _reshape(attributes: dict[str, Any], values: np.ndarray, target: np.ndarray) -> np.ndarray:
@@ -159,10 +181,18 @@ def _gather(
     return values.take(indices, axis.item())
 
 
+def _gather_elements(attributes: dict[str, Any], values: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(values, indices, attributes["axis"])
+
+
 def _gather_nd(attributes: dict[str, Any], values: np.ndarray, indices: np.ndarray) -> np.ndarray:
     if attributes["batch_dims"]:
         raise CannotEvaluate("GatherND")
     return values[tuple(np.moveaxis(indices, -1, 0))]
+
+
+def _concat(attributes: dict[str, Any], *pieces: np.ndarray) -> np.ndarray:
+    return np.concatenate(pieces, attributes["axis"])
 
 
 def _cumsum(attributes: dict[str, Any], values: np.ndarray, axis: np.ndarray | None = None) -> np.ndarray:
@@ -210,13 +240,11 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 }
 _WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "Broadcast": _broadcast,
-    "Concat": lambda attributes, *pieces: np.concatenate(pieces, attributes["axis"]),
+    "Concat": _concat,
     "CumSum": _cumsum,
     "Divide": _divide,
     "Gather": _gather,
-    "GatherElements": lambda attributes, values, indices: np.take_along_axis(
-        values, indices, attributes["axis"]
-    ),
+    "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "Reshape": _reshape,
 }

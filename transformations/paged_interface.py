@@ -28,7 +28,7 @@ def paged_attention(
     sinks: np.ndarray | None,
     **attributes: Any,
 ) -> PagedAttention:
-    """A node whose inputs are `tensors`, from the query to the block table, and the two per-head constants."""
+    """`tensors` are the node's inputs from the query to the block table."""
     per_head = [constant([] if values is None else values, np.float32) for values in (alibi_slopes, sinks)]
     node = PagedAttention([*tensors, *per_head], **attributes)
     node.set_friendly_name(name)

@@ -4,6 +4,7 @@ import dataclasses
 
 import openvino as ov
 
+from pagedcl.transformations.adopt_paged import EXTENSION, AdoptPagedAttention
 from pagedcl.transformations.align_causal import AlignCausalMask
 from pagedcl.transformations.fusions.attention import FuseAttention
 from pagedcl.transformations.fusions.linear import FuseLinear
@@ -15,18 +16,21 @@ from pagedcl.transformations.ops import PagedAttention
 from pagedcl.transformations.paged_interface import report_paged_layer, stored_context_limit
 from pagedcl.transformations.report import Rewrite
 from pagedcl.transformations.sdpa_to_paged import SDPAToPagedAttention
+from pagedcl.transformations.table_lookups import SliceToLookup
 
 
 def page_attention(model: ov.Model) -> Rewrite:
     """A copy of the model with its attention paged, or else unchanged, and the report that says which."""
     paged = model.clone()
-    nodes = paged.get_ordered_ops()
-    if layers := [report_paged_layer(node) for node in nodes if isinstance(node, PagedAttention)]:
-        return Rewrite(paged, tuple(layers), stored_context_limit(model))
-    is_decomposed = any(node.get_type_name() == "Softmax" for node in nodes)
-    del nodes  # a node that is replaced must die, or it still counts as a consumer
+    kinds = {node.get_type_name() for node in paged.get_ops()}
+    if kinds & {EXTENSION, PagedAttention.__name__}:
+        run_passes(paged, AdoptPagedAttention())
+        nodes = [node for node in paged.get_ordered_ops() if isinstance(node, PagedAttention)]
+        return Rewrite(paged, tuple(map(report_paged_layer, nodes)), stored_context_limit(model))
+    if "Softmax" in kinds:
+        run_passes(paged, Simplify(), FuseAttention())
     rewriting = SDPAToPagedAttention()
-    run_passes(paged, *([Simplify(), FuseAttention()] if is_decomposed else []), AlignCausalMask(), rewriting)
+    run_passes(paged, AlignCausalMask(), SliceToLookup(), rewriting)
     return dataclasses.replace(rewriting.rewrite, model=paged if rewriting.rewrite.paged else model.clone())
 
 

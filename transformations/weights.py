@@ -44,7 +44,7 @@ def describe_weight(value: ov.Output, transposed: bool = False) -> Weight | None
         return None
     node = _before_converts(value)
     kind = node.get_type_name()
-    if kind == "Transpose" and np.array_equal(constant_value(node.input_value(1)), (1, 0)):
+    if kind == "Transpose" and _swaps_axes(node):
         return describe_weight(node.input_value(0), not transposed)
     if kind == "Constant":
         if node.get_element_type().get_type_name() not in _FLOATS:
@@ -94,6 +94,11 @@ def _by_group(factor: ov.Output, stored: tuple[int, ...], transposed: bool) -> n
     if values.shape[-1] != 1:
         return None
     return values.reshape(len(values), -1).astype(np.float32, copy=False)
+
+
+def _swaps_axes(transpose: ov.Node) -> bool:
+    order = constant_value(transpose.input_value(1))
+    return order is not None and order.tolist() in ([1, 0], [])
 
 
 def _transpose_nibbles(packed: np.ndarray) -> np.ndarray:

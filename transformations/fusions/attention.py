@@ -40,7 +40,7 @@ class FuseAttention(NodePass):
             return False
         product, steps = scores
         attributes = product.get_attributes()
-        query, key, value = *product.input_values(), weighing.input_value(1)
+        (query, key), value = product.input_values(), weighing.input_value(1)
         if attributes["transpose_a"] or any(len(shape_of(each)) != 4 for each in (query, key, value)):
             return False
         if not all(0 < shape_of(each)[3] <= _LARGEST_HEAD for each in (query, value)):

@@ -149,9 +149,9 @@ def _match_halves(concat: ov.Node) -> Rotation | None:
         return None
     sums = [{(a, b), (c, d)} for a, b, c, d in _products(halves[1].get_node())]
     for first, cos, second, sin in _products(halves[0].get_node()):
-        if {(second, cos), (first, sin)} in sums and (x := _joined(first, second)):
-            if shape_of(x) == shape_of(concat.output(0)) and shape_of(first) == shape_of(second):
-                return Rotation(x, cos, sin, half_tables=True)
+        x = _joined(first, second) if {(second, cos), (first, sin)} in sums else None
+        if x and shape_of(x) == shape_of(concat.output(0)) and shape_of(first) == shape_of(second):
+            return Rotation(x, cos, sin, half_tables=True)
     return None
 
 
@@ -166,10 +166,10 @@ def _head_axis(rotation: Rotation, shape: tuple[int, ...]) -> int | None:
 def _with_unrotated_rest(x: ov.Output, result: ov.Output) -> tuple[ov.Output, ov.Output]:
     """Where only the start of each head is rotated: the whole heads, before and after."""
     concat = sole_consumer(result, "Concat")
-    if concat and concat.get_input_size() == 2 and concat.get_attributes()["axis"] % 4 == 3:
-        if concat.input_value(0) == result and (whole := _joined(x, concat.input_value(1))):
-            return whole, concat.output(0)
-    return x, result
+    if not concat or concat.input_values()[:-1] != [result] or concat.get_attributes()["axis"] % 4 != 3:
+        return x, result
+    whole = _joined(x, concat.input_value(1))
+    return (whole, concat.output(0)) if whole else (x, result)
 
 
 def _joined(first: ov.Output, second: ov.Output) -> ov.Output | None:

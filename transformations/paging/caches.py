@@ -111,9 +111,9 @@ def describe_cache(cached: CachedTensor, heads: int) -> Cache:
     batch, length = cached.batch_axis, cached.length_axis
     for head, size in permutations([axis for axis in range(4) if axis not in (batch, length)], 2):
         expected = places.transpose(batch, head, length, size)
-        if heads % shape[head] == 0 and seen.shape[1] % shape[head] == 0:
-            if np.array_equal(seen, expected.repeat(seen.shape[1] // shape[head], axis=1)):
-                return Cache(cached.name, (batch, head, length, size), cached.is_variable)
+        repeated = expected.repeat(seen.shape[1] // shape[head], axis=1)
+        if heads % shape[head] == 0 and np.array_equal(seen, repeated):
+            return Cache(cached.name, (batch, head, length, size), cached.is_variable)
     raise Declined(f"its heads do not read {cached.name!r} in consecutive groups")
 
 

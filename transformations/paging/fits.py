@@ -140,7 +140,9 @@ class MaskFit:
 
     @property
     def alibi_slopes(self) -> np.ndarray | None:
-        return np.broadcast_to(np.float32(self.slopes), self.heads) if any(self.slopes or ()) else None
+        return (
+            np.broadcast_to(np.array(self.slopes, np.float32), self.heads) if any(self.slopes or ()) else None
+        )
 
     def refined(self, value: np.ndarray, step: Step) -> Self:
         if step.has_holes and (self.window or any(self.slopes or ())):
@@ -151,7 +153,7 @@ class MaskFit:
             np.float32
         )
         visible = (distance >= 0) & (distance < (fit.window or np.inf))
-        expected = np.maximum(-np.float32(fit.slopes)[:, None, None] * distance, _MASKED)
+        expected = np.maximum(-np.array(fit.slopes, np.float32)[:, None, None] * distance, _MASKED)
         expected = np.where(visible & step.kept[:, None, None, :], expected, np.float32(_MASKED))
         wrong = ~(np.abs(bias - expected) <= rounding).all(axis=(1, 3))
         if (wrong & step.new_kept).any():

@@ -84,9 +84,8 @@ class Flow:
         kind, shape = self.kind(value), shape_of(value)
         if isinstance(kind, Mixed):
             raise Declined(kind.reason)
-        if isinstance(kind, PerToken) and NEW in kind.layout and shape.count(self._sizes[NEW]) == 1:
-            if self._sizes[BATCH] in shape:
-                return TokenAxes(shape.index(self._sizes[BATCH]), shape.index(self._sizes[NEW]))
+        if isinstance(kind, PerToken) and self._sizes[NEW] in shape and self._sizes[BATCH] in shape:
+            return TokenAxes(shape.index(self._sizes[BATCH]), shape.index(self._sizes[NEW]))
         raise Declined(f"{what} does not hold one result for each token")
 
     def live_nodes(self) -> list[ov.Node]:
@@ -109,8 +108,8 @@ class Flow:
         kind = node.get_type_name()
         if kind not in ("Gather", "GatherElements") or self.has_content(node.output(0)):
             return None
-        axis = node.get_attributes()["axis"] if kind == "GatherElements" else integers(node.input_value(2))[0]
-        return Assumption(node, 1, IndexFit(shape_of(node.input_value(0))[axis]))
+        axes = integers(node.input_value(2)) if kind == "Gather" else [node.get_attributes()["axis"]]
+        return Assumption(node, 1, IndexFit(shape_of(node.input_value(0))[axes[0]])) if axes else None
 
     def _classify(self, node: ov.Node) -> Kind:
         name = node.get_type_name()

@@ -1,0 +1,171 @@
+"""Runs rewritten models with no OpenCL: our ops in plain numpy, and the others as OpenVINO defines them."""
+
+import math
+
+import numpy as np
+import openvino as ov
+
+from pagedcl import transformations
+from pagedcl.transformations.evaluate import CannotEvaluate, evaluator, with_inputs
+from tests.subgraph.graphs import EXACT, oracle, step_inputs
+
+erf = np.vectorize(math.erf)
+GATES = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * (1 + erf(x / np.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def dense(weight):
+    """The float64 matrix that a Weight describes."""
+    if not weight.bits:
+        return weight.values.astype(np.float64)
+    codes = weight.values
+    if weight.bits == 4:
+        codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)
+    codes = codes.astype(np.float64)
+    if weight.signed:
+        codes -= (codes >= 2 ** (weight.bits - 1)) * 2**weight.bits
+    groups = codes.reshape(len(codes), weight.scales.shape[1], -1)
+    shift = 0 if weight.zero_points is None else weight.zero_points[..., None]
+    return ((groups - shift) * weight.scales[..., None]).reshape(codes.shape)
+
+
+def rms_norm(x, weight, epsilon):
+    return x / np.sqrt(np.mean(np.square(x, dtype=np.float64), -1, keepdims=True) + epsilon) * weight
+
+
+def linear(node, x, *others):
+    result = (rms_norm(x, *node.norm) if node.norm else x) @ np.concatenate(list(map(dense, node.matrices))).T
+    if node.bias is not None:
+        result += node.bias
+    if node.gate:
+        first, second = np.split(result, 2, axis=-1)
+        result = GATES[node.gate](first) * second
+    return result + others[-1] if node.residual else result
+
+
+def rope(node, x, cos, sin):
+    heads = x.reshape(*x.shape[:-1], -1, node.attributes["head_size"]).copy()
+    part = heads[..., : cos.shape[-1]]
+    if node.attributes["interleaved"]:
+        partners = np.stack([-part[..., 1::2], part[..., ::2]], -1).reshape(part.shape)
+    else:
+        first, second = np.split(part, 2, axis=-1)
+        partners = np.concatenate([-second, first], -1)
+    part[...] = part * cos[..., None, :] + partners * sin[..., None, :]
+    return heads.reshape(x.shape)
+
+
+def paged_attention(node, query, key, value, key_cache, value_cache, past_lens, begins, *_):
+    """Here a cache is a list with each sequence's rows, and there are no blocks."""
+    options = node.attributes
+    heads, kv_heads = options["num_heads"], options["num_kv_heads"]
+    results = []
+    for index, rows in enumerate(map(slice, begins[:-1], begins[1:])):
+        for cache, new in ((key_cache, key), (value_cache, value)):
+            cache[index] = [*cache[index], *new[rows]]
+        keys, values = (
+            np.reshape(cache[index], (len(cache[index]), kv_heads, -1)).repeat(heads // kv_heads, axis=1)
+            for cache in (key_cache, value_cache)
+        )
+        queries = query[rows].reshape(-1, heads, options["k_head_size"]).astype(np.float64)
+        scores = np.einsum("qhd,khd->hqk", queries, keys) * options["scale"]
+        distance = past_lens[index] + np.arange(len(queries))[:, None] - np.arange(len(keys))
+        if node.alibi_slopes is not None:
+            scores -= node.alibi_slopes[:, None, None] * distance
+        weights = np.exp(scores) * ((distance >= 0) & (distance < (options["sliding_window"] or np.inf)))
+        sinks = 0 if node.sinks is None else np.exp(node.sinks)[:, None, None]
+        weights /= weights.sum(-1, keepdims=True) + sinks
+        results.append(np.einsum("hqk,khd->qhd", weights, values).reshape(len(queries), -1))
+    return np.concatenate(results)
+
+
+OURS = {
+    "Linear": linear,
+    "PagedAttention": paged_attention,
+    "RMSNorm": lambda node, x, weight: rms_norm(x, weight, node.attributes["epsilon"]),
+    "RoPE": rope,
+}
+
+
+def run(model, inputs):
+    """The model's outputs, in order."""
+    values = {}
+    for node in model.get_ordered_ops():
+        kind, arguments = node.get_type_name(), [values[source] for source in node.input_values()]
+        if kind == "Parameter":
+            results = [inputs.get(node.get_friendly_name())]
+        elif kind == "Result":
+            continue
+        elif kind in OURS:
+            results = [OURS[kind](node, *arguments).astype(np.float32)]
+        else:
+            results = _standard(node, arguments)
+        values.update(zip(node.outputs(), results, strict=True))
+    return [values[result.input_value(0)] for result in model.get_results()]
+
+
+def _standard(node, arguments):
+    if node.get_type_name() == "Multiply" and node.get_element_type() == ov.Type.f16:
+        return [np.multiply(*arguments, dtype=np.float32)]  # like the CPU plugin, do not round decompression
+    try:
+        return evaluator(node)(*arguments)
+    except CannotEvaluate:
+        parameters = [ov.op.Parameter(ov.Type(value.dtype), ov.Shape(value.shape)) for value in arguments]
+        sources = [parameter.output(0) for parameter in parameters]
+        alone = with_inputs(node, sources)
+        compiled = ov.Core().compile_model(ov.Model(alone.outputs(), parameters), "CPU", EXACT)
+        return list(compiled(arguments).values())
+
+
+class PagedRunner:
+    """Feeds a Rewrite the inputs of the original model, as a runtime would."""
+
+    def __init__(self, rewrite, batch):
+        self.rewrite = rewrite
+        names = [port.any_name for port in rewrite.model.inputs if "_cache." in port.any_name]
+        self.caches = {name: [[] for _ in range(batch)] for name in names}
+
+    def step(self, inputs, kept, new, order, **extra):
+        new_kept = kept[:, -new:].astype(bool)
+        self.caches = {name: [cache[row] for row in order] for name, cache in self.caches.items()}
+        flat = {
+            name: np.moveaxis(inputs[name], (axes.batch, axes.sequence), (0, 1))[new_kept]
+            for name, axes in self.rewrite.inputs.items()
+        }
+        flat[transformations.TOKEN_POSITIONS] = (kept.cumsum(1) - 1)[:, -new:][new_kept]
+        flat[transformations.PADDED_POSITIONS] = np.nonzero(new_kept)[1] + kept.shape[1] - new
+        flat["past_lens"] = kept[:, :-new].sum(1)
+        flat["subsequence_begins"] = np.append(0, new_kept.sum(1).cumsum())
+        return run(self.rewrite.model, flat | self.caches | extra)
+
+
+def assert_matches_original(model, rewrite, batch=3, last_rows_only=False):
+    """Over a left-padded prefill, a chunk, a beam reorder and decode steps, against the CPU plugin."""
+    rng, request, runner = np.random.default_rng(0), oracle(model), PagedRunner(rewrite, batch)
+    pasts = {
+        port.any_name: np.zeros(
+            (batch, port.partial_shape[1].get_length(), 0, port.partial_shape[3].get_length())
+        )
+        for port in model.inputs
+        if port.any_name.startswith("past_key_values")
+    }
+    kept = np.zeros((batch, 0), np.int64)
+    for step, new in enumerate((11, 3, 1, 1)):
+        reorders = step == 2 and rewrite.beam_input
+        order = np.maximum(np.arange(batch)[::-1], batch // 2) if reorders else np.arange(batch)
+        kept = np.pad(kept[order], ((0, 0), (0, new)), constant_values=1)
+        if step == 0 and rewrite.padding_input:
+            kept[np.arange(new) < 3 * np.arange(batch)[:, None]] = 0
+        inputs = step_inputs(model, rng, kept, new, order)
+        expected = request.infer(inputs | pasts)
+        pasts = {name: expected[name.replace("past_key_values", "present")] for name in pasts}
+        rows = kept[:, -new:].sum(1).cumsum() - 1 if last_rows_only else np.arange(kept[:, -new:].sum())
+        actual = runner.step(inputs, kept, new, order, logit_rows=rows)
+        for got, (index, axes) in zip(actual, rewrite.outputs.items(), strict=True):
+            wanted = np.moveaxis(expected[index], (axes.batch, axes.sequence), (0, 1))[kept[:, -new:] == 1]
+            wanted = wanted if index else wanted[rows]
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max())

@@ -1,0 +1,288 @@
+"""The rewrite pages what it can prove, and leaves the rest with a reason."""
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pytest
+
+import pagedcl
+from pagedcl.transformations import Cache, TokenAxes, page_attention, register_ops, sdpa_to_paged_attention
+from tests.subgraph.graphs import MASKS, TABLE_ROWS, AttentionGraph, dimension, f32, i64, stateful_attention
+from tests.unit.paged_reference import assert_matches_original, run
+
+SLOPES = [0.5, 0.25, 0.125, 0.0625]
+
+
+def paged(model, **options):
+    rewrite = page_attention(model)
+    assert rewrite.reason is None
+    assert_matches_original(model, rewrite, **options)
+    return rewrite
+
+
+def text_of(model):
+    return [(node.get_type_name(), str(node.outputs())) for node in model.get_ordered_ops()], len(model.sinks)
+
+
+def reason_for_leaving(model):
+    before = text_of(model)
+    rewrite = page_attention(model)
+    assert not rewrite.paged
+    assert text_of(rewrite.model) == before == text_of(model)
+    return rewrite.reason
+
+
+@pytest.mark.parametrize("window", [0, 2])
+@pytest.mark.parametrize("mask", MASKS)
+def test_each_spelling_of_a_mask(mask, window):
+    rewrite = paged(stateful_attention(mask, window))
+    assert rewrite.layers[0].sliding_window == window
+    assert rewrite.context_limit == (TABLE_ROWS if mask == "table" else 2**20)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sizes": (24, 16)},
+        {"sizes": (8, 32), "kv_heads": 1},
+        {"sizes": (35, 77), "heads": 13, "kv_heads": 13},  # multiples of the primes that the proof prefers
+        {"beam": False, "padding": False},
+        {"mask": "causal"},
+        {"mask": "causal", "scale": 0.5},
+        {"window": 1},
+        {"alibi_slopes": SLOPES, "window": 5},
+        {"sinks": [0.5, -1, 0, 2]},
+    ],
+    ids=str,
+)
+def test_options_of_a_layer(options):
+    paged(stateful_attention(**options))
+
+
+def test_a_fixed_batch_of_one():
+    paged(stateful_attention(batch=1), batch=1)
+
+
+def test_the_report_describes_the_originals_interface():
+    model = stateful_attention(sizes=(24, 16))
+    before = text_of(model)
+    rewrite = page_attention(model)
+    assert text_of(model) == before
+    assert rewrite.inputs == dict.fromkeys(("query", "key", "value"), TokenAxes(batch=0, sequence=2))
+    assert (rewrite.padding_input, rewrite.beam_input) == ("attention_mask", "beam_idx")
+    assert rewrite.layers[0].value_cache == Cache("past_value")
+    assert str(rewrite.model.input("query").partial_shape) == "[?,4,24]"
+    assert str(rewrite.model.output("out").partial_shape) == "[?,4,16]"
+    assert not rewrite.model.sinks and not rewrite.model.get_variables()
+
+
+@pytest.mark.parametrize("window", [300, 4096, 131072])
+def test_a_window_longer_than_any_short_probe(window):
+    assert page_attention(stateful_attention(window=window)).layers[0].sliding_window == window
+
+
+def test_alibi_alone_is_not_taken_for_a_window():
+    (layer,) = page_attention(stateful_attention("infinite", alibi_slopes=[2, 1, 0.5, 0.25])).layers
+    assert layer.alibi and layer.sliding_window == 0
+
+
+def chunked(size):
+    graph = AttentionGraph()
+    chunks = [ops.divide(index, i64(size)) for index in (graph.query_index, graph.key_index)]
+    same_chunk = ops.equal(ops.unsqueeze(chunks[0], i64(1)), chunks[1])
+    return graph.model(graph.attention(ops.logical_and(graph.mask(), same_chunk)))
+
+
+def test_a_mask_that_changes_late_limits_the_context():
+    assert page_attention(chunked(8192)).context_limit == 8192
+    assert "beyond 64 tokens" in reason_for_leaving(chunked(64))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"mask": "dilated"}, "mask is not causal"),
+        ({"mask": "none"}, "no mask"),
+        ({"mask": "input"}, "input 'mask'"),
+        ({"mask": "causal", "beam": False}, "causal=True"),
+    ],
+    ids=str,
+)
+def test_a_mask_that_paging_cannot_represent(options, reason):
+    assert reason in reason_for_leaving(stateful_attention(**options))
+
+
+def test_a_bias_that_is_not_linear_in_the_distance():
+    graph = AttentionGraph()
+    bias = ops.multiply(ops.power(ops.convert(graph.distance, "f32"), f32(2)), f32(-0.001))
+    model = graph.model(graph.attention(ops.add(graph.mask("additive"), bias)))
+    assert "mask is not causal" in reason_for_leaving(model)
+
+
+def test_a_mask_that_depends_on_the_tokens():
+    graph = AttentionGraph()
+    mask = ops.add(graph.mask("additive"), ops.reduce_max(graph.query, i64([3]), keep_dims=True))
+    assert "tokens themselves" in reason_for_leaving(graph.model(graph.attention(mask)))
+
+
+def test_the_padding_mask_also_feeds_an_output():
+    graph = AttentionGraph()
+    model = graph.model(graph.attention(graph.mask()), ops.reduce_sum(graph.padding, i64([1])))
+    assert "output 1" in reason_for_leaving(model)
+
+
+def test_the_cache_also_feeds_an_output():
+    graph = AttentionGraph()
+    model = graph.model(graph.attention(graph.mask()), ops.relu(graph.past_key))
+    assert "cache is also read" in reason_for_leaving(model)
+
+
+def test_heads_that_are_tiled_rather_than_grouped():
+    graph = AttentionGraph()
+    graph.repeat_heads = lambda cache, size: ops.tile(cache, i64([1, 2, 1, 1]))
+    assert "consecutive groups" in reason_for_leaving(graph.model(graph.attention(graph.mask())))
+
+
+def test_a_state_that_starts_from_an_input():
+    graph = AttentionGraph(beam=False)
+    graph.past_key.set_argument(0, graph.add_input("initial", [-1, 2, -1, 16]).output(0))
+    assert "may not start empty" in reason_for_leaving(graph.model(graph.attention(graph.mask())))
+
+
+def sliced(x, start, stop, step):
+    return ops.slice(x, i64([start]), i64([stop]), i64([step]), i64([2]))
+
+
+MIXES_TOKENS = {
+    "running sum": lambda x, graph: ops.cum_sum(x, i64(2)),
+    "softmax over the sequence": lambda x, graph: ops.softmax(x, 2),
+    "mean of the batch": lambda x, graph: ops.add(x, ops.reduce_mean(x, i64([0]), keep_dims=True)),
+    "last token": lambda x, graph: sliced(x, -1, 2**62, 1),
+    "first 4096 tokens": lambda x, graph: sliced(x, 0, 4096, 1),
+    "reversed": lambda x, graph: sliced(x, -1, -(2**62), -1),
+    "reshape for a transpose": lambda x, graph: ops.reshape(x, i64([0, -1, 4, 16]), special_zero=True),
+    "outer product": lambda x, graph: ops.matmul(ops.matmul(x, x, False, True), x, False, False),
+    "times the new length": lambda x, graph: ops.multiply(x, ops.convert(dimension(x, 2), "f32")),
+    "times the whole length": lambda x, graph: ops.multiply(x, ops.convert(graph.total, "f32")),
+    "index within the step": lambda x, graph: ops.add(x, column(ops.subtract(graph.query_index, graph.past))),
+}
+
+
+def column(values):
+    return ops.unsqueeze(ops.convert(values, "f32"), i64(1))
+
+
+@pytest.mark.parametrize("name", MIXES_TOKENS)
+def test_tokens_that_meet_outside_attention(name):
+    graph = AttentionGraph()
+    reason = reason_for_leaving(graph.model(MIXES_TOKENS[name](graph.attention(graph.mask()), graph)))
+    assert "each token apart" in reason or "outside attention" in reason
+
+
+TABLE = np.random.default_rng(0).standard_normal((40, 16))
+
+
+def vector(value):
+    return ops.unsqueeze(value, i64(0))
+
+
+def counted_from_padding(graph):
+    counts = ops.subtract(ops.cum_sum(graph.padding, i64(1)), i64(1))
+    new = ops.slice(counts, vector(graph.past), i64([2**62]), i64([1]), i64([1]))
+    return ops.unsqueeze(ops.gather(f32(TABLE), ops.maximum(new, i64(0)), i64(0)), i64(1))
+
+
+def looked_up_in_a_slice(graph):
+    start = ops.slice(f32(TABLE), i64([0]), vector(graph.total), i64([1]))
+    return ops.unsqueeze(
+        ops.gather(start, graph.add_input("position_ids", [-1, -1], np.int64), i64(0)), i64(1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("embed", "name"),
+    [
+        (lambda graph: ops.gather(f32(TABLE), graph.query_index, i64(0)), "padded_positions"),
+        (
+            lambda graph: ops.slice(f32(TABLE), vector(graph.past), vector(graph.total), i64([1])),
+            "padded_positions",
+        ),
+        (counted_from_padding, "token_positions"),
+        (looked_up_in_a_slice, "position_ids"),
+    ],
+)
+def test_a_model_that_works_out_its_own_positions(embed, name):
+    graph = AttentionGraph()
+    graph.key = ops.add(graph.key, embed(graph))
+    rewrite = paged(graph.model(graph.attention(graph.mask())))
+    assert name in {port.any_name for port in rewrite.model.inputs}
+    assert rewrite.context_limit == len(TABLE)
+
+
+def long_rope(switch):
+    """Frequencies that change once the longest position passes `switch`, as Phi-3's do."""
+    graph = AttentionGraph()
+    positions = graph.add_input("position_ids", [-1, -1], np.int64)
+    is_long = ops.greater_equal(ops.reduce_max(positions, i64([0, 1])), i64(switch))
+    frequencies = ops.select(is_long, f32(TABLE[0]), f32(TABLE[1]))
+    angles = ops.multiply(ops.unsqueeze(ops.convert(positions, "f32"), i64([1, 3])), frequencies)
+    graph.key = ops.multiply(graph.key, ops.cos(angles))
+    return graph.model(graph.attention(graph.mask()))
+
+
+def test_frequencies_that_depend_on_the_length():
+    assert paged(long_rope(4096)).context_limit == 4096
+    assert "beyond 100 tokens" in reason_for_leaving(long_rope(100))
+
+
+def test_a_model_without_attention():
+    x = ops.parameter([-1, 4], np.float32)
+    assert "no attention" in reason_for_leaving(ov.Model([ops.relu(x)], [x]))
+
+
+def reread(path):
+    core = ov.Core()
+    register_ops(core)
+    return core.read_model(path)
+
+
+def test_attributes_survive_saving(tmp_path):
+    model = sdpa_to_paged_attention(stateful_attention(heads=1, kv_heads=1, sizes=(1, 1), scale=2, window=7))
+    ov.save_model(model, tmp_path / "paged.xml", compress_to_fp16=False)
+    for each in (model, reread(tmp_path / "paged.xml")):
+        tensors = {"query": [1, 1], "key": [0, np.log(3)], "value": [1, 2]}
+        inputs = {name: np.float32(values).reshape(2, 1, 1) for name, values in tensors.items()}
+        inputs |= {"key_cache.0": [[]], "value_cache.0": [[]], "past_lens": [0], "subsequence_begins": [0, 2]}
+        assert run(each, inputs)[0][1].item() == pytest.approx(1.9)
+        rewrite = page_attention(each)
+        assert (rewrite.layers[0].sliding_window, rewrite.context_limit) == (7, 2**20)
+
+
+def test_slopes_and_sinks_survive_saving_in_f16(tmp_path):
+    slopes, sinks = [0.7071, 0.3, 0.1, 0.01], [0.1, 0.2, 0.3, 0.4]
+    ov.save_model(
+        sdpa_to_paged_attention(stateful_attention(alibi_slopes=slopes, sinks=sinks)), tmp_path / "m.xml"
+    )
+    (node,) = [
+        node for node in reread(tmp_path / "m.xml").get_ops() if node.get_type_name() == "PagedAttention"
+    ]
+    np.testing.assert_allclose(node.alibi_slopes, slopes, rtol=1e-3)
+    np.testing.assert_allclose(node.sinks, sinks, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('format_version="1"', 'format_version="2"', "format version 2"),
+        ('format_version="1"', "", "format version 0"),
+        ('num_kv_heads="2"', 'num_kv_heads="3"', "multiple of num_kv_heads"),
+        ('k_head_size="16"', 'k_head_size="8"', "query is"),
+        ('sliding_window="0"', 'sliding_window="-1"', "sliding_window"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_refused(tmp_path, old, new, message):
+    path = tmp_path / "paged.xml"
+    ov.save_model(sdpa_to_paged_attention(stateful_attention("table")), path)
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(pagedcl.Error, match=message):
+        pagedcl.Core().read_model(path)
