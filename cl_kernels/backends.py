@@ -17,6 +17,7 @@ class Backend:
     runs_on: Callable[[Capabilities], bool]
     for_f32: str | None = None  # matrix units take 16-bit operands: this back end stands in for f32
     sees_other_groups: bool = False  # whether a fence makes writes visible to running work-groups
+    warpgroups: bool = False  # whether kernels for many rows may use tile/hopper.cl
 
     @property
     def headers(self) -> tuple[str, str]:
@@ -50,6 +51,10 @@ def _has_mma(caps: Capabilities) -> bool:
     return caps.nvidia_arch >= 80
 
 
+def _is_hopper(caps: Capabilities) -> bool:
+    return caps.nvidia_arch == 90
+
+
 def _has_intel_subgroups(caps: Capabilities) -> bool:
     return {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= caps.extensions
 
@@ -67,6 +72,7 @@ def _can_emulate(caps: Capabilities) -> bool:
 BACKENDS = {
     backend.name: backend
     for backend in [
+        Backend("wgmma", "mma", "mma_ptx", 32, _is_hopper, "subgroups-nvidia", True, warpgroups=True),
         Backend("mma", "mma", "mma_ptx", 32, _has_mma, "subgroups-nvidia", sees_other_groups=True),
         Backend("subgroups-nvidia", "subgroups", "machine_nvidia", 16, _has_mma, sees_other_groups=True),
         Backend("subgroups-intel", "subgroups", "machine_intel", 16, _has_intel_subgroups),

@@ -3,13 +3,14 @@
 import os
 import re
 import threading
+import warnings
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
 
-from pagedcl.cl_kernels.backends import Backend, choose_backend
+from pagedcl.cl_kernels.backends import BACKENDS, Backend, choose_backend
 from pagedcl.cl_kernels.capabilities import Capabilities
 from pagedcl.cl_kernels.drivers import NO_DEVICE_HELP
 from pagedcl.cl_kernels.program_cache import ProgramCache, default_cache_dir
@@ -146,7 +147,14 @@ def _discover() -> dict[str, tuple[cl.Device, Capabilities]]:
 
 @cache
 def _open(id: str, backend: Backend, cache_dir: Path) -> Device:
-    return Device(id, backend, cache_dir)
+    device = Device(id, backend, cache_dir)
+    if backend.warpgroups:
+        try:
+            device.build("tile/hopper_probe.cl")
+        except DeviceError:
+            warnings.warn(f"the driver of {device.caps.name} refuses sm_90a; using mma.sync", stacklevel=3)
+            return _open(id, BACKENDS["mma"], cache_dir)
+    return device
 
 
 @cache

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
 import threading
 import warnings
@@ -48,6 +49,8 @@ class ProgramCache:
                 return self._build(binary, options)
         try:
             program = self._build(source, options)
+            if "sm_90a" in source:
+                program = self._build(_for_sm_90a(program.binaries[0]), options)
         except cl.Error as error:
             raise DeviceError(f"{self._caps.name} failed to build a kernel: {error}") from error
         _write_binary(path, program.binaries[0])
@@ -61,6 +64,17 @@ class ProgramCache:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # drivers log remarks on success too
             return program.build(list(options), cache_dir=False)
+
+
+def _for_sm_90a(ptx: bytes) -> bytes:
+    """NVIDIA's PTX with the instructions that tile/hopper.cl hid from the compiler."""
+    ptx = (
+        re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx)
+        .replace(b"/*sm_90a", b"")
+        .replace(b"sm_90a*/", b"")
+    )
+    # Warpgroups can trade registers only if the kernel starts with a known number of them.
+    return re.sub(rb"\.(req|max)ntid 384, 1, 1", rb"\g<0>\n.minnctapersm 1", ptx)
 
 
 def _read_binary(path: Path) -> bytes | None:

@@ -9,11 +9,12 @@ import pyopencl as cl
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.planner import Planner
 from pagedcl.cl_kernels.attention.scoring import Scoring
-from pagedcl.cl_kernels.attention.tiling import choose_tiling, count_workers
+from pagedcl.cl_kernels.attention.tiling import choose_hopper_tiling, choose_tiling, count_workers
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 
+TRIAL = {"BULK": 0, "FENCE": 1, "TAKE_TURNS": 1}
 _SETTINGS = struct.Struct("25q2f6i")  # item.cl's Settings
 _MAX_FOLDED_BYTES = 96 << 10  # of parts, for one work-group to reduce sooner than a launch would
 
@@ -52,7 +53,8 @@ class AttentionKernel:
         self.wide = wide
         self.name = "paged_attention" if geometry.block_size else "sdpa_opt"
         backend = device.backend.for_operand(geometry.format.operand)
-        self.tiling = choose_tiling(device.caps, backend, geometry, wide)
+        hopper = choose_hopper_tiling(device.caps, geometry) if wide and backend.warpgroups else None
+        self.tiling = hopper or choose_tiling(device.caps, backend, geometry, wide)
         self.work_group = self.tiling.subgroups * backend.lanes
         self.workers = count_workers(device.caps, self.work_group, self.tiling.local_bytes(geometry))
         self.part_bytes = 4 * round_up(self.tiling.rows * (round_up(geometry.v_size, 16) + 2), 32)
@@ -119,11 +121,13 @@ class AttentionKernel:
                 "ALIGNED": aligned,
                 "ELEMENT_IS_OPERAND": geometry.dtype == geometry.format.operand,
                 "FOLD_REDUCTION": self.folds_reduction,
-                "FUSE_EXPONENT": False,
+                "FUSE_EXPONENT": self.tiling.asynchronous and mask_type in ("none", "bool"),
+                **TRIAL,
             }
+            schedule = "schedule_hopper" if self.tiling.asynchronous else "schedule"
             self._programs[variant] = self.device.build_tiled(
                 f"attention/{self.name}.cl",
-                "attention/schedule.cl",
+                f"attention/{schedule}.cl",
                 operand=geometry.format.operand,
                 defines=defines,
             )

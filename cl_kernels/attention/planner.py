@@ -149,9 +149,10 @@ class Planner:
         cuts = np.arange(workers + 1) * int(ends[-1]) // workers
         job = ends[:-1].searchsorted(cuts, "right")
         left = ends[job] - cuts  # steps of that job after the cut
-        sliver = int(ends[-1]) // (64 * workers)  # not worth a split: the cut moves to the job's end
-        at_end = left <= sliver
-        inside = ~at_end & (steps[job] - left > sliver)
+        done = steps[job] - left
+        sliver = int(ends[-1]) // (64 * workers)  # not worth a split: the cut moves to the nearer end
+        inside = np.minimum(left, done) > sliver
+        at_end = ~inside & (done >= left)
         begins = job + at_end + inside.cumsum()
 
         split, after = job[inside], begins[inside]  # each inner cut's job, and the item that it starts
@@ -159,7 +160,7 @@ class Planner:
         items = jobs.repeat(pieces, axis=0)
         if not len(split):
             return Schedule(items, begins, 0)
-        key = (jobs[split, KEY_BEGIN] & ~15) + (steps[split] - left[inside]) * self.keys
+        key = (jobs[split, KEY_BEGIN] & ~15) + done[inside] * self.keys
         items[after, KEY_BEGIN] = items[after - 1, KEY_END] = key
 
         counts = pieces[pieces > 1]

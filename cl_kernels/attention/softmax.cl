@@ -57,7 +57,7 @@ INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *soft
             if (SOFTCAP || PRESCALE) score *= t->settings.score_factor;
             if (SOFTCAP) score = fast_tanh(score);
             if (ALIBI) score += softmax->slope[i] * offset;  // softmax_step adds what the lane's scores share
-            long at = mask_row + min(key + offset, item->key_end - 1) * t->settings.mask_key;
+            long at = mask_row + min(key + offset, max(item->key_end - 1, 0)) * t->settings.mask_key;
             scores[tile].at[i][j] = PASTE(APPLY_MASK_, MASK)(score, t->mask, at, t->settings.unit);
         }
     }

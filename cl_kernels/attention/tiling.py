@@ -19,6 +19,7 @@ class Tiling:
     key_tiles: int = 1
     value_groups: int = 1
     stages: int = 1
+    asynchronous: bool = False  # schedule_hopper.cl, in which four more subgroups do the copying
 
     @property
     def rows(self) -> int:
@@ -31,14 +32,14 @@ class Tiling:
 
     @property
     def subgroups(self) -> int:
-        return self.row_groups * self.key_groups * self.value_groups
+        return self.row_groups * self.key_groups * self.value_groups + 4 * self.asynchronous
 
     def local_bytes(self, geometry: Geometry) -> int:
         """At least the size of schedule.cl's Workspace."""
         queries = round_up(self.rows, 8) * round_up(geometry.k_size, 16) * geometry.format.operand_bytes
         inputs = self.stages * (self.keys * geometry.bytes_per_key + 128) + queries
         results = self.key_groups * self.rows * 4 * (round_up(geometry.v_size, 16) + 10)
-        return max(inputs, results) + 256
+        return (inputs if self.asynchronous else max(inputs, results)) + 256
 
     def defines(self) -> Defines:
         fields = {name.upper(): value for name, value in asdict(self).items()}
@@ -70,6 +71,22 @@ def choose_tiling(caps: Capabilities, backend: Backend, geometry: Geometry, wide
     ):
         tiling = _halve(tiling, "key_groups", "row_groups")
     return _fit_local_memory(tiling, caps, geometry)
+
+
+def choose_hopper_tiling(caps: Capabilities, geometry: Geometry) -> Tiling | None:
+    """The wide tiling for warpgroup products, if they can take these heads."""
+    if geometry.format.name not in ("f16", "bf16") or geometry.format.name != geometry.dtype:
+        return None
+    if geometry.v_in_k or geometry.v_size > 256:
+        return None
+    for key_tiles in (8, 4) if geometry.v_size <= 128 else (4,):  # scores and output share the registers
+        tiling = Tiling(16, row_groups=8, key_tiles=key_tiles, stages=HOPPER_STAGES, asynchronous=True)
+        if tiling.local_bytes(geometry) <= caps.local_memory:
+            return tiling
+    return None
+
+
+HOPPER_STAGES = 2
 
 
 def count_workers(caps: Capabilities, work_group: int, local_bytes: int) -> int:

@@ -1,0 +1,201 @@
+"""The implementations that the attention benchmark times: ours, and whichever peers are installed."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+import pagedcl
+from benchmarks.attention_cases import PAGE, Data
+from pagedcl.cl_kernels import Device, Launch
+from pagedcl.cl_kernels.arrays import Strided, to_device
+from pagedcl.cl_kernels.attention import bind_sdpa
+from pagedcl.cl_kernels.launch import replay
+
+_BURST_SECONDS = 0.01
+_BURSTS = 7
+
+
+@dataclass
+class Runner:
+    burst: Callable[[int], Callable[[], None]]  # gives a function that runs so many calls and waits for them
+    output: Callable[[], np.ndarray]  # [tokens, heads, size] of the last call
+
+    def seconds(self) -> float:
+        """Of one call: the median over bursts of calls that follow each other with no wait between."""
+        warm_up = self.burst(3)
+        warm_up()
+        calls = max(1, round(3 * _BURST_SECONDS / _clock(warm_up)))
+        burst = self.burst(calls)
+        return float(np.median([_clock(burst) for _ in range(_BURSTS)])) / calls
+
+
+def _clock(work: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _replayed(device: Device, launches: list[Launch], out: Strided) -> Runner:
+    def run(calls: int) -> None:
+        replay(device.queue, launches * calls)
+        device.queue.finish()
+
+    return Runner(
+        lambda calls: partial(run, calls), lambda: device.download(out.buffer, out.shape, np.float16)
+    )
+
+
+def _poisoned_output(device: Device, data: Data) -> Strided:
+    return to_device(
+        device, np.full((len(data.query), data.case.heads * data.case.v_size), np.nan, np.float16)
+    )
+
+
+def paged(device: Device, data: Data, cache: Any = None, **options: Any) -> Runner:
+    attention = paged_attention(device, data, **options)
+    plan = attention.plan(data.past, data.token_begins, data.pages, data.page_begins)
+    query, out = to_device(device, data.query), _poisoned_output(device, data)
+    cache = cache or filled_cache(attention, data)
+    return _replayed(device, attention.bind(plan, query.as_rows(), None, None, cache, out.as_rows()), out)
+
+
+def paged_attention(device: Device, data: Data, **options: Any) -> Any:
+    case = data.case
+    sizes = (case.heads, case.kv_heads, case.k_size, case.v_size)
+    return pagedcl.PagedAttention(*sizes, PAGE, device=device, **case.options, **options)
+
+
+def filled_cache(attention: Any, data: Data) -> Any:
+    cache, slots = attention.new_cache(len(data.pages)), len(data.keys)
+    values = None if data.case.options.get("latent") else data.values.reshape(slots, -1)
+    cache.write(data.keys.reshape(slots, -1), values, np.arange(slots))
+    return cache
+
+
+def dense(device: Device, data: Data) -> Runner:
+    def heads_first(tensor: Strided, heads: int, size: int) -> Strided:
+        length = tensor.shape[0] // len(data.past)
+        shape, strides = (len(data.past), heads, length, size), (length * heads * size, size, heads * size, 1)
+        return Strided(tensor.buffer, "f16", shape, strides)
+
+    case, slots, out = data.case, data.dense_slots().reshape(-1), _poisoned_output(device, data)
+    launches = bind_sdpa(
+        device,
+        heads_first(to_device(device, data.query), case.heads, case.k_size),
+        heads_first(to_device(device, data.keys.take(slots, axis=0)), case.kv_heads, case.k_size),
+        heads_first(to_device(device, data.values.take(slots, axis=0)), case.kv_heads, case.v_size),
+        heads_first(out, case.heads, case.v_size),
+        causal=data.new[0] > 1,
+    )
+    return _replayed(device, launches, out)
+
+
+def peers(device: Device, data: Data) -> Iterator[tuple[str, Callable[[], Runner]]]:
+    """The peers that may run this case on this device, each with a function that sets it up."""
+    if device.caps.is_cpu and data.case.is_uniform:
+        yield "OpenVINO CPU", partial(_openvino, data)
+    if not device.caps.nvidia_arch or not find_spec("torch"):
+        return
+    import torch
+
+    tensors = [torch.from_numpy(each).cuda() for each in (data.query, data.keys, data.values)]
+    if data.case.is_uniform:
+        yield "cuDNN", partial(_torch_sdpa, data, tensors, "CUDNN_ATTENTION")
+        if data.new[0] > 1 and data.case.k_size == data.case.v_size:
+            yield "FlashAttention-2", partial(_torch_sdpa, data, tensors, "FLASH_ATTENTION")
+    if find_spec("flashinfer") and data.case.k_size == data.case.v_size:
+        for path in ("fa2", "fa3", "BatchAttention"):
+            yield f"FlashInfer {path}", partial(flashinfer_runner, data, tensors, path)
+
+
+def _graphed(call: Callable[[], Any]) -> Runner:
+    import torch
+
+    def burst(calls: int) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(calls):
+                call()
+
+        def run() -> None:
+            graph.replay()
+            torch.cuda.synchronize()
+
+        return run
+
+    call()  # compiles and allocates, which a capture does not allow
+    return Runner(burst, lambda: call().cpu().numpy())
+
+
+def _torch_sdpa(data: Data, tensors: list, backend: str) -> Runner:
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    case, slots = data.case, torch.from_numpy(data.dense_slots()).cuda()
+    query = tensors[0].view(len(data.past), -1, case.heads, case.k_size)
+    query, key, value = (
+        each.transpose(1, 2).contiguous() for each in (query, tensors[1][slots], tensors[2][slots])
+    )
+
+    def call() -> Any:
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, is_causal=bool(data.new[0] > 1), enable_gqa=case.heads > case.kv_heads
+            ).transpose(1, 2)
+
+    return _graphed(call)
+
+
+def flashinfer_runner(data: Data, tensors: list, path: str) -> Runner:
+    import flashinfer
+    import torch
+
+    case, lengths = data.case, data.past + data.new
+    tables = [torch.from_numpy(each).cuda() for each in (data.token_begins, data.page_begins, data.pages)]
+    pages = tuple(each.view(-1, PAGE, *each.shape[1:]) for each in tensors[1:])
+    types = {"causal": True, "q_data_type": torch.float16, "kv_data_type": torch.float16}
+    if path == "BatchAttention":
+        wrapper = flashinfer.BatchAttention(kv_layout="NHD")
+        sizes = (case.heads, case.kv_heads, case.k_size, case.v_size, PAGE)
+        wrapper.plan(*tables, torch.from_numpy(lengths).cuda(), *sizes, **types)
+        return _graphed(lambda: wrapper.run(tensors[0], pages)[0])
+    workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=path)
+    last_page = torch.from_numpy((lengths - 1) % PAGE + 1).cuda()
+    wrapper.plan(*tables, last_page, case.heads, case.kv_heads, case.k_size, PAGE, **types)
+    return _graphed(lambda: wrapper.run(tensors[0], pages))
+
+
+def _openvino(data: Data) -> Runner:
+    """In f32, which is what the CPU plugin has on every processor. It broadcasts over a group of heads."""
+    import openvino as ov
+    import openvino.opset13 as ops
+
+    case, slots, batch = data.case, data.dense_slots(), len(data.past)
+    query = data.query.reshape(batch, -1, case.heads, case.k_size).swapaxes(1, 2)
+    key, value = (each[slots].swapaxes(1, 2) for each in (data.keys, data.values))
+    inputs = [
+        np.ascontiguousarray(each, np.float32).reshape(batch * case.kv_heads, -1, *each.shape[2:])
+        for each in (query, key, value)
+    ]
+    parameters = [ops.parameter(each.shape, np.float32) for each in inputs]
+    model = ov.Model(
+        [ops.scaled_dot_product_attention(*parameters, causal=bool(data.new[0] > 1))], parameters
+    )
+    request = (
+        ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
+    )
+
+    def run(calls: int) -> None:
+        for _ in range(calls):
+            request.infer(inputs, share_inputs=True, share_outputs=True)
+
+    def output() -> np.ndarray:
+        return request.get_output_tensor().data.reshape(batch, case.heads, -1, case.v_size).swapaxes(1, 2)
+
+    return Runner(lambda calls: partial(run, calls), output)

@@ -1,0 +1,252 @@
+// Attention for many rows on Hopper, where copies, products and softmax overlap.
+//
+// A work-group is three warpgroups. The first only copies: queries, keys and values, each through a ring
+// of its own, running ahead into the next item. The other two take 64 rows each. While they compute the
+// softmax of one step, the matrix units multiply the weights of the step before by its values.
+
+#include "tile/hopper.cl"
+#include "attention/results.cl"
+#include "attention/softmax.cl"
+
+#define CONSUMER_SUBGROUPS 8
+
+// A stage is `full` once for each time that it is filled, and then `free` once.
+typedef struct {
+    Signal full, free;
+} Signals;
+
+typedef struct {
+    OperandPiece queries[ROWS * Q_WIDTH];
+    Piece keys[STAGES][KEYS * K_WIDTH], values[STAGES][KEYS * V_WIDTH];
+    Signals query_signals, key_signals[STAGES], value_signals[STAGES];
+} __attribute__((aligned(128))) Workspace;
+
+// An item without keys still takes one step, all of it masked.
+INLINE int steps_of(const Item *item) { return max(step_count(item), 1); }
+
+// ---- The warpgroup that copies
+
+#define TURNS (KEYS * SLICES / WARPGROUP)
+
+INLINE void publish(local Signals *signals) {
+    if (ALIGNED) {
+        arrive_after_copies(&signals->full);
+    } else {  // some pieces were stored, not copied
+        commit_copies();
+        await_copies(0);
+        arrive(&signals->full);
+    }
+}
+
+INLINE void locate_step(const Tensors *t, const Item *item, int first, uint *places) {
+    UNROLL for (int turn = 0; turn < TURNS; turn++) places[turn] = locate(t, item, first + slice_row(turn * WARPGROUP + work_item()));
+}
+
+INLINE void fill_stage(const Tensors *t, const Item *item, int first, const uint *places, bool is_value,
+                       local Piece *panel, local Signals *signals) {
+#if BULK
+    if (first >= item->key_begin && first + KEYS <= item->key_end) {
+        const int width = is_value ? V_WIDTH : K_WIDTH;
+        if (lane() == 0 && !(subgroup() & 1)) {
+            UNROLL for (int turn = 0; turn < TURNS; turn++)
+                copy_bulk(panel + slice_row(turn * WARPGROUP + work_item()) * width, (is_value ? t->values : t->keys) + strip_start(width, places[turn], item->kv_head), STRIP_BYTES(width), &signals->full);
+        }
+        arrive(&signals->full);
+        return;
+    }
+#endif
+    UNROLL for (int turn = 0; turn < TURNS; turn++) {
+        int slice = turn * WARPGROUP + work_item();
+        bool present = has_key(item, first + slice_row(slice));
+        if (is_value)
+            stage_value(t, item, places[turn], present, panel, 0, slice);
+        else
+            stage_key(t, item, places[turn], present, panel, 0, slice);
+    }
+    publish(signals);
+}
+
+INLINE void copy_item(const Tensors *t, const Item *item, local Workspace *space, uint items_done, uint steps_done) {
+    uint places[TURNS], next_places[TURNS];
+    locate_step(t, item, first_key(item), places);
+    for (int step = 0; step < steps_of(item); step++) {
+        uint stage = (steps_done + step) % STAGES, round = (steps_done + step) / STAGES;
+        int first = first_key(item) + step * KEYS;
+        locate_step(t, item, first + KEYS, next_places);
+        await_signal(&space->key_signals[stage].free, round);
+        fill_stage(t, item, first, places, false, space->keys[stage], &space->key_signals[stage]);
+        if (step == 0) {  // after the first keys, whose stage is free sooner
+            await_signal(&space->query_signals.free, items_done);
+            UNROLL for (int turn = 0; turn < ROWS * SLICES / WARPGROUP; turn++)
+                stage_queries(t, item, space->queries, turn * WARPGROUP + work_item());
+            publish(&space->query_signals);
+        }
+        await_signal(&space->value_signals[stage].free, round);
+        fill_stage(t, item, first, places, true, space->values[stage], &space->value_signals[stage]);
+        UNROLL for (int turn = 0; turn < TURNS; turn++) places[turn] = next_places[turn];
+    }
+}
+
+// ---- The warpgroups that compute
+
+INLINE void release(local Signals *signals) {
+    if (lane() == 0) arrive(&signals->free);
+}
+
+INLINE void start_scores(Sums *scores, local Workspace *space, int consumer, uint step) {
+    await_signal(&space->key_signals[step % STAGES].full, step / STAGES + 1);
+    if (FENCE) async_fence();
+    Descriptor queries = describe(space->queries + consumer * 64 * Q_WIDTH, 8, 8 * Q_WIDTH);
+    Descriptor keys = describe(space->keys[step % STAGES], 8, 8 * K_WIDTH);
+    pin_sums(scores, KEY_TILES);
+    begin_products();
+    UNROLL for (int depth = 0; depth < K_TILES; depth++)
+        multiply_panels(scores, KEY_TILES, advance(queries, 16 * depth), advance(keys, 16 * depth), depth > 0);
+    commit_products();
+}
+
+INLINE void start_output(Sums *output, const float *decay, const Left *weights, local Workspace *space, uint step) {
+    EACH(v, V_TILES) EACH_HELD(i, j) output[v].at[i][j] *= decay[i];
+    await_signal(&space->value_signals[step % STAGES].full, step / STAGES + 1);
+    if (FENCE) async_fence();
+    Descriptor values = describe(space->values[step % STAGES], 8 * V_WIDTH, 8);
+    pin_sums(output, V_TILES);
+    begin_products();
+    EACH(tile, KEY_TILES) multiply_add_panel(output, V_TILES, weights[tile], advance(values, 16 * tile * V_WIDTH));
+    commit_products();
+}
+
+// The two warpgroups start their products in turn, so that one's softmax falls under the other's products.
+INLINE void await_turn(int consumer) { if (TAKE_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + consumer) : "memory"); }
+INLINE void pass_turn(int consumer) { if (TAKE_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(2 - consumer) : "memory"); }
+
+// Four lanes that each hold a pair of four blocks trade them, until each holds one whole block.
+INLINE uint4 trade_pairs(uint *pairs) {
+    UNROLL for (int mask = 1; mask < 4; mask *= 2) UNROLL for (int low = 0; low < 4; low++) {
+        if (low & mask) continue;
+        bool upper = lane() & mask;
+        uint received = as_uint(lane_exchange(as_float(upper ? pairs[low] : pairs[low + mask]), mask));
+        pairs[low] = upper ? received : pairs[low];
+        pairs[low + mask] = upper ? pairs[low + mask] : received;
+    }
+    return (uint4)(pairs[0], pairs[1], pairs[2], pairs[3]);
+}
+
+// Straight from the registers: local memory already holds the next item.
+INLINE void write_rows(const Tensors *t, const Item *item, const Softmax *softmax, const Sums *output) {
+    EACH(i, HELD_ROWS) {
+        int row = softmax->row + held_row(i);
+        bool exists = row < item->rows, leads = exists && held_column(0) == 0;
+        State state = make_state(softmax->maximum[i] * t->settings.unit, row_sum(softmax->sum[i]), 1);
+        if (item->part >= 0) {
+            if (leads) *part_weights(t, item->part, row) = (float2)(state.maximum, state.sum);
+            EACH(v, V_TILES) UNROLL for (int j = 0; j < HELD_COLUMNS; j += 2)
+                if (exists) *(global float2 *)(part_values(t, item->part, row) + 16 * v + held_column(j)) = (float2)(output[v].at[i][j], output[v].at[i][j + 1]);
+            continue;
+        }
+        state = add_sink(t, item, row, state);
+        if (leads && t->lse) t->lse[row_start(t->settings.lse, item, row)] = log_sum_exp(state);
+        float factor = state.values.s0 * normaliser(state);
+        global ELEMENT *vector = t->out + row_start(t->settings.out, item, row);
+        if (!ALIGNED) {
+            EACH(v, V_TILES) UNROLL for (int j = 0; j < HELD_COLUMNS; j++)
+                if (exists && 16 * v + held_column(j) < V_HEAD_SIZE) STORE(ELEMENT, vector, 16 * v + held_column(j), output[v].at[i][j] * factor);
+            continue;
+        }
+        UNROLL for (int v = 0; v < V_TILES; v += 2) {
+            uint pairs[4];
+            UNROLL for (int block = 0; block < 4; block++) {
+                const float *held = &output[MIN(v + block / 2, V_TILES - 1)].at[i][block % 2 * 2];
+                pairs[block] = pack_pair(held[0] * factor, held[1] * factor);
+            }
+            uint4 piece = trade_pairs(pairs);
+            int column = 16 * v + 8 * (lane() & 3);
+            if (exists && column < V_HEAD_SIZE) *(global uint4 *)(vector + column) = piece;
+        }
+    }
+}
+
+INLINE void compute_item(const Tensors *t, const Item *item, local Workspace *space, int consumer, uint items_done,
+                         uint steps_done) {
+    Softmax softmax = start_softmax(t, item, (subgroup() - 4) * TILE_ROWS);
+    Sums scores[KEY_TILES], output[V_TILES];
+    Left weights[KEY_TILES];
+    float decay[HELD_ROWS];
+    const uint last = steps_done + steps_of(item) - 1;
+    int key = first_key(item);
+
+    await_signal(&space->query_signals.full, items_done + 1);
+    start_scores(scores, space, consumer, steps_done);
+    await_products(0);
+    pin_sums(scores, KEY_TILES);
+    release(&space->key_signals[steps_done % STAGES]);
+    if (last == steps_done) release(&space->query_signals);
+    softmax_step(t, item, &softmax, scores, key, is_edge(t, item, key), decay);
+    EACH(tile, KEY_TILES) weights[tile] = to_left(scores[tile]);
+    EACH(v, V_TILES) EACH_HELD(i, j) output[v].at[i][j] = 0;
+
+    for (uint step = steps_done + 1; step <= last; step++) {
+        key += KEYS;
+        await_turn(consumer);
+        start_scores(scores, space, consumer, step);
+        start_output(output, decay, weights, space, step - 1);
+        pass_turn(consumer);
+        await_products(1);
+        pin_sums(scores, KEY_TILES);
+        release(&space->key_signals[step % STAGES]);
+        if (step == last) release(&space->query_signals);
+        softmax_step(t, item, &softmax, scores, key, is_edge(t, item, key), decay);
+        pin_sums(scores, KEY_TILES);
+        await_products(0);
+        pin_sums(output, V_TILES);
+        release(&space->value_signals[(step - 1) % STAGES]);
+        EACH(tile, KEY_TILES) weights[tile] = to_left(scores[tile]);
+    }
+
+    start_output(output, decay, weights, space, last);
+    await_products(0);
+    pin_sums(output, V_TILES);
+    release(&space->value_signals[last % STAGES]);
+    write_rows(t, item, &softmax, output);
+}
+
+INLINE void init_signals(local Signals *signals) {
+    init_signal(&signals->full, WARPGROUP);
+    init_signal(&signals->free, CONSUMER_SUBGROUPS);
+}
+
+TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
+    local Workspace space;
+    const Tensors t = TENSORS;
+    const int begin = first_item(&t, get_group_id(0)), end = first_item(&t, get_group_id(0) + 1);
+    if (work_item() == 0) {
+        init_signals(&space.query_signals);
+        EACH(stage, STAGES) {
+            init_signals(&space.key_signals[stage]);
+            init_signals(&space.value_signals[stage]);
+        }
+        async_fence();
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    const int consumer = warpgroup() - 1;
+    uint steps_done = 0;
+    if (consumer < 0) {
+        give_up_registers(56);
+        for (int index = begin; index < end; index++) {
+            Item item = item_at(&t, index);
+            copy_item(&t, &item, &space, index - begin, steps_done);
+            steps_done += steps_of(&item);
+        }
+        commit_copies();
+        await_copies(0);
+    } else {
+        take_registers(224);
+        if (consumer == 1) pass_turn(consumer);
+        for (int index = begin; index < end; index++) {
+            Item item = item_at(&t, index);
+            compute_item(&t, &item, &space, consumer, index - begin, steps_done);
+            steps_done += steps_of(&item);
+        }
+    }
+}
