@@ -132,7 +132,7 @@ def replace(old: ov.Output, new: ov.Output) -> None:
     names = old.get_names()
     for target in old.get_target_inputs():
         target.replace_source_output(new)
-    if names:
+    if names and kind_of(new) != "Parameter":  # an input keeps the names that callers know
         old.set_names(set())
         new.add_names(names)
 

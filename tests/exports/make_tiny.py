@@ -1,11 +1,15 @@
 """Makes the archives of tiny exports that the tests read. It needs torch; the tests do not.
 
-    pip install --no-deps -r tests/exports/requirements.txt
-    python tests/exports/make_tiny.py llama qwen2 ...
+Install requirements.txt as it says, then:
 
-The exporters accept some architectures only under an older transformers. For those in
-OLDER_TRANSFORMERS, put the packages of requirements-older.txt first on PYTHONPATH; the names that
-end in _onnx also need those of requirements-onnx.txt.
+    python tests/exports/make_tiny.py llama llama_int4 qwen2 ...
+
+The exporters accept a few models only with other packages. Install those in a folder with
+`pip install --no-deps --target FOLDER`, and put that folder on PYTHONPATH:
+
+    gemma, gemma2, gemma3_text   transformers==4.57.6 huggingface_hub==0.36.2
+    llama_onnx, gpt2_onnx        those, optimum==2.1.0 optimum-onnx==0.1.0 onnx onnxruntime protobuf ml_dtypes
+    deepseek_v3                  transformers==4.53.3 huggingface_hub==0.36.2 tokenizers==0.21.4
 """
 
 import argparse
@@ -60,7 +64,6 @@ ARCHITECTURES = {
     "mixtral": GROUPED | EXPERTS,
     "starcoder2": GROUPED | WINDOW,
 }
-OLDER_TRANSFORMERS = ("gemma", "gemma2", "deepseek_v3", "llama_onnx", "gpt2_onnx")
 WEIGHT_FORMATS = {"int8": {"bits": 8}, "int4": {"bits": 4, "group_size": 32, "ratio": 1.0}}
 
 

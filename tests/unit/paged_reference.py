@@ -118,7 +118,7 @@ def _standard(node, arguments):
         sources = [parameter.output(0) for parameter in parameters]
         alone = with_inputs(node, sources)
         compiled = ov.Core().compile_model(ov.Model(alone.outputs(), parameters), "CPU", EXACT)
-        return list(compiled(arguments).values())
+        return list(compiled(arguments, share_inputs=False).values())
 
 
 class PagedRunner:

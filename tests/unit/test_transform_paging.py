@@ -63,6 +63,24 @@ def test_a_fixed_batch_of_one():
     paged(stateful_attention(batch=1), batch=1)
 
 
+def test_squeezing_does_not_take_the_token_axes():
+    graph = AttentionGraph(heads=1, kv_heads=1)
+    out = graph.attention(graph.mask())
+    squeezed = ops.squeeze(out, i64([1]))
+    squeezed.set_arguments([out.output(0)])
+    rewrite = page_attention(graph.model(ops.softmax(squeezed, -1)))
+    assert str(rewrite.model.output("out").partial_shape) == "[?,16]"
+
+
+def test_a_fixed_batch_of_one_is_probed_with_padding():
+    graph = AttentionGraph(batch=1)
+    weak = ops.unsqueeze(ops.convert(graph.padding, "f32"), i64([1, 2]))
+    graph.padding = None
+    assert "mask is not" in reason_for_leaving(
+        graph.model(graph.attention(ops.add(graph.mask("additive"), weak)))
+    )
+
+
 def test_the_report_describes_the_originals_interface():
     model = stateful_attention(sizes=(24, 16))
     before = text_of(model)

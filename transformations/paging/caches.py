@@ -9,6 +9,7 @@ import openvino as ov
 
 from pagedcl.transformations.evaluate import constant_value
 from pagedcl.transformations.graph import (
+    DYNAMIC,
     RESHAPES,
     consumers,
     either_order,
@@ -20,6 +21,7 @@ from pagedcl.transformations.graph import (
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.report import Cache
 
+MASK, SCALE, SINKS = 3, 4, 5  # SDPA's optional inputs
 _MOVES = (*RESHAPES, "Transpose", "Broadcast", "Tile", "Gather", "Convert")
 
 
@@ -61,10 +63,6 @@ class Layer:
     @property
     def query(self) -> ov.Output:
         return self.node.input_value(0)
-
-    def optional_input(self, name: str) -> ov.Output | None:
-        index = 3 + ("mask", "scale", "sinks").index(name)
-        return self.node.input_value(index) if index < self.node.get_input_size() else None
 
 
 def find_layer(sdpa: ov.Node) -> Layer:
@@ -120,6 +118,8 @@ def describe_cache(cached: CachedTensor, heads: int) -> Cache:
 def _move(node: ov.Node, places: np.ndarray) -> np.ndarray:
     """Does to an array what a node does to the cache."""
     kind, shape = node.get_type_name(), shape_of(node.output(0))
+    if DYNAMIC in shape:
+        raise Declined(f"its cache passes through a {kind} of unknown shape")
     if kind in RESHAPES:
         return places.reshape(shape)
     if kind in ("Convert", "Multiply", "Broadcast"):

@@ -148,7 +148,7 @@ class MaskFit:
         if step.has_holes and (self.window or any(self.slopes or ())):
             return self  # distances across a hole are not preserved; the runtime refuses such a mask
         bias, rounding = self._relative_bias(value, step)
-        fit = self._extended(bias[0, :, -1, ::-1])
+        fit = self._extended(bias[0, :, -1, ::-1]) if step.kept[0].all() else self
         distance = (step.positions[PADDED_POSITIONS][0, :, None] - np.arange(step.sizes[TOTAL])).astype(
             np.float32
         )
@@ -176,7 +176,7 @@ class MaskFit:
         return bias, 1e-6 * (1 + np.minimum(np.abs(own), _LARGEST_BIAS) + np.abs(bias))
 
     def _extended(self, by_distance: np.ndarray) -> Self:
-        """Reads slopes and window from the last query of the first sequence, which is never padded."""
+        """Reads slopes and window from the biases of one query, given for each head from near to far."""
         total = by_distance.shape[1]
         seen = int(np.count_nonzero(by_distance > _MASKED, axis=1).max())
         slopes = self.slopes

@@ -10,6 +10,7 @@ from pagedcl.transformations.graph import (
     DYNAMIC,
     constant,
     convert,
+    integers,
     new_input,
     port_name,
     replace,
@@ -17,7 +18,7 @@ from pagedcl.transformations.graph import (
     shape_of,
     transpose,
 )
-from pagedcl.transformations.paging.fits import ConstantFit, Fit, PositionFit, ShapeFit
+from pagedcl.transformations.paging.fits import ConstantFit, PositionFit, ShapeFit
 from pagedcl.transformations.paging.flow import Assumption
 from pagedcl.transformations.paging.specimen import NEW, Extent, Specimen
 from pagedcl.transformations.report import TokenAxes
@@ -48,21 +49,30 @@ class Flattener:
         result.set_argument(0, flat)
         result.output(0).set_names(names)
 
-    def respell_reshape(self, node: ov.Node) -> None:
-        """Gives a Reshape a constant target, so that every other dimension is known before it runs."""
-        node.set_argument(1, constant(self._flat_shape(node.output(0))))
+    def respell(self, node: ov.Node) -> None:
+        """Keeps the number of tokens the only unknown dimension, and keeps its axis when that number is 1."""
+        if node.get_type_name() == "Reshape":
+            node.set_argument(1, constant(self._flat_shape(node.output(0))))
+        elif node.get_type_name() == "Squeeze":
+            source, *given = node.input_values()
+            shape = shape_of(source)
+            axes = [axis for axis in (given and integers(given[0])) or range(len(shape)) if shape[axis] == 1]
+            if axes:
+                node.set_arguments([source, constant(axes)])
+            else:
+                replace(node.output(0), source)
 
-    def substitute(self, assumption: Assumption, fit: Fit) -> None:
+    def substitute(self, assumption: Assumption) -> None:
         """Puts the simple form that the probe found in place of a per-step value."""
-        old = assumption.node.input_value(assumption.index)
-        if isinstance(fit, ShapeFit):
+        old, fit = assumption.value, assumption.fit
+        if isinstance(fit, ShapeFit) and assumption.node.get_type_name() != "Reshape":
             new = ops.concat([self._size(extent) for extent in fit.extents or ()], 0).output(0)
         elif isinstance(fit, ConstantFit):
             new = ov.op.Constant(np.array(fit.value)).output(0)
         elif isinstance(fit, PositionFit) and fit.lines:
             new = reshape(self._line(*fit.lines[0]), self._flat_shape(old))
         else:
-            return
+            return  # a Reshape is respelled instead
         assumption.node.set_argument(assumption.index, convert(new, old.get_element_type()))
 
     def _size(self, extent: Extent) -> ov.Output:

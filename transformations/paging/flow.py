@@ -53,6 +53,10 @@ class Assumption:
     index: int
     fit: Fit
 
+    @property
+    def value(self) -> ov.Output:
+        return self.node.input_value(self.index)
+
 
 class Flow:
     def __init__(self, specimen: Specimen) -> None:

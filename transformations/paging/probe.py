@@ -1,5 +1,6 @@
 """Runs the masks and other per-step values on pretended steps, to see how far their fits hold."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
@@ -17,6 +18,7 @@ LONGEST = 1 << 20
 LONGEST_WITH_ALIBI = 1 << 16  # such a mask has a row for each head
 # A fit that fails sooner than this would turn ordinary prompts away, so SDPA serves them better.
 SHORTEST_USEFUL = 2048
+_LONGEST_PREFILL = 300  # longer sequences are probed with a few queries over a pretended past
 
 Place = tuple[int, int]  # an instruction, and which of its outputs
 
@@ -99,22 +101,19 @@ class StepProgram:
 class Probe:
     def __init__(self, specimen: Specimen, flow: Flow, assumptions: Sequence[Assumption]) -> None:
         self._specimen = specimen
-        values = [assumption.node.input_value(assumption.index) for assumption in assumptions]
-        self._program = StepProgram(specimen, flow, values)
+        self._program = StepProgram(specimen, flow, [assumption.value for assumption in assumptions])
         self.reads_padding = self._program.reads_padding
-        self._keys = [(self._program.place(v), a.fit) for v, a in zip(values, assumptions, strict=True)]
-        self._fits = {key: key[1] for key in self._keys}
-        self._askers = dict(reversed(list(zip(self._keys, (a.node for a in assumptions), strict=True))))
+        self._askers = {self._key(assumption): assumption.node for assumption in reversed(assumptions)}
+        self._fits = {self._key(assumption): assumption.fit for assumption in assumptions}
 
-    @property
-    def fits(self) -> list[Fit]:
-        """What each assumption has been refined to."""
-        return [self._fits[key] for key in self._keys]
+    def fit(self, assumption: Assumption) -> Fit:
+        """What an assumption has been refined to."""
+        return self._fits[self._key(assumption)]
 
     def verify(self) -> int:
         """Refines the fits on ever longer sequences, and returns the longest length at which they hold."""
         sizes = self._specimen.sizes
-        self._try([self._step(sizes[TOTAL], sizes[NEW], sizes[BATCH])])
+        self._try([Step(self._padded(sizes[BATCH], sizes[TOTAL]), sizes[NEW])])
         for total in (1, 2, 7, sizes[TOTAL]):
             self._try(self._steps(total))
         alibi = any(isinstance(fit, MaskFit) and len(fit.slopes or ()) > 1 for fit in self._fits.values())
@@ -134,28 +133,36 @@ class Probe:
             raise Declined(f"beyond {good} tokens, {failure}", failure.layer)
         return good
 
-    def _steps(self, total: int) -> Iterator[Step]:
-        if total > 300:
-            yield self._step(total, new=2, batch=1)
-            return
-        batch = min(self._specimen.sizes[BATCH], 3)
-        yield self._step(total, new=total, batch=batch)
-        yield self._step(total, new=1, batch=min(batch, 2), scrambled=True)
-        if total > 6:
-            yield self._step(total, new=4, batch=batch, scrambled=True)
-            if self.reads_padding:
-                kept = np.ones((batch, total), bool)
-                kept[-1, [1, total - 3, total - 1]] = False
-                yield Step(kept, new=4) if batch > 1 else self._step(total, new=4, batch=1)
+    def _key(self, assumption: Assumption) -> tuple[Place, Fit]:
+        """Equal assumptions about one value are probed once."""
+        return self._program.place(assumption.value), assumption.fit
 
-    def _step(self, total: int, new: int, batch: int, scrambled: bool = False) -> Step:
+    def _steps(self, total: int) -> Iterator[Step]:
+        if total > _LONGEST_PREFILL:
+            yield Step(np.ones((1, total), bool), new=2)
+            return
+        kept = self._padded(3, total)
+        steps = [Step(kept, new=total), Step(kept[:2], new=1, scrambled=True)]
+        if total > 6:
+            steps.append(Step(kept, new=4, scrambled=True))
+            if self.reads_padding:
+                holes = np.ones_like(kept)
+                holes[-1, [1, total - 3]] = False
+                steps.append(Step(holes, new=4))
+        for step in steps:
+            if self._specimen.sizes[BATCH] > 1:
+                yield step
+            else:
+                yield from (dataclasses.replace(step, kept=row[None]) for row in step.kept)
+
+    def _padded(self, batch: int, total: int) -> np.ndarray:
         """Each sequence but the first is padded on the left, and the third on the right too."""
         kept = np.ones((batch, total), bool)
         if self.reads_padding:
             for row in range(1, batch):
                 kept[row, : min(2 * row, total - 1)] = False
             kept[2:3, -1] = False
-        return Step(kept, new, scrambled)
+        return kept
 
     def _try(self, steps: Iterable[Step]) -> None:
         """Refines every fit on every step, or raises and changes nothing."""

@@ -1,0 +1,107 @@
+"""Puts the steps of the proof together."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar
+
+import openvino as ov
+
+from pagedcl.transformations.evaluate import CannotEvaluate
+from pagedcl.transformations.graph import shape_of
+from pagedcl.transformations.paging import Declined
+from pagedcl.transformations.paging.caches import MASK, SCALE, Layer, describe_cache, find_layer
+from pagedcl.transformations.paging.fits import ConstantFit, Fit, MaskFit
+from pagedcl.transformations.paging.flow import Assumption, Flow
+from pagedcl.transformations.paging.probe import Probe
+from pagedcl.transformations.paging.specimen import Specimen
+from pagedcl.transformations.report import Cache, TokenAxes
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass
+class ProvedLayer:
+    layer: Layer
+    key_cache: Cache
+    value_cache: Cache
+    fits: dict[int, Fit]  # of the mask, scale and sinks, by the index of that input
+
+
+@dataclass
+class Proof:
+    specimen: Specimen
+    layers: list[ProvedLayer]
+    outputs: dict[int, TokenAxes]
+    live_nodes: list[ov.Node]
+    confirmed: list[Assumption]  # each per-step value that a live node reads, with its refined fit
+    context_limit: int
+    drops_padding: bool
+
+
+def prove(model: ov.Model, attention_nodes: Sequence[ov.Node]) -> Proof:
+    """Makes the model a specimen and proves that it can be paged, or raises Declined."""
+    layers = _each_layer(find_layer, attention_nodes)
+    specimen = Specimen(model, layers)
+    flow = Flow(specimen)
+    caches = _each_layer(lambda layer: _check_layer(layer, flow), layers)
+    results = specimen.results.items()
+    outputs = {index: flow.axes(result.input_value(0), f"output {index}") for index, result in results}
+
+    live = flow.live_nodes()
+    of_layers = _each_layer(lambda layer: _assume(layer, specimen), layers)
+    of_values = [assumption for node in live for assumption in flow.assumptions(node)]
+    of_tables = [assumption for node in live if (assumption := flow.table_limit(node))]
+    try:
+        probe = Probe(specimen, flow, list(chain(*of_layers, of_values, of_tables)))
+        context_limit = probe.verify()
+    except CannotEvaluate as missing:
+        raise Declined(f"a mask or shape uses {missing}, which cannot be probed") from None
+
+    proved = [
+        ProvedLayer(layer, *cache, {assumption.index: probe.fit(assumption) for assumption in assumed})
+        for layer, cache, assumed in zip(layers, caches, of_layers, strict=True)
+    ]
+    confirmed = [Assumption(each.node, each.index, probe.fit(each)) for each in of_values]
+    return Proof(specimen, proved, outputs, live, confirmed, context_limit, probe.reads_padding)
+
+
+def _each_layer(function: Callable[[T], R], layers: Iterable[T]) -> list[R]:
+    """Maps a function over the layers, noting which of them it declines."""
+    results: list[R] = []
+    try:
+        for layer in layers:
+            results.append(function(layer))
+    except Declined as declined:
+        declined.layer = len(results)
+        raise
+    return results
+
+
+def _check_layer(layer: Layer, flow: Flow) -> tuple[Cache, Cache]:
+    if flow.axes(layer.query, "its query") != TokenAxes(batch=0, sequence=2):
+        raise Declined("its query is not [batch, heads, length, size]")
+    for cached in (layer.key, layer.value):
+        if flow.axes(cached.new, f"what it adds to {cached.name!r}").sequence != cached.length_axis:
+            raise Declined(f"{cached.name!r} does not grow along the sequence")
+    heads = shape_of(layer.query)[1]
+    key, value = describe_cache(layer.key, heads), describe_cache(layer.value, heads)
+    if shape_of(layer.key.new)[key.axes[1]] != shape_of(layer.value.new)[value.axes[1]]:
+        raise Declined("its keys and values have different numbers of heads")
+    return key, value
+
+
+def _assume(layer: Layer, specimen: Specimen) -> list[Assumption]:
+    """What the probe must confirm of a layer's mask, scale and sinks."""
+    node = layer.node
+    if node.get_attributes()["causal"]:
+        raise Declined("causal=True aligns its mask with the first cached key, not with the new tokens")
+    if node.get_input_size() <= MASK:
+        raise Declined("it has no mask, so a token attends to later ones")
+    assumptions = [Assumption(node, MASK, MaskFit(heads=shape_of(layer.query)[1]))]
+    for index in range(SCALE, node.get_input_size()):
+        shape = shape_of(node.input_value(index))
+        token_axes = tuple(axis for axis, size in enumerate(shape) if specimen.sizes.extent(size).factors)
+        assumptions.append(Assumption(node, index, ConstantFit(token_axes)))
+    return assumptions
