@@ -6,8 +6,7 @@ import numpy as np
 import openvino as ov
 
 import pagedcl
-
-EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+from tests.subgraph.graphs import EXACT
 
 
 @cache

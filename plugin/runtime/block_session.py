@@ -17,12 +17,14 @@ def is_cache(port: ov.Output) -> bool:
 
 
 class BlockModel:
-    def __init__(self, original: ov.Model, executable: Executable) -> None:
+    def __init__(self, original: ov.Model, executable: Executable, context_limit: int | None) -> None:
         self.executable = executable
-        names = [*TABLES, *(each.name for each in PagedRunner(executable).inputs)]
+        self.context_limit = context_limit
+        runner = PagedRunner(executable)
+        names = [*TABLES, *(each.name for each in runner.inputs)]
         self.positions = {name: find_port(original.inputs, name, "input") for name in names}
         self.caches = [position for position, port in enumerate(original.inputs) if is_cache(port)]
-        self.tables = executable.graph.table_sizes()
+        self.tables = runner.index_limits(context_limit)
 
     def new_session(self) -> "BlockSession":
         return BlockSession(self)
@@ -53,8 +55,13 @@ class BlockSession:
             )
         tables = [inputs[model.positions[name]] for name in TABLES]
         values = [inputs[model.positions[each.name]] for each in runner.inputs]
-        if not tables[1].size:
-            raise InputError("subsequence_begins is empty; it must start with 0")
+        if len(tables[1]) != len(tables[0]) + 1:
+            raise InputError("subsequence_begins must have one more element than past_lens")
+        longest = (tables[0] + np.diff(tables[1].astype(np.int64))).max(initial=0)
+        if model.context_limit and longest > model.context_limit:
+            raise InputError(
+                f"{longest} tokens are more than the model's context limit of {model.context_limit}"
+            )
         tokens = int(tables[1][-1])
         for each, value in zip(runner.inputs, values, strict=True):
             if len(value) != tokens:

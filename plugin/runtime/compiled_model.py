@@ -115,14 +115,15 @@ def _choose_runner(
     model: ov.Model, device: Device, config: Config
 ) -> DenseModel | StatefulModel | BlockModel:
     if any(map(is_cache, model.inputs)) and any(op.get_type_name() in PAGED_TYPES for op in model.get_ops()):
-        paged = transformations.page_attention(model).model
-        return BlockModel(model, Executable(paged, device, config))
+        rewrite = transformations.page_attention(model)
+        return BlockModel(model, Executable(rewrite.model, device, config), rewrite.context_limit)
     if not config.paged_attention or not model.get_variables():
         return DenseModel(Executable(model.clone(), device, config))
     rewrite = transformations.page_attention(model)
-    if not rewrite.paged:
-        return DenseModel(Executable(rewrite.model, device, config))
-    return StatefulModel(model, rewrite, Executable(rewrite.model, device, config))
+    if rewrite.paged and len(rewrite.outputs) == len(model.outputs):  # no output is the cache itself
+        return StatefulModel(model, rewrite, Executable(rewrite.model, device, config))
+    transformations.release(rewrite.model)
+    return DenseModel(Executable(model.clone(), device, config))
 
 
 def _stand_in(port: ov.Output) -> ov.Output:

@@ -11,7 +11,7 @@ from pagedcl.config import Config
 from pagedcl.errors import ModelError
 from pagedcl.lowering.graph import Progress
 from pagedcl.runtime.executable import Executable
-from pagedcl.runtime.paged_runner import Bucket, Feed, Integers, PagedRunner
+from pagedcl.runtime.paged_runner import POSITIONS, Bucket, Feed, Integers, PagedRunner
 
 _UNLIMITED = 2**31 - 1
 
@@ -30,9 +30,7 @@ class Batch(NamedTuple):
 
 _FIELD_OF_INPUT = {
     "input_ids": "token_ids",
-    "position_ids": "positions",
-    transformations.TOKEN_POSITIONS: "positions",
-    transformations.PADDED_POSITIONS: "positions",
+    **dict.fromkeys(POSITIONS, "positions"),
     transformations.LOGIT_ROWS: "logit_rows",
 }
 
@@ -57,9 +55,7 @@ class PagedDecoder:
         self._fields = [Batch._fields.index(_FIELD_OF_INPUT[name]) for name in names]
 
         tables = executable.graph.table_sizes()
-        limits = [
-            tables.get(each.position) for each in runner.inputs if _FIELD_OF_INPUT[each.name] == "positions"
-        ]
+        limits = [tables.get(each.position) for each in runner.inputs if each.name in POSITIONS]
         windows = [layer.sliding_window for layer in rewrite.layers]
         self.device = device
         self.block_size = runner.block_size

@@ -77,6 +77,7 @@ class InferRequest:
         self._timings: Timings = {}
         self._callback: Callable[[Any], None] | None = None
         self._busy = threading.Lock()
+        self._submitting = threading.Lock()
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "pagedcl-request")
         self._worker_thread: threading.Thread | None = None
         self._pending: concurrent.futures.Future[None] | None = None
@@ -103,7 +104,7 @@ class InferRequest:
             if self._callback:
                 self._callback(self.userdata)
 
-        with self._compiled.lock:  # or the callback could start another run before this one is recorded
+        with self._submitting:  # or the callback could start another run before this one is recorded
             self._pending = self._worker.submit(run)
 
     def wait(self) -> None:

@@ -19,13 +19,14 @@ from pagedcl.lowering.tensors import Storage, View
 from pagedcl.lowering.trace import BindAttention
 from pagedcl.runtime.executable import Executable, Program, Timings
 from pagedcl.runtime.ports import port_name
-from pagedcl.transformations import LOGIT_ROWS
+from pagedcl.transformations import LOGIT_ROWS, PADDED_POSITIONS, TOKEN_POSITIONS
 
 Integers: TypeAlias = Sequence[int] | np.ndarray
 Feed: TypeAlias = Callable[[cl.Buffer, int], None]
 
 BLOCK_SIZE = 16
 TABLES = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
+POSITIONS = ("position_ids", TOKEN_POSITIONS, PADDED_POSITIONS)
 
 _MOST_BINDINGS = 64
 
@@ -76,6 +77,14 @@ class PagedRunner:
         self.caches: list[KVCache] = []
         self.num_blocks = 0
         self._bindings: OrderedDict[Bucket, _Binding] = OrderedDict()
+
+    def index_limits(self, context_limit: int | None) -> dict[int, int]:
+        """By an input's position, what its values must stay under: the rows of a table, or the context."""
+        limits = self.executable.graph.table_sizes()
+        for each in self.inputs:
+            if context_limit and each.name in POSITIONS:
+                limits[each.position] = min(context_limit, limits.get(each.position, context_limit))
+        return limits
 
     def resize(self, num_blocks: int) -> None:
         """Change the number of blocks, keeping their content. Only one layer is held twice at a time."""

@@ -34,7 +34,7 @@ class StatefulModel:
         self.blocks = BlockManager(0, self.runner.block_size)
         names = filter(None, [*rewrite.inputs, rewrite.padding_input, rewrite.beam_input])
         self.positions = {name: find_port(original.inputs, name, "input") for name in names}
-        self.tables = executable.graph.table_sizes()
+        self.tables = self.runner.index_limits(rewrite.context_limit)
         self.variables = {
             cache.name: (number, half, cache.axes)
             for number, layer in enumerate(rewrite.layers)

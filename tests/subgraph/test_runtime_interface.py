@@ -1,0 +1,253 @@
+"""Core, the compiled model and the infer request, used as programs written for OpenVINO use them."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import openvino.properties as properties
+import pytest
+
+import pagedcl
+from tests import exports
+from tests.oracle import conversation, core, on_cpu, on_device, relative_error
+
+A, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones((2, 3), np.float32)
+
+
+def named(node, name):
+    node.set_friendly_name(name)
+    node.output(0).set_names({name})
+    return node
+
+
+def sum_and_product(shape=(-1, 3)):
+    a, b = (named(ops.parameter(shape, np.float32), name) for name in "ab")
+    return ov.Model([named(a + b, "sum"), named(a * b, 'the "product" */ é')], [a, b], "two results")
+
+
+def with_fallback():
+    """No rule lowers NonZero, and the shape of its result depends on the data."""
+    x = ops.parameter([-1, 3], np.float32)
+    found = named(ops.non_zero(ops.relu(x)), "where")
+    return ov.Model(
+        [ops.reduce_sum(found * found, ops.constant([0])), ops.reverse_sequence(x, [2, 3], 0, 1)], [x]
+    )
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return on_device(sum_and_product())
+
+
+def test_devices_and_their_properties(device):
+    assert {"CPU", "OCL", "OCL.0"} <= set(core().available_devices)
+    assert core().get_property("OCL", properties.device.full_name) == device.caps.name
+    default = ov.Type.f16 if device.caps.is_gpu else ov.Type.f32
+    assert core().get_property("OCL", properties.hint.inference_precision) == default
+    for name in core().get_property("OCL", "SUPPORTED_PROPERTIES"):
+        assert core().get_property("OCL", name) is not None
+    assert core().get_versions("OCL")["OCL"].build_number == pagedcl.__version__
+    with pytest.raises(pagedcl.InputError, match="NO_SUCH"):
+        core().get_property("OCL", "NO_SUCH")
+    with pytest.raises(pagedcl.DeviceError, match=r"OCL\.77"):
+        core().compile_model(sum_and_product(), "OCL.77")
+
+
+def test_other_devices_are_openvinos_own():
+    assert type(core().compile_model(sum_and_product(), "CPU")) is ov.CompiledModel
+    assert core().get_property("CPU", "FULL_DEVICE_NAME") == ov.Core().get_property("CPU", "FULL_DEVICE_NAME")
+    assert set(core().query_model(sum_and_product(), "CPU").values()) == {"CPU"}
+    with pytest.raises(RuntimeError, match="OCLX"):
+        core().compile_model(sum_and_product(), "OCLX")
+
+
+def test_settings_of_the_core_reach_the_compiled_model(tmp_path):
+    own, folder = pagedcl.Core(), tmp_path / "my caché"
+    own.set_property({properties.cache_dir: str(folder)})
+    own.set_property("OCL", {"INFERENCE_PRECISION_HINT": ov.Type.f16, "PERFORMANCE_HINT": "THROUGHPUT"})
+    compiled = own.compile_model(sum_and_product(), "OCL", {"PERF_COUNT": "YES"})
+    compiled([A, B])
+    assert compiled.get_property("INFERENCE_PRECISION_HINT") == ov.Type.f16
+    assert compiled.get_property(properties.enable_profiling) is True
+    assert compiled.get_property("NETWORK_NAME") == "two results"
+    assert any((folder / "programs").iterdir())
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"OCL_NO_SUCH": 1},
+        {"INFERENCE_PRECISION_HINT": "f64"},
+        {"OCL_CPU_FALLBACK": "maybe"},
+        {"CACHE_DIR": 3},
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_named(config):
+    with pytest.raises(pagedcl.InputError, match=next(iter(config))):
+        core().compile_model(sum_and_product(), "OCL", config)
+    with pytest.raises(pagedcl.InputError, match=next(iter(config))):
+        core().set_property("OCL", config)
+
+
+def test_ports(compiled):
+    assert [port.any_name for port in compiled.inputs] == ["a", "b"]
+    assert compiled.input("b") == compiled.input(1)
+    assert compiled.output("sum").partial_shape == ov.PartialShape([-1, 3])
+    with pytest.raises(pagedcl.InputError, match="say which output"):
+        compiled.output()
+
+
+def test_inputs_and_results_by_name_index_or_port(compiled):
+    original = sum_and_product()
+    forms = [[A, B], (A, B), {"a": A, 1: B.tolist()}, {compiled.input(0): ov.Tensor(A), original.input(1): B}]
+    for inputs in forms:
+        results = compiled.infer_new_request(inputs)
+        for key in ["sum", 0, compiled.output(0)]:
+            np.testing.assert_array_equal(results[key], A + B)
+        np.testing.assert_array_equal(results.to_tuple()[1], A * B)
+    with pytest.raises(pagedcl.InputError, match="the input b has no value"):
+        compiled.infer_new_request({"a": A})
+    with pytest.raises(pagedcl.InputError, match=r"do not fit (Add 'sum'|Multiply 'the)"):
+        compiled([A, np.ones((3, 3))])
+
+
+def test_tensors_are_shared_with_the_caller():
+    request = on_device(sum_and_product((2, 3))).create_infer_request()
+    product, total = np.zeros((2, 3), np.float32), request.get_tensor("sum")
+    request.set_output_tensor(1, ov.Tensor(product, shared_memory=True))
+    request.set_tensor("a", ov.Tensor(A))
+    request.get_input_tensor(1).data[:] = 2
+    first = request.infer()
+    request.get_tensor("b").data[:] = 3
+    request.infer()
+    np.testing.assert_array_equal(first["sum"], A + 2)
+    np.testing.assert_array_equal(total.data, A + 3)
+    np.testing.assert_array_equal(product, A * 3)
+
+
+def test_the_model_is_unchanged_and_may_change_afterwards():
+    model = core().read_model(exports.model_path("llama"))
+    before = [op.get_friendly_name() for op in model.get_ordered_ops()]
+    compiled = on_device(model)
+    assert [op.get_friendly_name() for op in model.get_ordered_ops()] == before
+    model.output(0).set_names({"renamed"})
+    assert compiled.output().any_name == "logits"
+
+
+def test_a_callback_reads_the_results_and_starts_the_next_run(compiled):
+    request, seen = compiled.create_infer_request(), []
+
+    def on_done(step):
+        seen.append((step, request.get_output_tensor(0).data[0, 1]))
+        if step < 3:
+            request.start_async([A * (step + 1), B], step + 1)
+
+    request.set_callback(on_done, 1)
+    request.start_async([A, B])
+    request.wait()
+    assert seen == [(1, 2), (2, 3), (3, 4)]
+
+
+def test_a_running_request_is_busy_and_wait_raises_its_error(compiled):
+    request, release, holding = compiled.create_infer_request(), threading.Event(), threading.Event()
+
+    def hold_the_device():
+        with compiled.lock:
+            holding.set()
+            release.wait(60)
+
+    threading.Thread(target=hold_the_device).start()
+    holding.wait()
+    request.start_async([A, np.ones((5, 3))])
+    assert not request.wait_for(1)
+    with pytest.raises(pagedcl.InputError, match="busy"):
+        request.infer([A, B])
+    release.set()
+    with pytest.raises(pagedcl.InputError, match="do not fit"):
+        request.wait()
+    np.testing.assert_array_equal(request.infer([A, B])[0], A + B)
+
+
+def test_requests_of_one_decoder_from_several_threads():
+    compiled = on_device(exports.model_path("llama"))
+
+    def talk(seed):
+        return conversation(compiled.create_infer_request(), exports.VOCABULARY, seed)
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(talk, range(4)))
+    for seed, logits in enumerate(together):
+        np.testing.assert_array_equal(logits, talk(seed))
+
+
+def test_profiling_by_node():
+    request = on_device(exports.model_path("llama"), PERF_COUNT=True).create_infer_request()
+    expected = conversation(on_cpu(exports.model_path("llama")).create_infer_request(), exports.VOCABULARY)
+    assert relative_error(conversation(request, exports.VOCABULARY), expected) < 5e-3
+    ran = [each for each in request.profiling_info if each.status == ov.ProfilingInfo.Status.EXECUTED]
+    assert [each.node_type for each in ran].count("PagedAttention") == 2
+    assert sum(each.real_time.total_seconds() for each in ran) > 0
+    assert all(each.node_name and each.exec_type for each in ran)
+
+
+def test_a_node_without_a_lowering_runs_on_the_cpu_plugin_with_one_warning():
+    model = with_fallback()
+    with pytest.warns(UserWarning, match="NonZero 'where'") as warnings:
+        compiled = on_device(model, OCL_CPU_FALLBACK=True)
+        for x in [A - 2, A - 4]:
+            for actual, expected in zip(compiled(x).values(), on_cpu(model)(x).values(), strict=True):
+                np.testing.assert_array_equal(actual, expected)
+    assert len(warnings) == 1
+    with pytest.raises(pagedcl.ModelError, match="NonZero 'where'"):
+        on_device(model)
+
+
+def test_query_model_lists_what_runs_on_the_device():
+    model = with_fallback()
+    supported = core().query_model(model, "OCL")
+    left = {op.get_type_name() for op in model.get_ops() if op.get_friendly_name() not in supported}
+    assert left == {"NonZero", "ReverseSequence"}
+    assert set(supported.values()) == {"OCL"}
+
+
+def test_no_buffer_exceeds_the_devices_limit(device, monkeypatch):
+    x = ops.parameter([-1, 1000], np.float32)
+    compiled = on_device(ov.Model([ops.cum_sum(ops.cum_sum(ops.tile(x, [2, 1]), 0), 0)], [x]))
+    monkeypatch.setattr(device, "caps", replace(device.caps, max_buffer=80_000))
+    assert compiled(np.ones((10, 1000)))[0][-1, 0] == 210
+    with pytest.raises(pagedcl.CapacityError, match="88,000 bytes"):
+        compiled(np.ones((11, 1000)))
+
+
+@pytest.fixture
+def files(tmp_path):
+    folder = shutil.copytree(exports.unpack("llama"), tmp_path / "modèle 1")
+    return folder / "openvino_model.xml", folder / "openvino_model.bin"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda xml, bin: bin.unlink(), r"openvino_model\.bin is missing"),
+        (lambda xml, bin: bin.write_bytes(bin.read_bytes()[:-99]), r"openvino_model\.bin is truncated"),
+        (lambda xml, bin: bin.write_bytes(b""), r"openvino_model\.bin is truncated"),
+        (lambda xml, bin: xml.write_bytes(xml.read_bytes()[:9000]), r"openvino_model\.xml is damaged"),
+        (lambda xml, bin: xml.write_bytes(b"\xff\x00 no XML"), r"openvino_model\.xml is damaged"),
+        (lambda xml, bin: xml.write_bytes(xml.read_bytes().replace(b'"Swish"', b'"Swash"')), "Swash"),
+        (lambda xml, bin: xml.unlink(), "no model file"),
+    ],
+)
+def test_a_damaged_file_is_named(files, damage, message):
+    damage(*files)
+    with pytest.raises(pagedcl.ModelError, match=message):
+        on_device(files[0])
+
+
+def test_a_file_saved_by_a_windows_editor(files):
+    files[0].write_bytes(b"\xef\xbb\xbf" + files[0].read_bytes().replace(b"\n", b"\r\n"))
+    assert on_device(str(files[0])).output().any_name == "logits"
