@@ -17,7 +17,7 @@ from pagedcl.engine.prompts import Prompt, Prompts, each_prompt, token_ids
 from pagedcl.engine.request import Completion, Listener, Request
 from pagedcl.engine.scheduler import Scheduler
 from pagedcl.engine.text import TextStream
-from pagedcl.errors import CapacityError, InputError
+from pagedcl.errors import CapacityError, DeviceError, InputError
 from pagedcl.loading import ModelSource, load_model
 from pagedcl.runtime.block_manager import BlockManager
 from pagedcl.runtime.decoder import PagedDecoder
@@ -148,6 +148,19 @@ class LLM:
         """The token ids that the model reads for a prompt."""
         return token_ids(prompt, self.tokenizer, self.vocabulary)
 
+    def check_fits(self, prompt_tokens: int) -> None:
+        """Raise `CapacityError` if a prompt of this length can never run."""
+        if prompt_tokens > self.max_prompt_tokens:
+            limit = f"the model's context is {self.context_limit:,}"
+            if prompt_tokens <= self.context_limit:
+                limit = f"the cache holds {self.max_prompt_tokens:,}"
+            raise CapacityError(f"the prompt has {prompt_tokens:,} tokens; {limit}")
+
+    @property
+    def failure(self) -> DeviceError | None:
+        """Why the device can no longer be used, if that is so."""
+        return self._pipeline.failure
+
     def stats(self) -> dict[str, int]:
         """The present load, and totals since the start."""
         scheduler, decoder = self._scheduler, self._pipeline.decoder
@@ -181,7 +194,7 @@ class LLM:
         for index, prompt in enumerate(prompts):
             try:
                 tokens = self.encode(prompt)
-                self._check_fits(len(tokens))
+                self.check_fits(len(tokens))
             except (InputError, CapacityError) as error:
                 if len(prompts) > 1:
                     error.args = (f"prompt {index + 1} of {len(prompts)}: {error}",)
@@ -196,13 +209,6 @@ class LLM:
                 [first, *(first.forked(options, sample, listener) for sample in range(1, options.n))]
             )
         return groups
-
-    def _check_fits(self, prompt_tokens: int) -> None:
-        if prompt_tokens > self.max_prompt_tokens:
-            limit = f"the model's context is {self.context_limit:,}"
-            if prompt_tokens <= self.context_limit:
-                limit = f"the cache holds {self.max_prompt_tokens:,}"
-            raise CapacityError(f"the prompt has {prompt_tokens:,} tokens; {limit}")
 
     def _run(self, groups: list[list[Request]], pieces: deque[Completion]) -> Iterator[Completion]:
         requests = [request for samples in groups for request in samples]

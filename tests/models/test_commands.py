@@ -1,0 +1,115 @@
+"""The commands that run a model, on a tiny one."""
+
+import io
+import json
+import re
+
+import pytest
+
+import pagedcl
+from pagedcl.cli import main
+from pagedcl.cli.prompt_file import read_prompts
+from tests.models.folders import write_chat_model
+
+SMALL = ["--precision", "f32", "--max-batched-tokens", "16"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return str(write_chat_model(tmp_path_factory.mktemp("chat model")))
+
+
+@pytest.fixture(scope="module")
+def answer(folder):
+    llm = pagedcl.LLM(folder, config={"INFERENCE_PRECISION_HINT": "f32"}, max_batched_tokens=16)
+    return lambda prompt, **options: llm.generate([prompt], 6, **options)[0].text
+
+
+@pytest.fixture
+def run(folder, capsys, monkeypatch):
+    def run(command, *arguments, stdin=""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode()), "utf-8"))
+        assert main([command, folder, *arguments, *SMALL, "--max-new-tokens=6"]) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+def said(*texts):
+    return [{"role": ["user", "assistant"][turn % 2], "content": text} for turn, text in enumerate(texts)]
+
+
+def test_generate(run, answer):
+    output = run("generate", "hello", "--system", "be brief")
+    assert output.out == answer([{"role": "system", "content": "be brief"}, *said("hello")]) + "\n"
+    assert re.fullmatch(r"\[\d+ prompt tokens in .* s; 6 new, [\d.]+ tokens/s; cut off.*\]\n", output.err)
+    output = run("generate", "-", "--raw", "--temperature=2", "--seed=5", stdin="a\r\nb\r\n")
+    assert output.out == answer("a\nb", temperature=2, seed=5) + "\n"
+
+
+def test_generate_from_a_file(run, answer, tmp_path):
+    prompts = ["one", said("two", "2", "three"), [5, 6]]
+    lines = [prompts[0], {"messages": prompts[1]}, {"prompt": prompts[2], "id": 3}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    records = [
+        json.loads(line) for line in run("generate", "-f", str(tmp_path / "in.jsonl")).out.splitlines()
+    ]
+    assert [record["prompt"] for record in records] == prompts
+    assert [record["text"] for record in records] == [answer(each) for each in (said("one"), *prompts[1:])]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_prompt_files_as_people_save_them(tmp_path, encoding, newline):
+    (tmp_path / "in.txt").write_text('Où?  \n\n"two"\u2028too\n', encoding, newline=newline)
+    assert read_prompts(str(tmp_path / "in.txt")) == {1: "Où?", 3: '"two"\u2028too'}
+
+
+def test_chat_remembers_until_it_is_reset(run, answer):
+    first = answer(said("hi"))
+    expected = [first, answer(said("hi", first, "more")), answer(said("more"))]
+    assert expected[1] != expected[2]
+    assert run("chat", stdin="hi\n\nmore\n/reset\nmore\n/exit\nunread\n").out == "\n".join(expected) + "\n"
+
+
+def test_chat_forgets_the_oldest_turns_and_survives_a_question_that_is_too_long(run, answer):
+    output = run("chat", "--context-limit=40", stdin=f"hi\n{'x' * 50}\nmore\n")
+    assert output.out == f"{answer(said('hi'))}\n{answer(said('more'))}\n"
+    assert "context is 40" in output.err and "oldest turns are forgotten" in output.err
+
+
+def test_bench(folder, capsys):
+    assert main(["bench", folder, *SMALL, "--prompt-tokens=16", "--new-tokens=2", "--repeats=1"]) == 0
+    assert re.search(r"prefill +[\d,.]+ tokens/s.*\ndecode +[\d,.]+ tokens/s", capsys.readouterr().out)
+
+
+def test_devices(device, capsys):
+    assert main(["devices"]) == 0
+    assert f"* {device.id}  {device.caps.name}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "content", "cause"),
+    [
+        ([], b"", "either a PROMPT or --prompts"),
+        ([" "], b"", "the prompt is empty"),
+        (["hi", "--top-p", "2"], b"", "top_p must be"),
+        (["hi", "--device", "no such thing"], b"", "no OpenCL device"),
+        (["hi", "--config", "CACHE_DIR"], b"", "KEY=VALUE"),
+        (["hi", "--cache-size", "9000TiB"], b"", "too little for"),
+        (["-f", "missing.txt"], b"", "missing.txt"),
+        (["-f", "in.txt"], b"\n \n", "no prompts"),
+        (["-f", "in.txt"], b"fine\ncaf\xe9\n", "line 2: this is not UTF-8"),
+        (["-f", "in.txt"], "wide".encode("utf-16-le"), "NUL"),
+        (["-f", "in.txt", "--num-blocks=2"], b"fine\n\n" + b"x" * 40, "line 3: the prompt has"),
+        (["-f", "in.jsonl"], b'"fine"\n{"prompt": ', "line 2: not valid JSON"),
+        (["-f", "in.jsonl"], b'{"question": "?"}', "line 1: expected"),
+    ],
+)
+def test_a_mistake_is_one_line(folder, capsys, tmp_path, monkeypatch, arguments, content, cause):
+    monkeypatch.chdir(tmp_path)
+    for name in "in.txt", "in.jsonl":
+        (tmp_path / name).write_bytes(content)
+    assert main(["generate", folder, *arguments, *SMALL]) == 1
+    output = capsys.readouterr()
+    assert output.out == "" and output.err.count("\n") == 1 and cause in output.err

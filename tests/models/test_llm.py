@@ -1,0 +1,149 @@
+"""`LLM` on real graphs, against OpenVINO's CPU plugin."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import openvino as ov
+import pytest
+
+import pagedcl
+from benchmarks import model as benchmark
+from pagedcl.config import Config
+from pagedcl.loading import load_model
+from pagedcl.runtime.decoder import PagedDecoder
+from tests.exports import VOCABULARY, model_path, unpack
+from tests.models.folders import SMOLLM2, config_of, tensors_of, write_checkpoint
+from tests.unit.engine_machine import check_engine
+from tests.unit.test_loading import EXACT
+
+F32 = {"INFERENCE_PRECISION_HINT": "f32", "OCL_CPU_FALLBACK": False}
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(VOCABULARY, size=length).tolist()
+
+
+def reference(compiled, tokens):
+    """Log-probabilities after each token, from one pass without a cache."""
+    inputs = {
+        "input_ids": np.array([tokens]),
+        "attention_mask": np.ones((1, len(tokens)), np.int64),
+        "position_ids": np.arange(len(tokens))[None],
+        "beam_idx": np.zeros(1, np.int32),
+    }
+    wanted = {port.any_name: inputs[port.any_name] for port in compiled.inputs}
+    logits = compiled.create_infer_request().infer(wanted)["logits"][0].astype(np.float64)
+    return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "llama_onnx"])
+def test_a_batch_under_pressure_matches_the_cpu_plugin(name):
+    llm = pagedcl.LLM(unpack(name), config=F32, num_blocks=4, max_batched_tokens=16)
+    oracle = ov.Core().compile_model(model_path(name.removesuffix("_onnx")), "CPU", EXACT)
+    prompts = [prompt(length, seed=length) for length in (14, 1, 35)]
+    for tokens, done in zip(prompts, llm.generate(prompts, 24, ignore_eos=True, logprobs=3), strict=True):
+        expected = reference(oracle, tokens + done.token_ids)[len(tokens) - 1 : -1]
+        assert done.token_ids == expected.argmax(1).tolist()
+        for row, reported in zip(expected, done.logprobs, strict=True):
+            # Unlike the IR, the ONNX export does not round RoPE's frequencies.
+            assert reported.top == pytest.approx(
+                {top: row[top] for top in reported.top}, abs=2e-2 if "onnx" in name else 1e-3
+            )
+
+
+def test_every_request_gets_its_solo_result():
+    llm = pagedcl.LLM(unpack("llama"), config=F32, num_blocks=5, max_batched_tokens=16)
+    check_engine(
+        llm, pagedcl.LLM(unpack("llama"), config=F32, prefix_caching=False, max_batched_tokens=16), examples=8
+    )
+    assert llm.stats()["preemptions"] > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_checkpoint_and_its_export_lower_to_the_same_launches(device, tmp_path, family):
+    def launches(folder):
+        source = load_model(folder)
+        decoder = PagedDecoder(source.graph, device, Config.parse(F32))
+        decoder.resize_cache(4)
+        return [
+            (launch.name, launch.program.int_ptr, launch.global_size, launch.local_size)
+            for sizes in [(1, 1, 1), (16, 1, 1)]
+            for launch in decoder.launches(*sizes)
+        ]
+
+    built = launches(write_checkpoint(tmp_path, config_of(family), tensors_of(family)))
+    assert built == launches(unpack(family))
+    assert len(built) > 8
+
+
+def test_a_long_prompt_needs_no_more_memory_than_a_short_one(device):
+    llm = pagedcl.LLM(
+        unpack("mistral"), config=F32, num_blocks=40, max_batched_tokens=256, context_limit=50_000
+    )
+    with mock.patch.object(device, "allocate", wraps=device.allocate) as allocate:
+        [done] = llm.generate(prompt(40_000), 1)
+    assert (done.prompt_tokens, done.finish_reason) == (40_000, "length")
+    assert (
+        sum(call.args[0] for call in allocate.call_args_list) < 40_000 * VOCABULARY
+    )  # a byte for each logit
+
+
+def test_device_memory_stays_flat(device):
+    llm = pagedcl.LLM(unpack("llama"), config=F32, num_blocks=32, max_batched_tokens=16)
+    prompts = np.random.default_rng(0).integers(VOCABULARY, size=(10_000, 2))
+    llm.generate(prompts[:80], 1)
+    with mock.patch.object(device, "allocate", wraps=device.allocate) as allocate:
+        llm.generate(prompts, 1)
+    assert not allocate.called
+
+
+def test_a_table_of_positions_limits_the_context():
+    llm = pagedcl.LLM(unpack("gpt2"), config=F32, context_limit=10_000)
+    with pytest.raises(pagedcl.CapacityError, match="context is 512"):
+        llm.generate(prompt(513))
+
+
+def test_the_benchmark_keeps_our_rows_when_the_peer_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark, "measure_transformers", mock.Mock(side_effect=RuntimeError("no luck")))
+    sizes = ["--cached=16", "--prefill=16", "--new-tokens=2", "--repeats=1", "--batch=2", "--mixed=2"]
+    assert benchmark.main(["tiny", *sizes, "--json", str(tmp_path / "out.json")]) == 0
+    [result] = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert {"decode tokens/s", "prefill ms", "batch 2 tokens/s", "mixed first token p99 ms"} < set(
+        result["ours"]
+    )
+    assert min(result["ours"].values()) > 0
+
+
+@pytest.mark.hub
+def test_the_sample(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["generate.py"])
+    runpy.run_path(str(Path(__file__).parents[2] / "samples" / "generate.py"))
+    japan, counting, france = capsys.readouterr().out.splitlines()[:3]
+    assert "Tokyo" in japan and "five" in counting and "Paris" in france
+
+
+def first_answer(model, folder):
+    """The README's command in a process of its own, in which torch cannot be imported."""
+    program = "import sys; sys.modules['torch'] = None; from pagedcl.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", program, "generate", model, "What is the capital of France?"]
+    process = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+    assert process.returncode == 0, process.stderr
+    assert "tokens/s" in process.stderr
+    return process.stdout
+
+
+@pytest.mark.hub
+def test_a_checkpoint_from_the_hub_answers(tmp_path):
+    assert first_answer(SMOLLM2, tmp_path).startswith("The capital of France is Paris.")
+
+
+@pytest.mark.export
+@pytest.mark.parametrize("weights", ["fp16", "int8", "int4"])
+def test_a_trained_export_answers(tmp_path, weights):
+    assert "Paris" in first_answer(str(Path(os.environ["PAGEDCL_EXPORTS"], f"smollm2-{weights}")), tmp_path)
