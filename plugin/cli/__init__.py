@@ -17,6 +17,7 @@ from pagedcl.errors import Error
 COMMANDS = {
     "generate": "answer a prompt, or a file of prompts",
     "chat": "hold a conversation",
+    "serve": "serve a model to clients of OpenAI's API",
     "bench": "measure a model's prefill and decode speed",
     "transform": "rewrite an IR's attention as PagedAttention",
     "devices": "list the OpenCL devices",

@@ -1,0 +1,5 @@
+"""`python -m pagedcl`."""
+
+from pagedcl.cli import main
+
+raise SystemExit(main())

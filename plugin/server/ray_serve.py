@@ -1,0 +1,53 @@
+"""The server as a Ray Serve application, with a replica on each device. It needs the `ray` extra.
+
+serve run pagedcl.server.ray_serve:build model=HuggingFaceTB/SmolLM2-135M-Instruct replicas=2
+"""
+
+import os
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel, ConfigDict, Field
+from ray import serve
+
+from pagedcl.engine import LLM
+from pagedcl.server.app import API_KEY_VARIABLE, Limits, create_app
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str
+    name: str | None = None  # that clients ask for; by default, `model`
+    replicas: int = Field(1, ge=1)
+    gpus: float = Field(1, ge=0)  # that Ray reserves for each replica; 0 runs on a CPU
+    cpus: float = Field(1, ge=0)
+    max_queue: int = Limits.max_queue
+    llm: dict[str, Any] = {}  # further arguments of `pagedcl.LLM`
+
+
+class _Replica:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._llm = LLM(settings.model, **settings.llm)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        name, limits = self._settings.name or self._settings.model, Limits(self._settings.max_queue)
+        return create_app(self._llm, name, os.environ.get(API_KEY_VARIABLE), limits)
+
+    def check_health(self) -> None:
+        """Ray replaces a replica that raises here."""
+        if self._llm.failure:
+            raise self._llm.failure
+
+
+def build(settings: Settings) -> serve.Application:
+    deployment = serve.deployment(
+        serve.ingress()(_Replica),
+        name="pagedcl",
+        num_replicas=settings.replicas,
+        max_ongoing_requests=settings.max_queue,  # Ray's default of 5 would starve the batch
+        max_queued_requests=settings.max_queue,
+        ray_actor_options={"num_gpus": settings.gpus, "num_cpus": settings.cpus},
+    )
+    return deployment.bind(settings)
