@@ -1,0 +1,10 @@
+// The entry point of libpagedcl_extension: core.add_extension(path) registers these ops.
+
+#include <openvino/core/extension.hpp>
+#include <openvino/core/op_extension.hpp>
+
+#include "paged_attention.hpp"
+
+OPENVINO_CREATE_EXTENSIONS(std::vector<ov::Extension::Ptr>({
+    std::make_shared<ov::OpExtension<pagedcl::PagedAttention>>(),
+}));

@@ -1,0 +1,160 @@
+"""The native extension builds, and stock OpenVINO runs a paged model with it.
+
+These need CMake and a C++ compiler, so they are apart from tests/: run `pytest extension`.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import openvino as ov
+import pytest
+
+from pagedcl.transformations import register_ops, sdpa_to_paged_attention
+from tests.exports import model_path
+from tests.subgraph.graphs import EXACT, oracle, stateful_attention, step_inputs
+
+BLOCK_SIZE, BLOCKS = 4, 12
+
+
+def call(*command):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    build, prefix = tmp_path_factory.mktemp("build"), tmp_path_factory.mktemp("installed here")
+    call("cmake", "-S", Path(__file__).parents[1], "-B", build, f"-DPython3_EXECUTABLE={sys.executable}")
+    call("cmake", "--build", build, "--config", "Release")
+    call("cmake", "--install", build, "--prefix", prefix)
+    (library,), (sample,) = prefix.glob("*/*pagedcl_extension.*"), prefix.glob("bin/pagedcl_generate*")
+    return SimpleNamespace(folder=build, library=library, sample=sample)
+
+
+def saved(model, folder):
+    ov.save_model(sdpa_to_paged_attention(model), folder / "paged.xml", compress_to_fp16=False)
+    return folder / "paged.xml"
+
+
+def stock_core(built):
+    core = ov.Core()
+    core.add_extension(str(built.library))
+    return core
+
+
+def paged_request(built, path, config=EXACT):
+    core = stock_core(built)
+    model = core.read_model(path)
+    request = core.compile_model(model, "CPU", config).create_infer_request()
+    for node in model.get_ops():
+        for port in (1, 2) if node.get_type_name() == "PagedAttention" else ():
+            width = node.get_input_partial_shape(port)[1].get_length()
+            cache = ov.Tensor(ov.Type.f32, [BLOCKS, BLOCK_SIZE * width])
+            cache.data[:] = np.nan
+            request.set_tensor(node.input_value(port + 2).any_name, cache)
+    return request
+
+
+def block_table(past, new):
+    """Two sequences of one length, on shuffled blocks."""
+    table = {
+        "past_lens": [past, past],
+        "subsequence_begins": [0, new, 2 * new],
+        "block_indices": np.random.default_rng(0).permutation(BLOCKS),
+        "block_indices_begins": [0, BLOCKS // 2, BLOCKS],
+    }
+    return {name: np.int32(values) for name, values in table.items()}
+
+
+def flattened(values):
+    """[2, new] or [2, heads, new, size] as rows of tokens."""
+    values = values.swapaxes(1, 2) if values.ndim == 4 else values
+    return values.reshape(-1, *values.shape[2:])
+
+
+def steps(model, request):
+    """For a prefill, a chunk and two decode steps: the paged model's output, and the original's."""
+    rng, original, past = np.random.default_rng(0), oracle(model), 0
+    for new in (11, 3, 1, 1):
+        inputs = step_inputs(model, rng, np.ones((2, past + new), np.int64), new)
+        flat = {name: flattened(inputs[name]) for name in inputs.keys() - {"attention_mask", "beam_idx"}}
+        yield request.infer(flat | block_table(past, new))[0], flattened(original.infer(inputs)[0])
+        past += new
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom", "gpt_oss", "deepseek_v3"])
+def test_stock_openvino_gives_the_originals_logits(built, tmp_path, name):
+    model = ov.Core().read_model(model_path(name))
+    for got, expected in steps(model, paged_request(built, saved(model, tmp_path))):
+        np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_the_cache_persists_at_the_plugins_default_precision(built, tmp_path):
+    model = stateful_attention("table", sizes=(8, 24))
+    for got, expected in steps(model, paged_request(built, saved(model, tmp_path), config={})):
+        np.testing.assert_allclose(got, expected, atol=5e-2)
+
+
+def test_the_soft_cap(built, tmp_path):
+    path = saved(stateful_attention("table", heads=1, kv_heads=1, sizes=(1, 1)), tmp_path)
+    path.write_text(path.read_text().replace('softcap="0"', 'softcap="2"'))
+    tensors = {"query": [1, 1] * 2, "key": [0, 50] * 2, "value": [0, 1] * 2}
+    inputs = {name: np.float32(values).reshape(4, 1, 1) for name, values in tensors.items()}
+    out = paged_request(built, path).infer(inputs | block_table(0, 2))[0]
+    assert out[1].item() == pytest.approx(1 / (1 + np.exp(-2)))
+
+
+def test_both_definitions_of_the_op_save_the_same_ir(built, tmp_path):
+    options = {"window": 5, "alibi_slopes": [0.5, 0.3, 0.2, 0.1], "sinks": [1, 2, 3, 4], "scale": 0.3}
+    path = saved(stateful_attention("table", sizes=(24, 8), **options), tmp_path)
+    python_core = ov.Core()
+    register_ops(python_core)
+    files = []
+    for core in (python_core, stock_core(built)):
+        ov.save_model(core.read_model(path), tmp_path / "again.xml", compress_to_fp16=False)
+        files.append([(tmp_path / name).read_bytes() for name in ("again.xml", "again.bin")])
+    assert files[0] == files[1]
+
+
+def test_a_newer_format_is_refused(built, tmp_path):
+    path = saved(stateful_attention("table"), tmp_path)
+    path.write_text(path.read_text().replace('format_version="1"', 'format_version="2"'))
+    with pytest.raises(RuntimeError, match="format version 2"):
+        stock_core(built).read_model(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("past_lens", [0, 23]),
+        ("past_lens", [-1, 0]),
+        ("subsequence_begins", [0, 2, 5]),
+        ("block_indices", [*range(BLOCKS - 1), BLOCKS]),
+        ("block_indices_begins", [0, BLOCKS]),
+    ],
+)
+def test_a_wrong_block_table_changes_nothing(built, tmp_path, name, values):
+    request = paged_request(built, saved(stateful_attention("table", kv_heads=4), tmp_path))
+    inputs = dict.fromkeys(("query", "key", "value"), np.ones((4, 4, 16), np.float32))
+    with pytest.raises(RuntimeError, match=name):
+        request.infer(inputs | block_table(0, 2) | {name: np.int32(values)})
+    assert np.isnan(request.get_tensor("key_cache.0").data).all()
+
+
+def test_ctest_and_the_installed_sample(built):
+    assert "100% tests passed" in call("ctest", "--test-dir", built.folder, "-C", "Release")
+    original, tokens = oracle(ov.Core().read_model(model_path("llama"))), [5, 6, 7]
+    past = 0
+    while len(tokens) < 23:
+        inputs = {"input_ids": [tokens[past:]], "position_ids": [range(past, len(tokens))], "beam_idx": [0]}
+        inputs["attention_mask"] = [[1] * len(tokens)]
+        past = len(tokens)
+        tokens.append(
+            original.infer({name: np.array(value) for name, value in inputs.items()})[0][0, -1].argmax()
+        )
+    printed = call(built.sample, built.library, built.folder / "tiny-llama" / "paged.xml", 20, *tokens[:3])
+    assert list(map(int, printed.split())) == tokens[3:]
