@@ -13,6 +13,8 @@ C_TYPES = {
     **{"i16": "short", "u16": "ushort", "i32": "int", "u32": "uint", "i64": "long", "u64": "ulong"},
 }
 NIBBLES = ("u4", "i4")  # two a byte, low one first; only constants are stored so
+# Types of constants that a kernel reads as unsigned codes, which it looks up in a table of their values.
+CODED = {"nf4": "u4", "f4e2m1": "u4", "f8e4m3": "u8", "f8e5m2": "u8", "f8e8m0": "u8"}
 
 NUMPY_TYPES: dict[str, np.dtype] = {
     **FLOAT_TYPES,
@@ -29,7 +31,7 @@ def is_float(element: str) -> bool:
 
 def storable(element: str) -> str:
     """The type that holds this one on the device."""
-    return "f32" if element == "f64" else element
+    return "f32" if element == "f64" else CODED.get(element, element)
 
 
 def array_of(tensor: ov.Tensor) -> np.ndarray:

@@ -10,19 +10,22 @@ from pagedcl.cl_kernels.device import Device
 from pagedcl.errors import ModelError
 from pagedcl.lowering import host
 from pagedcl.lowering.elements import C_TYPES, NIBBLES, is_float
-from pagedcl.lowering.nodes import RULES, Node, Rule, Value
-from pagedcl.lowering.ops import FALLBACK
+from pagedcl.lowering.nodes import RULES, Node, Rule, Value, is_ours
+from pagedcl.lowering.ops import DECODE, FALLBACK
 from pagedcl.lowering.tensors import Known
 
 Progress = Callable[[int, int], None]
 
 _SMALL = 64  # elements; more than any shape has, and fewer than any weight
 _BOUNDARY = ("Parameter", "Result", "Constant")
+_NEVER_FOLDED = ("ReadValue", "Assign", "RandomUniform", "Multinomial")
 _KEEPS_VALUES = ("Convert", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
 
 
 def rule_for(op: ov.Node) -> Rule | None:
     """How the node runs on the device, if it can."""
+    if DECODE.accepts(op):
+        return DECODE
     rule = RULES.get(op.get_type_name())
     if rule is None or not rule.accepts(op):
         return None
@@ -33,7 +36,7 @@ def rule_for(op: ov.Node) -> Rule | None:
 
 
 def runs_on_device(op: ov.Node) -> bool:
-    return op.get_type_name() in _BOUNDARY or rule_for(op) is not None or _decodes_constant(op)
+    return op.get_type_name() in _BOUNDARY or rule_for(op) is not None
 
 
 class Graph:
@@ -103,15 +106,15 @@ class Graph:
             return self._constant(op.get_tensor_view(), outputs[0])
         node = Node(op, kind, rule, {}, inputs, outputs)
         if rule is not FALLBACK:
-            node.attributes = op.attributes if isinstance(op, ov.Op) else op.get_attributes()
-        if rule is not FALLBACK and not isinstance(op, ov.Op):
+            node.attributes = op.attributes if is_ours(op) else op.get_attributes()
+        if rule is not FALLBACK and not is_ours(op):
             key = kind, op.get_type_info().version_id, repr(node.attributes), node.dtype, *inputs
             if self._seen.setdefault(key, outputs) is not outputs:
                 return self._seen[key]
         constants = [value.known for value in inputs if value.known]
-        node.on_host = all(map(_is_small, outputs)) and kind not in ("ReadValue", "Assign")
-        node.on_host &= rule is not FALLBACK and not isinstance(op, ov.Op)
-        foldable = len(constants) == len(inputs) and (node.on_host or _decodes_constant(op))
+        evaluable = all(map(_is_small, outputs)) and not is_ours(op) and kind not in _NEVER_FOLDED
+        node.on_host = evaluable and rule is not FALLBACK
+        foldable = evaluable and len(constants) == len(inputs)
         if foldable and (results := host.evaluate(node, constants)):
             outputs[:] = [
                 self._constant(r.value, value)[0] for r, value in zip(results, outputs, strict=True)
@@ -182,12 +185,3 @@ def _is_small(value: Value) -> bool:
     if value.dims is None or None in value.dims:
         return False
     return math.prod(size or 0 for size in value.dims) <= _SMALL
-
-
-def _decodes_constant(op: ov.Node) -> bool:
-    """Whether it converts a constant of a type that no kernel reads, such as nf4. The host does that."""
-    return (
-        op.get_type_name() == "Convert"
-        and op.input_value(0).get_node().get_type_name() == "Constant"
-        and op.get_input_element_type(0).get_type_name() not in C_TYPES
-    )

@@ -8,6 +8,7 @@ import openvino as ov
 
 from pagedcl.lowering.lengths import Shape
 from pagedcl.lowering.tensors import Known
+from pagedcl.transformations.ops import CustomOp
 
 
 @dataclass(eq=False)
@@ -79,6 +80,11 @@ class Rule:
 
 EVERY = range(1 << 16)  # for `host_inputs` and `moves`
 RULES: dict[str, Rule] = {}
+
+
+def is_ours(op: ov.Node) -> bool:
+    """OpenVINO has internal ops with the same type names as ours."""
+    return isinstance(op, CustomOp)
 
 
 def lowers(*types: str, **options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -28,16 +28,17 @@ class CompiledModel:
     def __init__(self, model: ov.Model, device: Device, config: Config) -> None:
         self.config = config
         self.lock = threading.RLock()
-        self.runner = _choose_runner(model, device, config)
+        self.runtime = _choose_runtime(model, device, config)
+        self.executable = self.runtime.executable
         self.inputs = [_stand_in(port) for port in model.inputs]
         self.outputs = [_stand_in(port) for port in model.outputs]
         self._name = model.get_friendly_name()
         self.variables = {each.get_info().variable_id: each.get_info() for each in model.get_variables()}
         self.optional_inputs: set[int] = set()
         self.opaque_inputs: set[int] = set()
-        if isinstance(self.runner, BlockModel):
-            self.optional_inputs = set(range(len(self.inputs))) - set(self.runner.positions.values())
-            self.opaque_inputs = set(self.runner.caches)
+        if isinstance(self.runtime, BlockModel):
+            self.optional_inputs = set(range(len(self.inputs))) - set(self.runtime.positions.values())
+            self.opaque_inputs = set(self.runtime.caches)
         for position, port in enumerate([*self.inputs, *self.outputs]):
             element = port.get_element_type().get_type_name()
             if element not in NUMPY_TYPES and position not in self.opaque_inputs:
@@ -45,7 +46,7 @@ class CompiledModel:
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(port_name, ports)) for ports in (self.inputs, self.outputs))
-        return f"<CompiledModel on {self.runner.executable.device.id}: ({inputs}) -> ({outputs})>"
+        return f"<CompiledModel on {self.executable.device.id}: ({inputs}) -> ({outputs})>"
 
     def __call__(
         self, inputs: Any = None, share_inputs: bool = True, share_outputs: bool = False, **options: Any
@@ -74,10 +75,10 @@ class CompiledModel:
 
     def get_runtime_model(self) -> ov.Model:
         """A copy of the model that runs, after the rewrite and the fusions."""
-        return self.runner.executable.model.clone()
+        return self.executable.model.clone()
 
     def get_property(self, property: Any) -> Any:
-        device = self.runner.executable.device
+        device = self.executable.device
         values = self.config.properties(device) | {
             "NETWORK_NAME": self._name,
             "EXECUTION_DEVICES": [device.id],
@@ -95,7 +96,7 @@ class CompiledModel:
     def release_memory(self) -> None:
         """Free the intermediate buffers, and the KV cache if no request holds any of it."""
         with self.lock:
-            self.runner.release_memory()
+            self.runtime.release_memory()
 
     @cached_property
     def _own_request(self) -> InferRequest:
@@ -111,7 +112,7 @@ def look_up_property(values: Mapping[str, Any], key: Any, writable: Any) -> Any:
     return values[name]
 
 
-def _choose_runner(
+def _choose_runtime(
     model: ov.Model, device: Device, config: Config
 ) -> DenseModel | StatefulModel | BlockModel:
     if any(map(is_cache, model.inputs)) and any(op.get_type_name() in PAGED_TYPES for op in model.get_ops()):

@@ -10,6 +10,7 @@ from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.nodes import Value
 from pagedcl.lowering.tensors import View
 from pagedcl.lowering.trace import download
+from pagedcl.runtime.arena import Slot
 from pagedcl.runtime.executable import Executable, Program, Timings
 from pagedcl.runtime.ports import check_lookups, check_range, port_name
 
@@ -36,12 +37,14 @@ class DenseModel:
             if (axis := node.inputs[2].known) and axis.numbers() == [0]
         }
         self.programs: OrderedDict[tuple, tuple[dict[int, View], Program]] = OrderedDict()
+        self.slots: set[Slot] = set()  # those of the last run, kept for the next even if its shapes differ
 
     def new_session(self) -> "DenseSession":
         return DenseSession(self)
 
     def release_memory(self) -> None:
         self.programs.clear()
+        self.slots = set()
 
 
 class DenseSession:
@@ -73,6 +76,7 @@ class DenseSession:
                 model.programs[shapes] = views, program
             if len(model.programs) > _MOST_PROGRAMS:
                 model.programs.popitem(last=False)
+        model.slots = program.slots
         executable.run(program, timings)
         outputs = [download(self._device, view) for view in program.outputs]
         self._state |= program.new_state

@@ -31,6 +31,7 @@ class Program:
     new_state: dict[str, View]
     replayable: bool  # whether it is right for other inputs of the same shapes
     slots: set[Slot]
+    has_run: bool = False
 
 
 class Executable:
@@ -61,6 +62,7 @@ class Executable:
         outputs = trace.walk(self.graph, inputs)
         slots = self._arena.place(trace.steps, {view.storage for view in outputs})
         bound = [(launch, step.node) for step in trace.steps for launch in step.bind()]
+        trace.steps.clear()  # they refer to the trace, and such a cycle would hold buffers until a collection
         launches, nodes = [launch for launch, _ in bound], [node for _, node in bound]
         return Program(launches, nodes, outputs, trace.new_state, trace.replayable, slots)
 
@@ -75,7 +77,9 @@ class Executable:
         if timings is not None:
             self._time(program.launches, program.nodes, timings)
         else:
-            (replay if program.replayable else run_once)(self.device.queue, program.launches)
+            # Preparing a replay costs more than the run itself, and many programs run only once.
+            (replay if program.has_run else run_once)(self.device.queue, program.launches)
+        program.has_run = True
 
     def _run_now(self, timings: Timings | None, steps: list[Step]) -> None:
         """Nobody knows yet which results later steps will read, so each gets a buffer to itself."""

@@ -70,7 +70,7 @@ class InferRequest:
         self.userdata: Any = None
         self.latency = 0.0  # of the last run, in milliseconds
         self._compiled = compiled
-        self._session: Session = compiled.runner.new_session()
+        self._session: Session = compiled.runtime.new_session()
         self._inputs: dict[int, ov.Tensor | np.ndarray] = {}
         self._outputs: list[np.ndarray] = []
         self._output_tensors: dict[int, ov.Tensor] = {}  # those that the caller holds, filled by each run
@@ -211,7 +211,7 @@ class InferRequest:
         if not self._compiled.config.profiling:
             return []
         status, profile = ov.ProfilingInfo.Status, []
-        for node in self._compiled.runner.executable.graph.nodes:
+        for node in self._compiled.executable.graph.nodes:
             kernels = self._timings.get(node, [])
             names = "+".join(dict.fromkeys(name for name, _ in kernels))
             seconds = timedelta(seconds=sum(seconds for _, seconds in kernels))

@@ -1,5 +1,6 @@
 """Steps of a paged model over one KV cache, replayed from launches bound for buckets of sizes."""
 
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -41,9 +42,15 @@ class Bucket(NamedTuple):
 
     @classmethod
     def of(cls, tokens: int, sequences: int, decoding: bool, blocks: int, logit_rows: int) -> "Bucket":
-        room = _rounded(tokens if decoding else max(tokens, sequences + 1))
-        most_sequences = room if decoding else min(room - 1, _power_of_two(max(sequences, 16)))
-        return cls(room, most_sequences, _power_of_two(max(blocks, 1024)), _rounded(logit_rows))
+        blocks = _power_of_two(max(blocks, 1 << 16))  # room for block ids costs next to nothing
+        if decoding:
+            return cls(_rounded(tokens), _rounded(tokens), blocks, _rounded(logit_rows))
+        # Mixed steps vary in every way at once, so all but their tokens are rounded coarsely.
+        room = _rounded(max(tokens, sequences + 1))
+        rows = next(4**power for power in itertools.count() if 4**power >= logit_rows)
+        return cls(
+            room, min(room - 1, _power_of_two(max(sequences, 256))), blocks, min(rows, max(room, logit_rows))
+        )
 
 
 class TokenInput(NamedTuple):

@@ -232,17 +232,15 @@ class StatefulSession:
         model.reserve(sum(map(model.blocks.blocks_needed, rows, lengths)))
         for row, length in zip(rows, lengths, strict=True):
             model.blocks.append(row, length)
-        names, slots, dtype = (
-            list(model.variables),
-            model.slots(rows),
-            NUMPY_TYPES[model.executable.precision],
-        )
+        names, slots = list(model.variables), model.slots(rows)
+        dtype = NUMPY_TYPES[model.executable.precision]
+
+        def tokens_of(name: str) -> np.ndarray:
+            return self._read(name)[beam].swapaxes(1, 2)[kept].reshape(len(slots), -1).astype(dtype)
+
         try:
-            for cache, *pair in zip(
-                model.runner.caches if slots.size else [], names[::2], names[1::2], strict=False
-            ):
-                tokens = [self._read(name)[beam].transpose(0, 2, 1, 3)[kept] for name in pair]
-                cache.write(*(each.reshape(len(slots), -1).astype(dtype) for each in tokens), slots)
+            for number, cache in enumerate(model.runner.caches if slots.size else []):
+                cache.write(tokens_of(names[2 * number]), tokens_of(names[2 * number + 1]), slots)
         except BaseException:
             model.release(rows)
             raise

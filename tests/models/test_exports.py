@@ -71,7 +71,7 @@ def test_a_position_out_of_range_is_refused(name, position):
 
 def test_a_context_past_the_verified_limit_is_refused():
     compiled = on_device(model_path("mpt"))
-    ones = np.ones((1, compiled.runner.rewrite.context_limit + 1), int)
+    ones = np.ones((1, compiled.runtime.rewrite.context_limit + 1), int)
     request = compiled.create_infer_request()
     with pytest.raises(pagedcl.InputError, match="context limit"):
         request.infer(decoder_inputs(request, ones, ones))

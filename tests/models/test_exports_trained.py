@@ -34,7 +34,7 @@ def test_smollm2_matches_the_cpu_plugin_with_its_weights_compressed(name):
     requests = compiled.create_infer_request(), on_cpu(path).create_infer_request()
     assert relative_error(*(conversation(request, 49152) for request in requests)) < 5e-3
     # The embedding is there twice: as a table, and packed as the head.
-    assert compiled.runner.executable.weight_bytes < 1.6 * path.with_suffix(".bin").stat().st_size
+    assert compiled.executable.weight_bytes < 1.6 * path.with_suffix(".bin").stat().st_size
 
 
 @pytest.mark.export

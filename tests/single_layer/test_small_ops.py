@@ -158,6 +158,8 @@ INDEXING = {
     "scatter max": scatter_elements("max", use_init_val=False),
     "u4 table": compressed_table(ov.Type.u4),
     "i4 table": compressed_table(ov.Type.i4),
+    "nf4 table": compressed_table(ov.Type.nf4),
+    "f8 table": compressed_table(ov.Type.f8e4m3),
     "i8 table": compressed_table(ov.Type.i8),
 }
 BY_ROWS = {
@@ -179,6 +181,7 @@ SERIAL = {
         op.cum_sum(i, number(1, np.int64)), op.cum_sum(x, number(1, np.int64), True, True)
     ),
     "top 3": top(3, "max"),
+    "einsum": lambda x, i: op.einsum([x, op.exp(x)], "blk,bmk->mbl"),
     "matmul": lambda x, i: op.matmul(x, op.exp(x), False, True),
     "matmul of a vector": lambda x, i: op.matmul(x, op.reduce_sum(x, ints(0, 1)), False, False),
     "stack of weights": lambda x, i: op.matmul(
@@ -256,8 +259,9 @@ def test_a_chain_of_small_ops_is_one_launch(name):
     assert [each.exec_type for each in request.profiling_info if each.exec_type != "undef"] == ["fused"]
 
 
-def test_a_compressed_table_stays_compressed():
-    assert on_device(model_of(CASES["u4 table"])).runner.executable.weight_bytes == 6 * 64 // 2
+@pytest.mark.parametrize("name", ["u4 table", "nf4 table"])
+def test_a_compressed_table_stays_compressed(name):
+    assert on_device(model_of(CASES[name])).executable.weight_bytes == 6 * 64 // 2
 
 
 def test_a_shape_may_depend_on_the_values_of_an_input():

@@ -12,7 +12,7 @@ from pagedcl.errors import InputError
 from pagedcl.lowering import movement
 from pagedcl.lowering.kernel import Code, Index, Kernel
 from pagedcl.lowering.lengths import is_fixed
-from pagedcl.lowering.nodes import Node, lowers
+from pagedcl.lowering.nodes import Node, is_ours, lowers
 from pagedcl.lowering.ops.elementwise import filled
 from pagedcl.lowering.tensors import Computed, Known, Reshaped, Storage, Tensor, View
 from pagedcl.lowering.trace import Trace
@@ -33,6 +33,7 @@ def _pack_weights(node: Node, device: Device, precision: str) -> Linear:
 
 @lowers(
     "Linear",
+    accepts=is_ours,
     operands=lambda op: [op.input_value(0)] + ([op.residual] if op.attributes["has_residual"] else []),
     rounded_inputs=lambda node: [] if node.attributes["has_norm"] else [0],
     prepare=_pack_weights,
@@ -60,7 +61,12 @@ def linear(trace: Trace, node: Node, x: Tensor, residual: Tensor | None = None) 
     return out
 
 
-@lowers("PagedAttention", operands=lambda op: op.input_values()[:3], rounded_inputs=lambda node: [0, 1, 2])
+@lowers(
+    "PagedAttention",
+    accepts=is_ours,
+    operands=lambda op: op.input_values()[:3],
+    rounded_inputs=lambda node: [0, 1, 2],
+)
 def paged_attention(trace: Trace, node: Node, *query_key_value: Tensor) -> Tensor:
     heads, kv_heads = node.attributes["num_heads"], node.attributes["num_kv_heads"]
     k_size, v_size = node.attributes["k_head_size"], node.attributes["v_head_size"]
@@ -146,7 +152,7 @@ def scaled_dot_product_attention(
     return movement.reshape(out, shape)
 
 
-@lowers("RoPE", moves=[0])
+@lowers("RoPE", moves=[0], accepts=is_ours)
 def rope(trace: Trace, node: Node, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     size, rotary = node.attributes["head_size"], int(cos.shape[-1])
     heads = movement.reshape(x, (*x.shape[:-1], int(x.shape[-1]) // size, size))

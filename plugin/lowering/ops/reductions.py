@@ -11,7 +11,7 @@ from pagedcl.lowering.elements import C_TYPES, NUMPY_TYPES, is_float
 from pagedcl.lowering.kernel import Code, Index, Kernel
 from pagedcl.lowering.lengths import Length, is_fixed
 from pagedcl.lowering.movement import normal_axis, replaced
-from pagedcl.lowering.nodes import Node, lowers
+from pagedcl.lowering.nodes import Node, is_ours, lowers
 from pagedcl.lowering.ops.elementwise import apply, filled
 from pagedcl.lowering.ops.indexing import take_along
 from pagedcl.lowering.tensors import Computed, Known, Statistic, Tensor
@@ -103,7 +103,7 @@ def normalize_l2(trace: Trace, node: Node, x: Tensor, along: Known) -> Tensor:
     return apply(trace, x.dtype, f"{{0}} / sqrt({padded})", x, squares, filled(node.attributes["eps"]))
 
 
-@lowers("RMSNorm")
+@lowers("RMSNorm", accepts=is_ours)
 def rms_norm(trace: Trace, node: Node, x: Tensor, weight: Tensor) -> Tensor:
     squares = mean(trace, apply(trace, x.dtype, "{0} * {0}", x), [x.rank - 1])
     scale = apply(trace, x.dtype, "1 / sqrt({0} + {1})", squares, filled(node.attributes["epsilon"]))
@@ -190,6 +190,27 @@ def matmul(trace: Trace, node: Node, a: Tensor, b: Tensor) -> Tensor:
     return movement.reshape(
         trace.store(Computed((*batch, rows, columns), node.dtype, read, left, right)), shape
     )
+
+
+@lowers("Einsum", accepts=lambda op: _einsum_labels(op.get_attributes()["equation"]) is not None)
+def einsum(trace: Trace, node: Node, *operands: Tensor) -> Tensor:
+    *inputs, output = _einsum_labels(node.attributes["equation"]) or []
+    order = [*output, *sorted(set("".join(inputs)) - set(output))]
+    factors = []
+    for labels, x in zip(inputs, operands, strict=True):
+        x = movement.transpose(trace.reusable(x), [labels.index(label) for label in order if label in labels])
+        sizes = iter(x.shape)
+        factors.append(movement.reshape(x, [next(sizes) if label in labels else 1 for label in order]))
+    product = apply(trace, node.dtype, " * ".join("{}" for _ in factors), *factors)
+    total = reduce(trace, product, range(len(output), len(order)), "sum") if order[len(output) :] else product
+    return movement.reshape(total, product.shape[: len(output)])
+
+
+def _einsum_labels(equation: str) -> list[str] | None:
+    """The labels of each input and of the output, if it is spelled out and has no ellipsis or diagonal."""
+    terms = equation.replace(" ", "").replace("->", ",").split(",")
+    plain = "->" in equation and "." not in equation and all(len(set(term)) == len(term) for term in terms)
+    return terms if plain else None
 
 
 def _as_matrix(x: Tensor, shape_if_vector: Sequence[int], transposed: bool) -> Tensor:
