@@ -1,5 +1,7 @@
 """Making OpenCL drivers visible, and saying what to install when there is none."""
 
+import contextlib
+import ctypes
 import os
 from importlib import metadata
 from pathlib import Path
@@ -19,6 +21,10 @@ def prepare_environment() -> None:
     # The runtime's .icd file names a wrong path, and OCL_ICD_VENDORS would hide the system's drivers.
     library = _cpu_runtime()
     listed = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
+    if library and (threads := library.with_name("libtbb.so.12")).exists():
+        # openvino brings an older TBB of the same name, beside which the runtime would silently not load.
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(threads), ctypes.RTLD_GLOBAL)
     if library and not any(Path(name).name == library.name for name in listed):
         os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([*listed, str(library)])
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -25,7 +25,10 @@ class Rows:
 
 
 class Launch:
-    """Owns its kernel object, so threads never race between setting arguments and enqueueing."""
+    """From its second run on, a launch has a kernel object of its own, whose arguments stay set.
+
+    Making one costs as much as a hundred runs, so the first run borrows the program's.
+    """
 
     def __init__(
         self,
@@ -39,38 +42,36 @@ class Launch:
         self.program = program
         self.global_size = global_size
         self.local_size = local_size
+        self._kernel: cl.Kernel | None = None
+        self._has_run = False
         self.rebind(arguments)
 
     def rebind(self, arguments: Sequence[Argument]) -> None:
         """Set all the arguments anew. Launches already enqueued keep the old ones."""
         self.arguments = tuple(arguments)  # OpenCL does not keep a kernel's buffers alive
-        if "kernel" in vars(self):
-            _set_arguments(self.kernel, self.arguments)
-
-    @cached_property
-    def kernel(self) -> cl.Kernel:
-        kernel = cl.Kernel(self.program, self.name)
-        _set_arguments(kernel, self.arguments)
-        return kernel
+        if self._kernel is not None:
+            _set_arguments(self._kernel, self.arguments)
 
     def enqueue(self, queue: cl.CommandQueue) -> cl.Event:
-        return cl.enqueue_nd_range_kernel(queue, self.kernel, self.global_size, self.local_size)
+        if self._kernel is None:
+            if not self._has_run:
+                self._has_run = True
+                return self._enqueue_shared(queue)
+            self._kernel = cl.Kernel(self.program, self.name)
+            _set_arguments(self._kernel, self.arguments)
+        return cl.enqueue_nd_range_kernel(queue, self._kernel, self.global_size, self.local_size)
+
+    def _enqueue_shared(self, queue: cl.CommandQueue) -> cl.Event:
+        with _sharing:
+            kernel = _shared_kernel(self.program, self.name)
+            _set_arguments(kernel, self.arguments)
+            return cl.enqueue_nd_range_kernel(queue, kernel, self.global_size, self.local_size)
 
 
 def replay(queue: cl.CommandQueue, launches: Iterable[Launch]) -> None:
     """Enqueue the launches in order, without waiting."""
-    enqueue = cl.enqueue_nd_range_kernel
     for launch in launches:
-        enqueue(queue, launch.kernel, launch.global_size, launch.local_size)
-
-
-def run_once(queue: cl.CommandQueue, launches: Iterable[Launch]) -> None:
-    """Enqueue launches that will not be replayed. Making a kernel object costs as much as 100 launches."""
-    for launch in launches:
-        with _sharing:
-            kernel = _shared_kernel(launch.program, launch.name)
-            _set_arguments(kernel, launch.arguments)
-            cl.enqueue_nd_range_kernel(queue, kernel, launch.global_size, launch.local_size)
+        launch.enqueue(queue)
 
 
 @cache

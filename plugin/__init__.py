@@ -3,12 +3,16 @@
 Names load on first use, so the kernel library works without openvino.
 """
 
+import os
 from importlib import import_module
 from typing import Any
 
 from pagedcl.errors import CapacityError, DeviceError, Error, InputError, ModelError
 
 __version__ = "0.1.0"
+
+# Importing openvino would report usage over the network.
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 _SUBPACKAGES = ("cl_kernels", "transformations")
 _HOMES = {

@@ -6,7 +6,7 @@ import numpy as np
 
 from pagedcl.cl_kernels.arrays import check_range, integers, whole_number
 from pagedcl.cl_kernels.device import Device, get_device
-from pagedcl.cl_kernels.launch import Launch, run_once
+from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.errors import CapacityError, InputError
 
 
@@ -78,7 +78,7 @@ class BlockTable:
             changes = self.device.uploader.pool.allocate(8 * len(changed))
             self.device.uploader.send(changes, 2 * len(changed), write)
             program = self.device.build("attention/block_table.cl")
-            run_once(
+            replay(
                 self.device.queue, [Launch(program, "apply_changes", [self.buffer, changes], changed.shape)]
             )
         self._changed_from.clear()

@@ -21,7 +21,7 @@ from pagedcl.cl_kernels.arrays import (
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
-from pagedcl.cl_kernels.launch import Argument, Launch, Rows, run_once
+from pagedcl.cl_kernels.launch import Argument, Launch, Rows, replay
 from pagedcl.cl_kernels.pieces import round_up
 from pagedcl.errors import CapacityError, InputError
 
@@ -67,7 +67,7 @@ class KVCache:
         self.check_tokens(key, value, len(slots))
         if len(slots):
             launch = self.bind_write(*self.upload_tokens(key, value), self.device.upload(slots), len(slots))
-            run_once(self.device.queue, [launch])
+            replay(self.device.queue, [launch])
 
     def read(self, slot_mapping: Any) -> tuple[np.ndarray, np.ndarray]:
         """The keys and values at these slots, as attention sees them."""
@@ -85,7 +85,7 @@ class KVCache:
             device.upload(slots),
             np.int32(len(slots)),
         ]
-        run_once(device.queue, [self._launch("read_cache", arguments, len(slots))])
+        replay(device.queue, [self._launch("read_cache", arguments, len(slots))])
         arrays = [
             device.download(buffer, shape, dtype) for buffer, shape in zip(buffers, shapes, strict=True)
         ]
@@ -185,7 +185,7 @@ class KVCache:
         pairs = self.device.uploader.pool.allocate(8 * len(sources))
         self.device.uploader.send(pairs, 2 * len(sources), write)
         arguments = [self.keys, self.values, other.keys, other.values, pairs, np.int32(len(sources))]
-        run_once(self.device.queue, [self._launch("copy_blocks", arguments, len(sources) * self.block_size)])
+        replay(self.device.queue, [self._launch("copy_blocks", arguments, len(sources) * self.block_size)])
 
     def _launch(self, name: str, arguments: list[Argument], tokens: int) -> Launch:
         geometry = self.geometry

@@ -22,7 +22,7 @@ from pagedcl.cl_kernels.attention.planner import Sequences
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.device import Device, get_device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES, float_type_name
-from pagedcl.cl_kernels.launch import Launch, run_once
+from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.errors import CapacityError, InputError
 
@@ -72,7 +72,7 @@ def sdpa(
         mask=None if mask is None else to_device(device, mask), causal=causal, scale=scale, lse=lse,
         sliding_window=sliding_window, alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks, workers=workers,
     )  # fmt: skip
-    run_once(device.queue, launches)
+    replay(device.queue, launches)
     return (collect(), collect_lse()) if return_lse else collect()
 
 

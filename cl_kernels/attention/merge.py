@@ -15,7 +15,7 @@ from pagedcl.cl_kernels.arrays import (
 )
 from pagedcl.cl_kernels.device import Device, get_device
 from pagedcl.cl_kernels.dtypes import float_type_name
-from pagedcl.cl_kernels.launch import Launch, run_once
+from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.errors import InputError
 
 
@@ -44,5 +44,5 @@ def merge_states(
         program = device.build("attention/merge_states.cl", defines={"ELEMENT": dtype})
         arguments = [*(to_device(device, array).buffer for array in inputs.values()), out.buffer, lse.buffer]
         launch = Launch(program, "merge_states", [*arguments, np.int32(out_a.size // rows)], (out_a.size,))
-        run_once(device.queue, [launch])
+        replay(device.queue, [launch])
     return collect(), collect_lse()

@@ -21,7 +21,7 @@ from pagedcl.cl_kernels.attention.plan import NOTHING, Bounds, Pass, Plan, Room,
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.device import Device, get_device
 from pagedcl.cl_kernels.dtypes import float_type_name
-from pagedcl.cl_kernels.launch import Launch, Rows, run_once
+from pagedcl.cl_kernels.launch import Launch, Rows, replay
 from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.errors import CapacityError, InputError
 
@@ -171,7 +171,7 @@ class PagedAttention:
             launches = self.bind(
                 plan, queries, keys, values, cache, result.as_rows(), lse.as_rows() if lse else None
             )
-            run_once(self.queue, launches)
+            replay(self.queue, launches)
         return (collect(), collect_lse()) if return_lse else collect()
 
     def bind(

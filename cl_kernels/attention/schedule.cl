@@ -36,21 +36,24 @@ INLINE int own_key(void) { return key_group() * KEY_TILES * 16; }
 INLINE int own_row(void) { return subgroup() / KEY_GROUPS % ROW_GROUPS * ROW_TILES * TILE_ROWS; }
 INLINE int own_v_tile(void) { return subgroup() / (KEY_GROUPS * ROW_GROUPS) % VALUE_GROUPS * HELD_V_TILES; }
 
-INLINE void start_stage(const Tensors *t, const Item *item, local Workspace *space, int step) {
+#define TURNS CEIL_DIV(KEYS * SLICES, WORK_GROUP)  // slices of a stage for each work-item
+
+INLINE void locate_step(const Tensors *t, const Item *item, int step, uint *places) {
+    EACH(turn, TURNS) places[turn] = locate(t, item, first_key(item) + step * KEYS + slice_row(turn * WORK_GROUP + work_item()));
+}
+
+// Copies the keys at `places`, and looks up those of the next step, so that no copy waits for a look-up.
+INLINE void start_stage(const Tensors *t, const Item *item, local Workspace *space, int step, uint *places) {
     local Stage *stage = &space->inputs.stages[step % STAGES];
     if (step < step_count(item)) {
-        // All look-ups come first, so that their latencies overlap.
-        uint places[CEIL_DIV(KEYS * SLICES, WORK_GROUP)];
-        int first = first_key(item) + step * KEYS;
-        EACH(turn, CEIL_DIV(KEYS * SLICES, WORK_GROUP))
-            places[turn] = locate(t, item, first + slice_row(turn * WORK_GROUP + work_item()));
-        EACH(turn, CEIL_DIV(KEYS * SLICES, WORK_GROUP)) {
+        EACH(turn, TURNS) {
             int slice = turn * WORK_GROUP + work_item();
             if (KEYS * SLICES % WORK_GROUP && slice >= KEYS * SLICES) break;
-            bool present = has_key(item, first + slice_row(slice));
-            stage_key(t, item, places[turn], present, stage->keys, stage->key_scales, slice);
-            if (!V_IN_K) stage_value(t, item, places[turn], present, stage->values, stage->value_scales, slice);
+            int key = first_key(item) + step * KEYS + slice_row(slice);
+            stage_key(t, item, key, places[turn], stage->keys, stage->key_scales, slice);
+            if (!V_IN_K) stage_value(t, item, key, places[turn], stage->values, stage->value_scales, slice);
         }
+        locate_step(t, item, step + 1, places);
     }
     commit_copies();
 }
@@ -107,8 +110,10 @@ INLINE void merge_results(const Tensors *t, const Item *item, local const Worksp
 }
 
 INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
-    SHARED(slice, ROUND_UP(ROWS, 8) * SLICES) stage_queries(t, item, space->inputs.queries, slice);
-    EACH(step, STAGES - 1) start_stage(t, item, space, step);
+    uint places[TURNS];
+    locate_step(t, item, 0, places);
+    SHARED(slice, ROUND_UP(ROWS, 8) * SLICES) stage_queries(t, item, space->inputs.queries, 0, slice);
+    EACH(step, STAGES - 1) start_stage(t, item, space, step, places);
 
     Softmax softmax[ROW_TILES];
     Sums output[ROW_TILES][HELD_V_TILES];
@@ -118,7 +123,7 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
     }
 
     for (int step = 0; step < step_count(item); step++) {
-        ADVANCE_RING(start_stage(t, item, space, step + STAGES - 1));
+        ADVANCE_RING(start_stage(t, item, space, step + STAGES - 1, places));
         local const Stage *stage = &space->inputs.stages[step % STAGES];
         Panel keys = {stage->keys, stage->key_scales, K_WIDTH};
         Panel values = {V_IN_K ? stage->keys : stage->values, V_IN_K ? stage->key_scales : stage->value_scales, V_WIDTH};

@@ -26,7 +26,8 @@ INLINE int steps_of(const Item *item) { return max(step_count(item), 1); }
 
 // ---- The warpgroup that copies
 
-#define TURNS (KEYS * SLICES / WARPGROUP)
+#define TURN_ROWS (WARPGROUP / SLICES)  // that the warpgroup copies at once
+#define TURNS (KEYS / TURN_ROWS)
 
 INLINE void publish(local Signals *signals) {
     if (ALIGNED) {
@@ -39,7 +40,7 @@ INLINE void publish(local Signals *signals) {
 }
 
 INLINE void locate_step(const Tensors *t, const Item *item, int first, uint *places) {
-    UNROLL for (int turn = 0; turn < TURNS; turn++) places[turn] = locate(t, item, first + slice_row(turn * WARPGROUP + work_item()));
+    UNROLL for (int turn = 0; turn < TURNS; turn++) places[turn] = locate(t, item, first + turn * TURN_ROWS + slice_row(work_item()));
 }
 
 INLINE void fill_stage(const Tensors *t, const Item *item, int first, const uint *places, bool is_value,
@@ -49,19 +50,18 @@ INLINE void fill_stage(const Tensors *t, const Item *item, int first, const uint
         const int width = is_value ? V_WIDTH : K_WIDTH;
         if (lane() == 0 && !(subgroup() & 1)) {
             UNROLL for (int turn = 0; turn < TURNS; turn++)
-                copy_bulk(panel + slice_row(turn * WARPGROUP + work_item()) * width, (is_value ? t->values : t->keys) + strip_start(width, places[turn], item->kv_head), STRIP_BYTES(width), &signals->full);
+                copy_bulk(panel + (turn * TURN_ROWS + slice_row(work_item())) * width, (is_value ? t->values : t->keys) + strip_start(width, slot_of(places[turn], first + turn * TURN_ROWS + slice_row(work_item())), item->kv_head), STRIP_BYTES(width), &signals->full);
         }
         arrive(&signals->full);
         return;
     }
 #endif
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
-        int slice = turn * WARPGROUP + work_item();
-        bool present = has_key(item, first + slice_row(slice));
+        int key = first + turn * TURN_ROWS + slice_row(work_item());
         if (is_value)
-            stage_value(t, item, places[turn], present, panel, 0, slice);
+            stage_value(t, item, key, places[turn], panel + turn * TURN_ROWS * V_WIDTH, 0, work_item());
         else
-            stage_key(t, item, places[turn], present, panel, 0, slice);
+            stage_key(t, item, key, places[turn], panel + turn * TURN_ROWS * K_WIDTH, 0, work_item());
     }
     publish(signals);
 }
@@ -77,8 +77,7 @@ INLINE void copy_item(const Tensors *t, const Item *item, local Workspace *space
         fill_stage(t, item, first, places, false, space->keys[stage], &space->key_signals[stage]);
         if (step == 0) {  // after the first keys, whose stage is free sooner
             await_signal(&space->query_signals.free, items_done);
-            UNROLL for (int turn = 0; turn < ROWS * SLICES / WARPGROUP; turn++)
-                stage_queries(t, item, space->queries, turn * WARPGROUP + work_item());
+            _Pragma("nounroll") for (int row = 0; row < ROWS; row += TURN_ROWS) stage_queries(t, item, space->queries, row, work_item());
             publish(&space->query_signals);
         }
         await_signal(&space->value_signals[stage].free, round);
@@ -125,9 +124,10 @@ INLINE uint4 trade_pairs(uint *pairs) {
     UNROLL for (int mask = 1; mask < 4; mask *= 2) UNROLL for (int low = 0; low < 4; low++) {
         if (low & mask) continue;
         bool upper = lane() & mask;
-        uint received = as_uint(lane_exchange(as_float(upper ? pairs[low] : pairs[low + mask]), mask));
-        pairs[low] = upper ? received : pairs[low];
-        pairs[low + mask] = upper ? pairs[low + mask] : received;
+        uint first = pairs[low], second = pairs[low + mask];
+        uint received = as_uint(lane_exchange(as_float(upper ? first : second), mask));
+        pairs[low] = upper ? received : first;
+        pairs[low + mask] = upper ? second : received;
     }
     return (uint4)(pairs[0], pairs[1], pairs[2], pairs[3]);
 }
@@ -197,6 +197,8 @@ INLINE void compute_item(const Tensors *t, const Item *item, local Workspace *sp
         if (step == last) release(&space->query_signals);
         softmax_step(t, item, &softmax, scores, key, is_edge(t, item, key), decay);
         pin_sums(scores, KEY_TILES);
+        // This passes at once, but its loop keeps the assembler from moving the next wait above the softmax.
+        if (SPLIT) await_signal(&space->value_signals[(step - 1) % STAGES].full, (step - 1) / STAGES + 1);
         await_products(0);
         pin_sums(output, V_TILES);
         release(&space->value_signals[(step - 1) % STAGES]);

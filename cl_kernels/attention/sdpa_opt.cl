@@ -12,16 +12,14 @@
 
 INLINE uint locate(const Tensors *t, const Item *item, int key) { return has_key(item, key) ? key : 0; }
 
-INLINE void stage_key(const Tensors *t, const Item *item, uint key, bool present,
+INLINE void stage_key(const Tensors *t, const Item *item, int key, uint place,
                       local Piece *panel, local Scale *scales, int slice) {
-    global const ELEMENT *vector = (global const ELEMENT *)t->keys + vector_start(t->settings.key, item->origin, item->kv_head, key);
-    EACH_PIECE(piece, slice, K_WIDTH)
-        stage_piece(panel + piece_index(K_WIDTH, slice_row(slice), piece), vector, piece, K_HEAD_SIZE, present);
+    global const ELEMENT *vector = (global const ELEMENT *)t->keys + vector_start(t->settings.key, item->origin, item->kv_head, place);
+    stage_vector(panel, K_WIDTH, slice, vector, K_HEAD_SIZE, has_key(item, key));
 }
 
-INLINE void stage_value(const Tensors *t, const Item *item, uint key, bool present,
+INLINE void stage_value(const Tensors *t, const Item *item, int key, uint place,
                         local Piece *panel, local Scale *scales, int slice) {
-    global const ELEMENT *vector = (global const ELEMENT *)t->values + vector_start(t->settings.value, item->origin, item->kv_head, key);
-    EACH_PIECE(piece, slice, V_WIDTH)
-        stage_piece(panel + piece_index(V_WIDTH, slice_row(slice), piece), vector, piece, V_HEAD_SIZE, present);
+    global const ELEMENT *vector = (global const ELEMENT *)t->values + vector_start(t->settings.value, item->origin, item->kv_head, place);
+    stage_vector(panel, V_WIDTH, slice, vector, V_HEAD_SIZE, has_key(item, key));
 }

@@ -18,7 +18,7 @@ INLINE State empty_state(void) { return make_state(-INFINITY, 0, 0); }
 INLINE State merge(State a, State b) {
     float maximum = fmax(a.maximum, b.maximum);
     float reference = maximum == -INFINITY ? 0 : maximum;  // inf - inf would be NaN
-    float weight_a = native_exp2(a.maximum - reference), weight_b = native_exp2(b.maximum - reference);
+    float weight_a = exp2(a.maximum - reference), weight_b = exp2(b.maximum - reference);
     return make_state(maximum, a.sum * weight_a + b.sum * weight_b, a.values * weight_a + b.values * weight_b);
 }
 

@@ -16,18 +16,18 @@ INLINE void add_piece(const Layer *layer, int first_column, int piece, const Pie
                       float8 *squares) {
     UNROLL for (int part = 0; part < PACK; part++) {
         int depth = piece * PIECE_COLUMNS + 8 * part;
-        if (depth >= layer->size.inputs) break;
+        int within = depth < layer->size.inputs ? depth : 0;  // past the end x is zero, so any factor will do
         float8 x[ROWS];
         UNROLL for (int row = 0; row < ROWS; row++) {
             x[row] = read_x(layer->x, layer->size.x, min(row, layer->size.rows - 1), depth, layer->size.inputs);
             if (NORM) {
                 squares[row] += x[row] * x[row];
-                x[row] *= LOAD8(f32, layer->norm, depth);
+                x[row] *= LOAD8(f32, layer->norm, within);
             }
         }
         UNROLL for (int held = 0; held < HELD; held++) {
             Scale scale = {0, 0};
-            int scale_depth = GROUP_SIZE % PIECE_COLUMNS ? depth : piece * PIECE_COLUMNS;
+            int scale_depth = GROUP_SIZE % PIECE_COLUMNS ? within : min(piece, layer->size.width - 1) * PIECE_COLUMNS;
             if (QUANTISED) scale = *weight_scale(layer, first_column + own_column(held), scale_depth);
             float8 weights = decode8(pieces[held], part, scale);
             UNROLL for (int row = 0; row < ROWS; row++) sums[row][held] += x[row] * weights;

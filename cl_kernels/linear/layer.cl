@@ -61,7 +61,7 @@ INLINE float sum_of(float8 x) { return (x.s0 + x.s1 + x.s2 + x.s3) + (x.s4 + x.s
 
 INLINE float8 activate_none(float8 x) { return x; }
 INLINE float8 activate_relu(float8 x) { return fmax(x, 0); }
-INLINE float8 activate_silu(float8 x) { return native_divide(x, 1 + native_exp(fmin(-x, 80))); }
+INLINE float8 activate_silu(float8 x) { return x / (1 + exp(fmin(-x, 80))); }
 INLINE float8 activate_gelu(float8 x) { return 0.5f * x * (1 + erf(x * M_SQRT1_2_F)); }
 INLINE float8 activate_gelu_tanh(float8 x) { return 0.5f * x * (1 + tanh(0.7978845608f * (x + 0.044715f * x * x * x))); }
 

@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES, float_type_name
-from pagedcl.cl_kernels.launch import Launch, run_once
+from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.cl_kernels.pieces import INTEGER_BIAS, PieceFormat, round_up
 from pagedcl.errors import InputError
 
@@ -122,7 +122,7 @@ class PackedWeights:
                 numbers = (len(chunk), self.inputs, self.width, first + start, self._half, matrix.sign_bit)
                 arguments = [staging, self.pieces, *map(np.int32, numbers)]
                 size = round_up(len(chunk) * self.width, 64)
-                run_once(device.queue, [Launch(program, "pack_weights", arguments, (size,), (64,))])
+                replay(device.queue, [Launch(program, "pack_weights", arguments, (size,), (64,))])
             first += matrix.outputs
 
 

@@ -20,7 +20,7 @@ COPY_OR_ZERO(copy_scale, Scale, PASTE(SCALE_BITS_, OPERAND))
 INLINE void commit_copies(void) {}
 #define await_copies(batches_left_in_flight)
 
-INLINE float fast_exp2(float x) { return native_exp2(x); }
+INLINE float fast_exp2(float x) { return exp2(x); }  // a native_exp2 may have only 12 bits
 INLINE float fast_tanh(float x) { return tanh(x); }
 
 // Orders this work-item's global accesses as other work-groups see them. OpenCL 1.2 promises less, so
