@@ -1,7 +1,7 @@
 """Evaluates single nodes on numpy arrays: constants, shape arithmetic and masks.
 
 The ops that masks are made of are spelled out in numpy, which broadcasts for free and refuses shapes
-that do not fit. The rest go to OpenVINO's reference code, which is slower and lacks some ops.
+that do not fit. The rest go to OpenVINO's reference code or, failing that, to its CPU plugin.
 """
 
 import functools
@@ -26,6 +26,8 @@ _NUMPY_TYPES: dict[str, Any] = {
     **{f"{kind}{bits}": np.dtype(f"{kind}{bits // 8}") for kind in "iu" for bits in (8, 16, 32, 64)},
     **{f"f{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
 }
+_factory = functools.cache(NodeFactory)
+_core = functools.cache(ov.Core)
 
 
 class CannotEvaluate(Exception):
@@ -80,7 +82,8 @@ def evaluator(node: ov.Node) -> Callable[..., list[np.ndarray]]:
         values = _unpacked(node)
         return lambda: [values]
     attributes = node.get_attributes()
-    if kind not in _PLAIN and kind not in _WITH_ATTRIBUTES:
+    is_unusual = attributes.get("batch_dims") or attributes.get("mode") in ("explicit", "pdpd")
+    if is_unusual or (kind not in _PLAIN and kind not in _WITH_ATTRIBUTES):
         return lambda *arguments: _reference(node, arguments)
 
     def evaluate(*arguments: np.ndarray) -> list[np.ndarray]:
@@ -90,17 +93,6 @@ def evaluator(node: ov.Node) -> Callable[..., list[np.ndarray]]:
             return [np.asarray(_WITH_ATTRIBUTES[kind](attributes, *arguments), dtype)]
 
     return evaluate
-
-
-def with_inputs(node: ov.Node, inputs: Sequence[ov.Output]) -> ov.Node:
-    """A new node of a standard op's type and attributes."""
-    opset = node.get_type_info().version_id
-    if not opset.startswith("opset"):
-        raise CannotEvaluate(node.get_type_name())
-    return _factory(opset).create(node.get_type_name(), list(inputs), node.get_attributes())
-
-
-_factory = functools.cache(NodeFactory)
 
 
 def _elements(value: ov.Output) -> int:
@@ -118,22 +110,27 @@ def _unpacked(constant: ov.Node) -> np.ndarray:
 
 
 def _reference(node: ov.Node, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-    ports = [*node.input_values(), *node.outputs()]
-    if any(port.get_element_type().get_type_name() in ("bf16", "u4", "i4") for port in ports):
-        raise CannotEvaluate(node.get_type_name())
+    kind, opset = node.get_type_name(), node.get_type_info().version_id
+    types = {port.get_element_type().get_type_name() for port in (*node.input_values(), *node.outputs())}
+    if not opset.startswith("opset") or types & {"bf16", "u4", "i4"}:
+        raise CannotEvaluate(kind)
     tensors = [ov.Tensor(np.array(value)) for value in arguments]
+    constants = [ov.op.Constant(tensor, shared_memory=True).output(0) for tensor in tensors]
     try:
         # Some ops trust the shapes that they were validated with, so make one for these very inputs.
-        alone = with_inputs(
-            node, [ov.op.Constant(tensor, shared_memory=True).output(0) for tensor in tensors]
-        )
+        alone = _factory(opset).create(kind, constants, node.get_attributes())
         results = ov.TensorVector([_empty_like(port) for port in alone.outputs()])
-        done = alone.evaluate(results, ov.TensorVector(tensors))
+        if alone.evaluate(results, ov.TensorVector(tensors)):
+            return [result.data.copy() for result in results]
     except RuntimeError as error:
         raise ValueError(str(error)) from None
-    if not done:
-        raise CannotEvaluate(node.get_type_name())
-    return [result.data.copy() for result in results]
+    try:
+        compiled = _core().compile_model(
+            ov.Model(alone.outputs(), []), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+        )
+        return list(compiled().values())
+    except RuntimeError:
+        raise CannotEvaluate(kind) from None
 
 
 def _empty_like(port: ov.Output) -> ov.Tensor:
@@ -158,8 +155,6 @@ def _broadcast(
     attributes: dict[str, Any], values: np.ndarray, target: np.ndarray, *_: np.ndarray
 ) -> np.ndarray:
     shape = tuple(target.tolist())
-    if attributes["mode"] not in ("numpy", "bidirectional"):
-        raise CannotEvaluate("Broadcast")
     both_ways = attributes["mode"] == "bidirectional"
     return np.broadcast_to(values, np.broadcast_shapes(values.shape, shape) if both_ways else shape)
 
@@ -173,22 +168,8 @@ def _slice(
     return values[tuple(index)]
 
 
-def _gather(
-    attributes: dict[str, Any], values: np.ndarray, indices: np.ndarray, axis: np.ndarray
-) -> np.ndarray:
-    if attributes.get("batch_dims"):
-        raise CannotEvaluate("Gather")
-    return values.take(indices, axis.item())
-
-
 def _gather_elements(attributes: dict[str, Any], values: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return np.take_along_axis(values, indices, attributes["axis"])
-
-
-def _gather_nd(attributes: dict[str, Any], values: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    if attributes["batch_dims"]:
-        raise CannotEvaluate("GatherND")
-    return values[tuple(np.moveaxis(indices, -1, 0))]
 
 
 def _concat(attributes: dict[str, Any], *pieces: np.ndarray) -> np.ndarray:
@@ -216,6 +197,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "Convert": lambda values: values,
     "ConvertLike": lambda values, like: values,
     "Equal": operator.eq,
+    "Gather": lambda values, indices, axis: values.take(indices, axis.item()),
     "Greater": operator.gt,
     "GreaterEqual": operator.ge,
     "Identity": lambda values: values,
@@ -243,8 +225,6 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "Concat": _concat,
     "CumSum": _cumsum,
     "Divide": _divide,
-    "Gather": _gather,
     "GatherElements": _gather_elements,
-    "GatherND": _gather_nd,
     "Reshape": _reshape,
 }

@@ -71,5 +71,5 @@ class Rewrite:
     def reason(self) -> str | None:
         """Why the model is not paged, or None if it is."""
         if not self.layers:
-            return "the model has no attention layer"
+            return "the model has no attention in a form that pagedcl recognises"
         return next((layer.reason for layer in self.layers if layer.reason), None)

@@ -28,6 +28,12 @@ def dimension(value, axis):
     return ops.gather(ops.shape_of(value), i64(axis), i64(0))
 
 
+def variable(name, shape, element_type=ov.Type.f32):
+    info = VariableInfo()
+    info.variable_id, info.data_type, info.data_shape = name, element_type, ov.PartialShape(shape)
+    return Variable(info)
+
+
 class AttentionGraph:
     """Inputs query [batch, heads, new, k_size], key and value (with kv_heads), and output "out".
 
@@ -121,17 +127,14 @@ class AttentionGraph:
         return ops.slice(ops.constant(table), starts, stops, i64([1, 1]), i64([2, 3]))
 
     def _state(self, name, batch, size):
-        info = VariableInfo()
-        info.variable_id, info.data_type = f"past_{name}", ov.Type.f32
-        info.data_shape = ov.PartialShape([batch, self.kv_heads, -1, size])
-        variable = Variable(info)
+        state = variable(f"past_{name}", [batch, self.kv_heads, -1, size])
         empty = ops.broadcast(f32(0), ops.concat([self.batch, i64([self.kv_heads, 0, size])], 0))
-        past = ops.read_value(empty, variable)
-        return (ops.gather(past, self.beam, i64(0)) if self.beam else past), variable
+        past = ops.read_value(empty, state)
+        return (ops.gather(past, self.beam, i64(0)) if self.beam else past), state
 
-    def _append(self, past, new, variable):
+    def _append(self, past, new, state):
         cache = ops.concat([past, new], 2)
-        self.sinks.append(ops.assign(cache, variable))
+        self.sinks.append(ops.assign(cache, state))
         return cache
 
 

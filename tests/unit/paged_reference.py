@@ -6,8 +6,8 @@ import numpy as np
 import openvino as ov
 
 from pagedcl import transformations
-from pagedcl.transformations.evaluate import CannotEvaluate, evaluator, with_inputs
-from tests.subgraph.graphs import EXACT, oracle, step_inputs
+from pagedcl.transformations.evaluate import evaluator
+from tests.subgraph.graphs import oracle, step_inputs
 
 erf = np.vectorize(math.erf)
 GATES = {
@@ -111,14 +111,7 @@ def run(model, inputs):
 def _standard(node, arguments):
     if node.get_type_name() == "Multiply" and node.get_element_type() == ov.Type.f16:
         return [np.multiply(*arguments, dtype=np.float32)]  # like the CPU plugin, do not round decompression
-    try:
-        return evaluator(node)(*arguments)
-    except CannotEvaluate:
-        parameters = [ov.op.Parameter(ov.Type(value.dtype), ov.Shape(value.shape)) for value in arguments]
-        sources = [parameter.output(0) for parameter in parameters]
-        alone = with_inputs(node, sources)
-        compiled = ov.Core().compile_model(ov.Model(alone.outputs(), parameters), "CPU", EXACT)
-        return list(compiled(arguments, share_inputs=False).values())
+    return evaluator(node)(*arguments)
 
 
 class PagedRunner:

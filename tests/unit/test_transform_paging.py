@@ -7,7 +7,16 @@ import pytest
 
 import pagedcl
 from pagedcl.transformations import Cache, TokenAxes, page_attention, register_ops, sdpa_to_paged_attention
-from tests.subgraph.graphs import MASKS, TABLE_ROWS, AttentionGraph, dimension, f32, i64, stateful_attention
+from tests.subgraph.graphs import (
+    MASKS,
+    TABLE_ROWS,
+    AttentionGraph,
+    dimension,
+    f32,
+    i64,
+    stateful_attention,
+    variable,
+)
 from tests.unit.paged_reference import assert_matches_original, run
 
 SLOPES = [0.5, 0.25, 0.125, 0.0625]
@@ -61,6 +70,54 @@ def test_options_of_a_layer(options):
 
 def test_a_fixed_batch_of_one():
     paged(stateful_attention(batch=1), batch=1)
+
+
+def test_groups_made_by_multiplying_with_ones():
+    def repeat_heads(cache, size):
+        ones = ops.broadcast(
+            f32(1), ops.concat([graph.batch, i64([2, 2]), vector(graph.total), i64([size])], 0)
+        )
+        return ops.reshape(ops.multiply(ops.unsqueeze(cache, i64(2)), ones), i64([0, 4, -1, size]), True)
+
+    graph = AttentionGraph()
+    graph.repeat_heads = repeat_heads
+    paged(graph.model(graph.attention(graph.mask("table"))))
+
+
+def test_inputs_of_any_name():
+    model = stateful_attention("table")
+    for index, parameter in enumerate(model.get_parameters()):
+        parameter.set_friendly_name(f"input {index}")
+        parameter.output(0).set_names(set())
+    rewrite = page_attention(model)
+    assert list(rewrite.inputs) == ["input 0", "input 1", "input 2"]
+    assert (rewrite.padding_input, rewrite.beam_input) == ("input 3", "input 4")
+
+
+def test_a_half_precision_state_with_the_sequence_first():
+    tensors = [ops.parameter([-1, -1, 2, 8], np.float32, name=name) for name in ("query", "key", "value")]
+    beam = ops.parameter([-1], np.int32, name="beam_idx")
+    caches, sinks = [], []
+    for new in tensors[1:]:
+        state = variable(f"past_{new.get_friendly_name()}", [-1, -1, 2, 8], ov.Type.f16)
+        caches.append(
+            ops.concat([ops.gather(ops.convert(ops.read_value(state), "f32"), beam, i64(1)), new], 0)
+        )
+        sinks.append(ops.assign(ops.convert(caches[-1], "f16"), state))
+    query, key, value = (ops.transpose(each, i64([1, 2, 0, 3])) for each in (tensors[0], *caches))
+    out = ops.scaled_dot_product_attention(query, key, value, causal=True)
+    rewrite = page_attention(ov.Model([ops.result(out)], sinks, [*tensors, beam]))
+    assert rewrite.inputs["key"] == TokenAxes(batch=1, sequence=0)
+    assert rewrite.layers[0].key_cache.axes == (1, 2, 0, 3)
+
+    inputs = {
+        name: np.random.default_rng(0).standard_normal((5, 2, 8), np.float32) for name in rewrite.inputs
+    }
+    table = {"key_cache.0": [[]], "value_cache.0": [[]], "past_lens": [0], "subsequence_begins": [0, 5]}
+    scores = np.einsum("qhd,khd->qhk", inputs["query"], inputs["key"]) / np.sqrt(8)
+    weights = np.exp(scores) * np.tri(5)[:, None]
+    expected = np.einsum("qhk,khd->qhd", weights / weights.sum(-1, keepdims=True), inputs["value"])
+    np.testing.assert_allclose(run(rewrite.model, inputs | table)[0], expected, atol=1e-5)
 
 
 def test_squeezing_does_not_take_the_token_axes():

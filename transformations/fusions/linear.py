@@ -65,8 +65,10 @@ class FuseLinear(NodePass):
             for target in x.get_target_inputs():
                 if target.get_node().get_type_name() == "ShapeOf":
                     target.replace_source_output(norm.x)
+        if len(projections) > 2:
+            projections.sort(key=lambda projection: _attention_input(projection.result))
         stacks: dict[object, list[Projection]] = {}
-        for projection in sorted(projections, key=lambda projection: _attention_input(projection.result)):
+        for projection in projections:
             stacks.setdefault((projection.format, projection.transposed), []).append(projection)
         for stack in stacks.values():
             _fuse_stack(x, norm, stack)

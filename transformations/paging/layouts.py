@@ -6,6 +6,7 @@ within that axis. A value whose layout lacks one of the two is the same all alon
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import openvino as ov
 
@@ -42,16 +43,14 @@ class MixesTokens(Exception):
 def layout_after(node: ov.Node, layouts: Sequence[Layout], sizes: Sizes) -> Layout:
     """The layout of a node's outputs, given those of its inputs. Shapes are static."""
     kind = node.get_type_name()
-    if any(DYNAMIC in shape_of(value) for value in node.outputs()):
-        raise MixesTokens
     if kind in ELEMENTWISE:
-        layout = _merge(*layouts)
-    elif kind in _RULES:
-        layout = _RULES[kind](node, layouts, sizes)
-    else:
+        return _merge(*layouts)
+    shapes = [shape_of(value) for value in node.outputs()]
+    if kind not in _RULES or any(DYNAMIC in shape for shape in shapes):
         raise MixesTokens
-    for value in node.outputs():
-        found = layout_of_shape(shape_of(value), sizes)
+    layout = _RULES[kind](node, layouts, sizes)
+    for shape in shapes:
+        found = layout_of_shape(shape, sizes)
         if {factor: axis for factor, (axis, _) in layout.items()} != {f: a for f, (a, _) in found.items()}:
             raise MixesTokens
     return layout
@@ -59,6 +58,12 @@ def layout_after(node: ov.Node, layouts: Sequence[Layout], sizes: Sizes) -> Layo
 
 def layout_of_shape(shape: Shape, sizes: Sizes) -> Layout:
     """The usual layout of a shape: where they share an axis, sequences lie one after another."""
+    return _layout_of_shape(shape, *sizes.items())
+
+
+@lru_cache(maxsize=256)
+def _layout_of_shape(shape: Shape, *items: tuple[str, int]) -> Layout:
+    sizes = Sizes(items)
     layout: Layout = {}
     for axis, size in enumerate(shape, -len(shape)):
         factors = sizes.extent(size).factors

@@ -20,11 +20,14 @@ from pagedcl.transformations.graph import (
     upstream,
 )
 from pagedcl.transformations.paging import Declined
-from pagedcl.transformations.paging.caches import CachedTensor, Layer
+from pagedcl.transformations.paging.caches import MASK, CachedTensor, Layer
 from pagedcl.transformations.report import TokenAxes
 
 BATCH, NEW, PAST, TOTAL = "batch", "new", "past", "total"
 POSITION_INPUT = "position_ids"
+# Inputs with other names are told apart by what they feed, which takes longer.
+_PADDING_INPUT = "attention_mask"
+_TOKEN_INPUTS = ("input_ids", POSITION_INPUT)
 
 
 @dataclass(frozen=True)
@@ -99,22 +102,17 @@ class Specimen:
 
     def _sort_inputs(self) -> tuple[ov.Node | None, list[ov.Node]]:
         """The padding mask, and the inputs that hold tokens."""
-
-        def sources(node: ov.Node) -> list[ov.Output]:
-            kind = node.get_type_name()
-            return [] if kind == "ShapeOf" else node.input_values()[: 3 if kind == SDPA else None]
-
-        outputs = [result.input_value(0) for result in self.results.values()]
-        outside_masks = {node.get_instance_id() for node in upstream(outputs, sources)}
         known = {node.get_instance_id() for node in (self.beam, *(c.past for c in self.caches)) if node}
         others = [node for node in self.model.get_parameters() if node.get_instance_id() not in known]
         padding, token_inputs = None, []
-        for parameter in sorted(others, key=lambda node: port_name(node) != "attention_mask"):
+        for parameter in sorted(others, key=lambda node: port_name(node) != _PADDING_INPUT):
             name, value = port_name(parameter), parameter.output(0)
-            only_masks = parameter.get_instance_id() not in outside_masks and name != POSITION_INPUT
             if not value.get_target_inputs():
                 continue
-            if not padding and len(shape_of(value)) == 2 and (only_masks or name == "attention_mask"):
+            only_masks = name == _PADDING_INPUT or (
+                name not in _TOKEN_INPUTS and parameter not in self._beyond_masks
+            )
+            if not padding and len(shape_of(value)) == 2 and only_masks:
                 padding = parameter
             elif only_masks and consumers(value):
                 raise Declined(f"its mask comes from the input {name!r}, which could hold anything")
@@ -123,6 +121,17 @@ class Specimen:
         if not token_inputs:
             raise Declined("no input holds tokens")
         return padding, token_inputs
+
+    @functools.cached_property
+    def _beyond_masks(self) -> list[ov.Node]:
+        """The inputs whose elements reach an output other than through a mask."""
+
+        def sources(node: ov.Node) -> list[ov.Output]:
+            kind = node.get_type_name()
+            return [] if kind == "ShapeOf" else node.input_values()[: MASK if kind == SDPA else None]
+
+        nodes = upstream((result.input_value(0) for result in self.results.values()), sources)
+        return [node for node in nodes if node.get_type_name() == "Parameter"]
 
     def _choose_sizes(self) -> Sizes:
         shapes = {shape_of(value) for node in self.model.get_ops() for value in node.outputs()}
