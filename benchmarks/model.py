@@ -52,7 +52,7 @@ def llama3(layers: int, hidden: int, mlp: int, stretch: float, **changes: Any) -
 SHAPES = {
     "1b": llama3(16, 2048, 8192, 32.0, tie_word_embeddings=True),  # Llama-3.2-1B
     "8b": llama3(32, 4096, 14336, 8.0),  # Llama-3.1-8B
-    "tiny": llama3(2, 128, 256, 8.0, vocab_size=512, num_attention_heads=4, num_key_value_heads=2),
+    "tiny": llama3(2, 64, 128, 8.0, vocab_size=128, num_attention_heads=4, num_key_value_heads=2),
 }
 
 

@@ -79,7 +79,6 @@ class Sampler:
         self._parts = device.allocate(max_rows * self._parts_per_row * _PAIR_BYTES)
         self._choices = device.zeros(max_rows * _CHOICE.itemsize)
         self._landings = deque(self._pinned(max_rows) for _ in range(_STEPS_IN_FLIGHT))
-        self._uploads: deque[cl.Event] = deque(maxlen=4 * _STEPS_IN_FLIGHT)  # dropping an event waits for it
         self._uploaded_rules: Sequence[Rule] = ()
         self._launches: dict[str, Launch] = {}
 
@@ -129,7 +128,8 @@ class Sampler:
         launch.enqueue(self._device.queue)
 
     def _upload(self, buffer: cl.Buffer, array: np.ndarray) -> None:
-        self._uploads.append(cl.enqueue_copy(self._device.queue, buffer, array, is_blocking=False))
+        words = array.reshape(-1).view(np.int32)
+        self._device.uploader.send(buffer, len(words), lambda pinned: np.copyto(pinned, words))
 
     def _pinned(self, rows: int) -> np.ndarray:
         """Host memory that the driver allocated: a read into any other may wait for the queue."""

@@ -1,5 +1,6 @@
 """Everything that generation needs from a model's folder."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 
 import openvino as ov
 
+from pagedcl.core import Core
 from pagedcl.errors import ModelError
 from pagedcl.loading.checkpoint import SHARD_INDEX, SINGLE_FILE, read_checkpoint
 from pagedcl.loading.files import MappedFiles, read_json
@@ -59,7 +61,7 @@ def load_model(name: str | os.PathLike[str]) -> ModelSource:
     if config := _llama_config(folder, file.name):
         graph = build_llama(config, read_checkpoint(folder, files))
     else:
-        graph = _read_graph(file)
+        graph = _read_graph(file, files)
     return ModelSource(
         graph,
         read_json(folder / "config.json"),
@@ -78,7 +80,11 @@ def _llama_config(folder: Path, file_name: str) -> LlamaConfig | None:
     return LlamaConfig.parse(read_json(folder / "config.json"))
 
 
-def _read_graph(file: Path) -> ov.Model:
-    from pagedcl.core import Core
-
-    return Core().read_model(file)
+def _read_graph(file: Path, files: MappedFiles) -> ov.Model:
+    core = Core()
+    if file.suffix == ".xml":
+        # Map the weights here, where their pages can be dropped. A failure is explained by the reading below.
+        with contextlib.suppress(ModelError, OSError):
+            weights = ov.Tensor(files.open(file.with_suffix(".bin")), shared_memory=True)
+            return core.read_model(file.read_bytes(), weights)
+    return core.read_model(file)

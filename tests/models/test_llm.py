@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
 import runpy
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -101,6 +104,31 @@ def test_device_memory_stays_flat(device):
     with mock.patch.object(device, "allocate", wraps=device.allocate) as allocate:
         llm.generate(prompts, 1)
     assert not allocate.called
+
+
+def test_a_model_that_cannot_fit_is_refused_with_the_sizes(device):
+    with (
+        mock.patch.object(device, "caps", replace(device.caps, global_memory=100 * 1024)),
+        pytest.raises(pagedcl.CapacityError, match=r"weights take 176.0 KiB, and .* has 100.0 KiB"),
+    ):
+        pagedcl.LLM(unpack("llama"), device, F32)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("kind", ["checkpoint", "export"])
+def test_weights_leave_the_hosts_memory_as_they_are_loaded(tmp_path, kind):
+    if kind == "checkpoint":
+        write_checkpoint(tmp_path, config_of("llama"), tensors_of("llama"))
+    else:
+        shutil.copytree(unpack("llama"), tmp_path, dirs_exist_ok=True)
+    resident = []
+
+    def measure(done, total):
+        mappings = Path("/proc/self/smaps").read_text()
+        resident.extend(re.findall(re.escape(str(tmp_path)) + r".*?Rss: +(\d+)", mappings, re.DOTALL))
+
+    pagedcl.LLM(tmp_path, config=F32, num_blocks=1, progress=measure)
+    assert len(resident) > 8 and set(resident) == {"0"}
 
 
 def test_a_table_of_positions_limits_the_context():

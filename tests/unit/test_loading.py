@@ -182,6 +182,13 @@ def test_damaged_files_are_named(checkpoint, file, damage, cause):
         load_model(checkpoint)
 
 
+def test_a_truncated_export_is_named(tmp_path):
+    weights = shutil.copytree(unpack("llama"), tmp_path / "export") / "openvino_model.bin"
+    weights.write_bytes(weights.read_bytes()[:5000])
+    with pytest.raises(pagedcl.ModelError, match=r"openvino_model\.bin is truncated"):
+        load_model(weights.parent)
+
+
 def test_shards_must_be_in_the_folder(tmp_path):
     folder = write_checkpoint(tmp_path, config_of("llama"), tensors_of("llama"), shards=2)
     (folder / "model-1.safetensors").unlink()
