@@ -29,8 +29,13 @@ def is_float(element: str) -> bool:
     return C_TYPES.get(element) == "float"
 
 
+def full_type(element: str) -> str:
+    """The type that holds a result without rounding it."""
+    return "f32" if is_float(element) else element
+
+
 def storable(element: str) -> str:
-    """The type that holds this one on the device."""
+    """The type that holds a constant of this one on the device."""
     return "f32" if element == "f64" else CODED.get(element, element)
 
 

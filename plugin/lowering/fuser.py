@@ -38,7 +38,7 @@ def fuse(
     assignments: Sequence[Assignment], caps: Capabilities, store: Callable[[Tensor], View]
 ) -> FusedKernel:
     """`store` computes, in a kernel before this one, any statistic that cannot be computed in passing."""
-    by_rows = [each.value.has_statistic and each.place is None for each in assignments]
+    by_rows = [each.value.has_statistic and each.value.rank > 0 and not each.place for each in assignments]
     while True:
         group = _group_size(
             [each.value for each, rows in zip(assignments, by_rows, strict=True) if rows], caps

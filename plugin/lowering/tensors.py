@@ -10,7 +10,7 @@ import openvino as ov
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
-from pagedcl.lowering.elements import NIBBLES, NUMPY_TYPES, array_of, storable
+from pagedcl.lowering.elements import NIBBLES, NUMPY_TYPES, array_of, full_type, storable
 from pagedcl.lowering.lengths import Length, Shape, contiguous_strides
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class View(Tensor):
 
     @classmethod
     def empty(cls, shape: Sequence[int], dtype: str, element: str | None = None) -> "View":
-        return cls(Storage(storable(element or dtype), math.prod(shape)), shape, dtype)
+        return cls(Storage(element or full_type(dtype), math.prod(shape)), shape, dtype)
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int], offset: int) -> "View":
         return View(self.storage, shape, self.dtype, strides, offset, self.constant)

@@ -9,7 +9,7 @@ from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch, Rows
 from pagedcl.errors import InputError
 from pagedcl.lowering import host, movement
-from pagedcl.lowering.elements import NUMPY_TYPES, is_float, storable, tensor_of
+from pagedcl.lowering.elements import NUMPY_TYPES, full_type, tensor_of
 from pagedcl.lowering.fuser import Assignment, fuse
 from pagedcl.lowering.lengths import is_fixed
 from pagedcl.lowering.nodes import Node, Value
@@ -68,7 +68,7 @@ class Trace:
         outputs = []
         for value in graph.outputs:
             self._node, tensor = value.producer, value.known or tensors[value]
-            outputs.append(self.contiguous(tensor, "f32" if is_float(tensor.dtype) else tensor.dtype))
+            outputs.append(self.contiguous(tensor, full_type(tensor.dtype)))
         return outputs
 
     def add_step(self, views: Sequence[View | Storage], bind: Callable[[], list[Launch]]) -> None:
@@ -138,7 +138,7 @@ class Trace:
         """The tensor on the host, which may mean running all that leads to it."""
         if isinstance(tensor, Known):
             return tensor
-        view = self.contiguous(tensor, storable(tensor.dtype))
+        view = self.contiguous(tensor, full_type(tensor.dtype))
         self.add_step([view], list)
         self._run_now(self.steps)
         self.replayable = False

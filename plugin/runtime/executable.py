@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from pagedcl import transformations
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.launch import Launch, replay, run_once
+from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.config import Config
 from pagedcl.lowering.graph import Graph, Progress
 from pagedcl.lowering.nodes import Node
@@ -31,7 +31,6 @@ class Program:
     new_state: dict[str, View]
     replayable: bool  # whether it is right for other inputs of the same shapes
     slots: set[Slot]
-    has_run: bool = False
 
 
 class Executable:
@@ -77,9 +76,7 @@ class Executable:
         if timings is not None:
             self._time(program.launches, program.nodes, timings)
         else:
-            # Preparing a replay costs more than the run itself, and many programs run only once.
-            (replay if program.has_run else run_once)(self.device.queue, program.launches)
-        program.has_run = True
+            replay(self.device.queue, program.launches)
 
     def _run_now(self, timings: Timings | None, steps: list[Step]) -> None:
         """Nobody knows yet which results later steps will read, so each gets a buffer to itself."""
@@ -93,7 +90,7 @@ class Executable:
             if timings is not None:
                 self._time(launches, [step.node] * len(launches), timings)
             else:
-                run_once(self.device.queue, launches)
+                replay(self.device.queue, launches)
 
     def _time(self, launches: list[Launch], nodes: list[Node | None], timings: Timings) -> None:
         self.device.queue.finish()

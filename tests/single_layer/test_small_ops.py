@@ -165,6 +165,7 @@ INDEXING = {
 BY_ROWS = {
     "reduce rows": reductions([-1], True),
     "reduce two axes": lambda x, i: op.reduce_sum(x, ints(1, 2), False),
+    "reduce to a scalar": lambda x, i: op.exp(op.reduce_mean(x, ints(0, 1, 2), False)),
     "any and all": lambda x, i: joined(
         *(each(op.greater(x, number(-1)), ints(2)) for each in (op.reduce_logical_and, op.reduce_logical_or))
     ),
