@@ -1,6 +1,7 @@
 """Text to tokens and back, and the chat template."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -58,6 +59,8 @@ class Tokenizer:
         for message in messages:
             if not all(isinstance(message.get(key), str) for key in ("role", "content")):
                 raise InputError("each message needs a 'role' and a 'content', both strings")
+            if not re.fullmatch("[a-z_]+", message["role"]):  # a template would pass a slip on to the model
+                raise InputError(f"a role is a lower-case word such as 'user', not {message['role']!r}")
         template = self._template
         try:
             return template.render(messages=messages, add_generation_prompt=True, **self._special_tokens)

@@ -12,13 +12,12 @@ import pytest
 import pagedcl
 from tests.models.folders import write_chat_model
 
-pytest.importorskip("ray.serve", reason="needs the ray extra")
+pytestmark = pytest.mark.ray
 
 SETTINGS = {"config": {"INFERENCE_PRECISION_HINT": "f32"}, "max_batched_tokens": 16}
 LOCAL_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "OPENVINO_TELEMETRY_OPTOUT": "1",
 }
 
 

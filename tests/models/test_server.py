@@ -12,13 +12,13 @@ import sys
 import time
 from urllib.parse import urlsplit
 
+import openai
 import pytest
 
 import pagedcl
 from pagedcl.cli import main
 from tests.models.folders import write_chat_model
 
-openai = pytest.importorskip("openai", reason="needs the dev and serve extras")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 
 KEY = "not a secret"

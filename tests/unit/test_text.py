@@ -52,7 +52,7 @@ def test_messages_are_text_to_the_template_and_get_one_start_token(tokenizer):
     assert tokenizer.render_chat(HELLO) == "<s>user: hi {{ 1 + 1 }}</s>assistant:"
     llm, _ = fake_llm(vocabulary=VOCABULARY, source=ModelSource(None, tokenizer=tokenizer))
     assert llm.encode(HELLO).count(1) == llm.encode("hi").count(1) == 1
-    for prompt in [{"role": "user"}], "\udcff":
+    for prompt in [{"role": "user"}], [{"role": "User ", "content": "hi"}], "\udcff":
         with pytest.raises(pagedcl.InputError):
             llm.generate(prompt)
 
