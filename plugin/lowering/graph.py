@@ -7,7 +7,7 @@ from collections.abc import Callable
 import openvino as ov
 
 from pagedcl.cl_kernels.device import Device
-from pagedcl.errors import ModelError
+from pagedcl.errors import CapacityError, ModelError
 from pagedcl.lowering import host
 from pagedcl.lowering.elements import C_TYPES, NIBBLES, is_float
 from pagedcl.lowering.nodes import RULES, Node, Rule, Value, is_ours
@@ -44,6 +44,7 @@ class Graph:
 
     def __init__(self, model: ov.Model, cpu_fallback: bool) -> None:
         self.nodes: list[Node] = []
+        self.producers: dict[Value, Node] = {}
         self._values: dict[int, list[Value]] = {}  # by the node's instance id
         self._seen: dict[object, list[Value]] = {}
         for op, rule, operands in _live_ops(model):
@@ -55,24 +56,25 @@ class Graph:
 
     def load(self, device: Device, precision: str, progress: Progress | None = None) -> int:
         """Put the weights on the device, and return the bytes that they take."""
-        tables = {
-            value.known.storage: value.known.array
-            for node in self.nodes
-            for value in node.inputs
-            if value.known and value.readers and value.known.size > _SMALL
-        }
-        prepared = [node for node in self.nodes if node.rule.prepare]
-        sizes = [sum(each.values.nbytes for each in getattr(node.op, "matrices", ())) for node in prepared]
-        done, total, taken = 0, sum(sizes) + sum(array.nbytes for array in tables.values()), 0
-        report = progress or (lambda done, total: None)
-        for storage, array in tables.items():
-            taken += storage.upload(device).size
-            report(done := done + array.nbytes, total)
-        for node, size in zip(prepared, sizes, strict=True):
-            assert node.rule.prepare
-            node.prepared = node.rule.prepare(node, device, precision)
-            taken += getattr(node.prepared, "nbytes", 0)
-            report(done := done + size, total)
+        used = [value for node in self.nodes for value in node.inputs if value.readers]
+        tables = {each.known: each.known.array.nbytes for each in used if each.known and not _is_small(each)}
+        layers = {node: _packed_bytes(node, precision) for node in self.nodes if node.rule.prepare}
+        sizes: dict[Known | Node, int] = {**tables, **layers}
+        done, total, taken = 0, sum(sizes.values()), 0
+        if total > device.caps.global_memory:
+            raise CapacityError(
+                f"the model's weights need {total:,} bytes; {device.caps.name} has {device.caps.global_memory:,}"
+            )
+        # Largest first: the host pages that it is read from then never come on top of a full device.
+        for item in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if isinstance(item, Known):
+                taken += item.storage.upload(device).size
+            elif item.rule.prepare:
+                item.prepared = item.rule.prepare(item, device, precision)
+                taken += getattr(item.prepared, "nbytes", 0)
+            done += sizes[item]
+            if progress:
+                progress(done, total)
         return taken
 
     def table_sizes(self) -> dict[int, int]:
@@ -82,8 +84,8 @@ class Graph:
             if node.type != "Gather":
                 continue
             table, indices, axis = node.inputs
-            while indices.producer and indices.producer.type in _KEEPS_VALUES:
-                indices = indices.producer.inputs[0]
+            while indices in self.producers and self.producers[indices].type in _KEEPS_VALUES:
+                indices = self.producers[indices].inputs[0]
             if (
                 indices in self.inputs
                 and table.constant
@@ -121,7 +123,7 @@ class Graph:
             ]
             return outputs
         for value in outputs:
-            value.producer = node
+            self.producers[value] = node
             value.constant = kind != "ReadValue" and all(each.constant for each in inputs)
         self.nodes.append(node)
         return outputs
@@ -179,6 +181,12 @@ def _live_ops(model: ov.Model) -> list[tuple[ov.Node, Rule, list[ov.Output]]]:
             live.update(port.get_node().get_instance_id() for port in operands)
             found.append((op, rule, operands))
     return found[::-1]
+
+
+def _packed_bytes(node: Node, precision: str) -> int:
+    """About what a Linear's weights take on the device, where f16 narrows those in f32."""
+    arrays = [matrix.values for matrix in getattr(node.op, "matrices", ())]
+    return sum(array.size * min(array.itemsize, 2 if precision == "f16" else 4) for array in arrays)
 
 
 def _is_small(value: Value) -> bool:

@@ -17,7 +17,6 @@ class Value:
 
     dtype: str
     dims: tuple[int | None, ...] | None  # None where the size, or the rank, is dynamic
-    producer: "Node | None" = None
     constant: bool = False
     known: Known | None = None  # a constant that needs no computing
     readers: int = 0  # the nodes that need its elements on the device

@@ -67,7 +67,7 @@ class Trace:
                 tensors[value] = self._settle(value, result)
         outputs = []
         for value in graph.outputs:
-            self._node, tensor = value.producer, value.known or tensors[value]
+            self._node, tensor = graph.producers.get(value), value.known or tensors[value]
             outputs.append(self.contiguous(tensor, full_type(tensor.dtype)))
         return outputs
 

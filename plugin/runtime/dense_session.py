@@ -33,7 +33,7 @@ class DenseModel:
             graph.inputs.index(node.inputs[1]): source.attributes["variable_id"]
             for node in graph.nodes
             if node.type == "Gather" and node.inputs[1] in graph.inputs
-            if (source := node.inputs[0].producer) and source.type == "ReadValue"
+            if (source := graph.producers.get(node.inputs[0])) and source.type == "ReadValue"
             if (axis := node.inputs[2].known) and axis.numbers() == [0]
         }
         self.programs: OrderedDict[tuple, tuple[dict[int, View], Program]] = OrderedDict()

@@ -1,7 +1,9 @@
 """Core, the compiled model and the infer request, used as programs written for OpenVINO use them."""
 
+import gc
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -222,6 +224,26 @@ def test_no_buffer_exceeds_the_devices_limit(device, monkeypatch):
     assert compiled(np.ones((10, 1000)))[0][-1, 0] == 210
     with pytest.raises(pagedcl.CapacityError, match="88,000 bytes"):
         compiled(np.ones((11, 1000)))
+
+
+def test_weights_that_cannot_fit_are_refused_before_any_is_sent(device, monkeypatch):
+    monkeypatch.setattr(device, "caps", replace(device.caps, global_memory=10_000))
+    monkeypatch.delattr(type(device), "allocate")
+    with pytest.raises(pagedcl.CapacityError, match=r"weights need .* has 10,000"):
+        on_device(exports.model_path("llama"))
+
+
+def test_the_weights_are_freed_with_the_last_reference_to_the_model():
+    gc.disable()
+    try:
+        request = on_device(exports.model_path("llama")).create_infer_request()
+        conversation(request, exports.VOCABULARY)
+        nodes = request.get_compiled_model().executable.graph.nodes
+        weights = weakref.ref(next(node.prepared for node in nodes if node.type == "Linear"))
+        del request, nodes
+        assert weights() is None
+    finally:
+        gc.enable()
 
 
 @pytest.fixture

@@ -155,9 +155,10 @@ def pad(
         if is_fixed(before, 0) and is_fixed(after, 0):
             continue
         left, right = _like(max(before, 0), before), _like(max(after, 0), after)
-        [kept] = _not_negative([x.shape[axis] + before - left + after - right])  # negative pads crop
-        sides = [movement.broadcast(fill, replaced(x.shape, axis, size)) for size in (left, right)]
-        x = movement.concatenate([sides[0], movement.narrow(x, axis, left - before, kept), sides[1]], axis)
+        [size] = _not_negative([x.shape[axis] + before + after])
+        sides = [movement.broadcast(fill, replaced(x.shape, axis, width)) for width in (left, right)]
+        padded = movement.concatenate([sides[0], x, sides[1]], axis)
+        x = movement.narrow(padded, axis, left - before, size)  # negative pads crop
     return x
 
 
