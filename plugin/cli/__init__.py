@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot encode
         sys.stdout.reconfigure(errors="replace")
     try:
-        arguments = _parser(argv[0] if argv else None).parse_args(argv)
+        arguments = _parse(argv)
         status = arguments.run(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # the reader left, as `head` does; Python must not flush again at exit
@@ -45,15 +45,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parser(wanted: str | None) -> argparse.ArgumentParser:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pagedcl", description="Run language models on any OpenCL device.")
     parser.add_argument("--version", action="version", version=f"pagedcl {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary)
-        if name == wanted:
-            module = import_module(f"pagedcl.cli.{name}")
-            command.description = module.__doc__
-            command.set_defaults(run=module.run)
-            module.add_arguments(command)
-    return parser
+        commands.add_parser(name, help=summary, add_help=False)
+    name = parser.parse_args(argv[:1]).command
+
+    module = import_module(f"pagedcl.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"pagedcl {name}", description=module.__doc__)
+    parser.set_defaults(run=module.run)
+    module.add_arguments(parser)
+    # Plain parsing would miss an optional positional argument that comes after a flag.
+    return parser.parse_intermixed_args(argv[1:])

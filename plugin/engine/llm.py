@@ -10,7 +10,7 @@ from typing import Any
 
 from pagedcl.cl_kernels.device import Device
 from pagedcl.config import Config
-from pagedcl.engine.memory import cache_blocks, check_weights_fit, parse_size
+from pagedcl.engine.memory import cache_blocks, parse_size
 from pagedcl.engine.options import Options, checked_number
 from pagedcl.engine.pipeline import Pipeline
 from pagedcl.engine.prompts import Prompt, Prompts, each_prompt, token_ids
@@ -61,7 +61,6 @@ class LLM:
         self.defaults = Options.from_generation_config(source.generation_config)
 
         def loaded(done: int, total: int) -> None:
-            check_weights_fit(total, self.device.caps)
             source.files.drop_pages()
             if progress:
                 progress(done, total)

@@ -1,4 +1,4 @@
-"""Whether a model fits its device, and how large a cache to reserve."""
+"""How large a cache to reserve."""
 
 import re
 
@@ -27,14 +27,6 @@ def describe_size(size: float) -> str:
         if size >= 2**power:
             return f"{size / 2**power:.1f} {unit}"
     return f"{size:.0f} bytes"
-
-
-def check_weights_fit(size: int, caps: Capabilities) -> None:
-    if size > caps.global_memory:
-        raise CapacityError(
-            f"the model's weights take {describe_size(size)}, and {caps.name} has "
-            f"{describe_size(caps.global_memory)}; an export with int8 or int4 weights may fit"
-        )
 
 
 def cache_blocks(

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import string
+from pathlib import Path
 
 import numpy as np
 import openvino as ov
@@ -17,6 +18,12 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
+
+
+def examples_of(page):
+    """The Python code on a page of the docs."""
+    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
+    return "".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
 
 
 def write_json(path, content):

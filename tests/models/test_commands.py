@@ -9,7 +9,7 @@ import pytest
 import pagedcl
 from pagedcl.cli import main
 from pagedcl.cli.prompt_file import read_prompts
-from tests.models.folders import write_chat_model
+from tests.models.folders import SMOLLM2, examples_of, write_chat_model
 
 SMALL = ["--precision", "f32", "--max-batched-tokens", "16"]
 
@@ -40,7 +40,7 @@ def said(*texts):
 
 
 def test_generate(run, answer):
-    output = run("generate", "hello", "--system", "be brief")
+    output = run("generate", "--system", "be brief", "hello")
     assert output.out == answer([{"role": "system", "content": "be brief"}, *said("hello")]) + "\n"
     assert re.fullmatch(r"\[\d+ prompt tokens in .* s; 6 new, [\d.]+ tokens/s; cut off.*\]\n", output.err)
     output = run("generate", "-", "--raw", "--temperature=2", "--seed=5", stdin="a\r\nb\r\n")
@@ -76,6 +76,13 @@ def test_chat_forgets_the_oldest_turns_and_survives_a_question_that_is_too_long(
     output = run("chat", "--context-limit=40", stdin=f"hi\n{'x' * 50}\nmore\n")
     assert output.out == f"{answer(said('hi'))}\n{answer(said('more'))}\n"
     assert "context is 40" in output.err and "oldest turns are forgotten" in output.err
+
+
+def test_the_examples_in_the_docs(folder, capsys):
+    names = {}
+    exec(examples_of("generation.md").replace(f'"{SMOLLM2}"', repr(folder)), names)
+    assert names["first"].completion.finish_reason == "cancelled"
+    assert names["second"].completion.text in capsys.readouterr().out
 
 
 def test_bench(folder, capsys):

@@ -109,7 +109,7 @@ def test_device_memory_stays_flat(device):
 def test_a_model_that_cannot_fit_is_refused_with_the_sizes(device):
     with (
         mock.patch.object(device, "caps", replace(device.caps, global_memory=100 * 1024)),
-        pytest.raises(pagedcl.CapacityError, match=r"weights take 176.0 KiB, and .* has 100.0 KiB"),
+        pytest.raises(pagedcl.CapacityError, match=r"weights need 180,224 bytes; .* has 102,400"),
     ):
         pagedcl.LLM(unpack("llama"), device, F32)
 
