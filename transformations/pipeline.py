@@ -28,7 +28,7 @@ def page_attention(model: ov.Model) -> Rewrite:
         nodes = [node for node in paged.get_ordered_ops() if isinstance(node, PagedAttention)]
         return Rewrite(paged, tuple(map(report_paged_layer, nodes)), stored_context_limit(model))
     if "Softmax" in kinds:
-        run_passes(paged, Simplify(), FuseAttention())
+        run_passes(paged, Simplify(), FuseAttention(for_paging=True))
     rewriting = SDPAToPagedAttention()
     run_passes(paged, AlignCausalMask(), SliceToLookup(), rewriting)
     return dataclasses.replace(rewriting.rewrite, model=paged if rewriting.rewrite.paged else model.clone())

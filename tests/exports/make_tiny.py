@@ -8,7 +8,7 @@ The exporters accept a few models only with other packages. Install those in a f
 `pip install --no-deps --target FOLDER`, and put that folder on PYTHONPATH:
 
     gemma, gemma2, gemma3_text   transformers==4.57.6 huggingface_hub==0.36.2
-    llama_onnx, gpt2_onnx        those, optimum==2.1.0 optimum-onnx==0.1.0 onnx onnxruntime protobuf ml_dtypes
+    names that end in _onnx      those, optimum==2.1.0 optimum-onnx==0.1.0 onnx onnxruntime protobuf ml_dtypes
     deepseek_v3                  transformers==4.53.3 huggingface_hub==0.36.2 tokenizers==0.21.4
 """
 
@@ -62,6 +62,7 @@ ARCHITECTURES = {
     "olmo2": GROUPED,
     "granite": GROUPED | {"attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 2.0},
     "mixtral": GROUPED | EXPERTS,
+    "xglm": {"ffn_dim": 128, "max_position_embeddings": 512},
     "starcoder2": GROUPED | WINDOW,
 }
 WEIGHT_FORMATS = {"int8": {"bits": 8}, "int4": {"bits": 4, "group_size": 32, "ratio": 1.0}}

@@ -94,8 +94,7 @@ class AttentionGraph:
 
     def attention(self, mask=None, causal=False, scale=None, sinks=None):
         """SDPA over the cache with `key` and `value` appended."""
-        keys = self.repeat_heads(self._append(self.past_key, self.key, self.key_state), self.sizes[0])
-        values = self.repeat_heads(self._append(self.past_value, self.value, self.value_state), self.sizes[1])
+        keys, values = self.keys_and_values()
         if sinks is not None and scale is None:
             scale = self.sizes[0] ** -0.5
         if scale is not None and mask is None:
@@ -105,6 +104,12 @@ class AttentionGraph:
         node = ops.scaled_dot_product_attention(self.query, keys, values, causal=causal)
         node.set_arguments(node.input_values() + [extra.output(0) for extra in extras if extra is not None])
         return node
+
+    def keys_and_values(self):
+        """Appends the new tokens to both caches, and repeats their heads to match the query's."""
+        keys = self.repeat_heads(self._append(self.past_key, self.key, self.key_state), self.sizes[0])
+        values = self.repeat_heads(self._append(self.past_value, self.value, self.value_state), self.sizes[1])
+        return keys, values
 
     def repeat_heads(self, cache, size):
         if self.kv_heads == self.heads:

@@ -25,7 +25,7 @@ WINDOWS = {
     "gemma3_text": [8, 0],
     "gpt_oss": [8, 0],
 }
-ENDS_AT_512 = ("gpt2", "gpt2_onnx", "gptj", "mpt", "opt")
+ENDS_AT_512 = ("gpt2", "gpt2_onnx", "gptj", "mpt", "opt", "xglm")
 
 
 def read(name):

@@ -84,6 +84,21 @@ def test_groups_made_by_multiplying_with_ones():
     paged(graph.model(graph.attention(graph.mask("table"))))
 
 
+def test_attention_written_out_with_batch_and_heads_merged():
+    def regrouped(value, *leading):
+        last_two = ops.gather(ops.shape_of(value), i64([-2, -1]), i64(0))
+        return ops.reshape(value, ops.concat([i64(leading), last_two], 0), special_zero=False)
+
+    graph = AttentionGraph()
+    query, keys, values = (regrouped(each, -1) for each in (graph.query, *graph.keys_and_values()))
+    slopes = ops.tile(f32(np.reshape(SLOPES, (4, 1, 1))), ops.concat([graph.batch, i64([1, 1])], 0))
+    alibi = ops.multiply(slopes, ops.convert(graph.key_index, "f32"))
+    scores = ops.add(ops.multiply(ops.matmul(query, keys, False, True), f32(0.2)), alibi)
+    weights = ops.softmax(ops.add(regrouped(scores, -1, 4), graph.mask("additive")), -1)
+    out = regrouped(ops.matmul(regrouped(weights, -1), values, False, False), -1, 4)
+    assert paged(graph.model(out)).layers[0].alibi
+
+
 def test_inputs_of_any_name():
     model = stateful_attention("table")
     for index, parameter in enumerate(model.get_parameters()):
