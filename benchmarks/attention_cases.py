@@ -93,6 +93,11 @@ class Data:
     def dense_slots(self) -> np.ndarray:
         return np.stack([self.slots(sequence) for sequence in range(len(self.past))])
 
+    def dense(self) -> list[np.ndarray]:
+        """Query, key and value of a uniform case, as [batch, heads, length, size]."""
+        query, slots = self.query.reshape(len(self.past), -1, *self.query.shape[1:]), self.dense_slots()
+        return [each.swapaxes(1, 2) for each in (query, self.keys.take(slots, 0), self.values.take(slots, 0))]
+
     def error(self, out: np.ndarray, options: dict | None = None) -> float:
         """The largest relative error against float64, of the first row, the last, and some between."""
         case, options = self.case, options or {}

@@ -25,13 +25,20 @@ class Runner:
     burst: Callable[[int], Callable[[], None]]  # gives a function that runs so many calls and waits for them
     output: Callable[[], np.ndarray]  # [tokens, heads, size] of the last call
 
-    def seconds(self) -> float:
-        """Of one call: the median over bursts of calls that follow each other with no wait between."""
-        warm_up = self.burst(3)
+
+def time_together(runners: list[Runner]) -> list[float]:
+    """Each one's seconds a call: the median over bursts of calls with no wait between them.
+
+    The runners take turns, since a GPU slows down as it warms up.
+    """
+    bursts = []
+    for runner in runners:
+        warm_up = runner.burst(3)
         warm_up()
         calls = max(1, round(3 * _BURST_SECONDS / _clock(warm_up)))
-        burst = self.burst(calls)
-        return float(np.median([_clock(burst) for _ in range(_BURSTS)])) / calls
+        bursts.append((runner.burst(calls), calls))
+    rounds = [[_clock(burst) / calls for burst, calls in bursts] for _ in range(_BURSTS)]
+    return np.median(rounds, axis=0).tolist()
 
 
 def _clock(work: Callable[[], None]) -> float:
@@ -78,21 +85,13 @@ def filled_cache(attention: Any, data: Data) -> Any:
 
 
 def dense(device: Device, data: Data) -> Runner:
-    def heads_first(tensor: Strided, heads: int, size: int) -> Strided:
-        length = tensor.shape[0] // len(data.past)
-        shape, strides = (len(data.past), heads, length, size), (length * heads * size, size, heads * size, 1)
-        return Strided(tensor.buffer, "f16", shape, strides)
-
-    case, slots, out = data.case, data.dense_slots().reshape(-1), _poisoned_output(device, data)
+    case, (query, key, value) = data.case, data.dense()
+    out = to_device(device, np.full((*query.shape[:3], case.v_size), np.nan, np.float16))
     launches = bind_sdpa(
-        device,
-        heads_first(to_device(device, data.query), case.heads, case.k_size),
-        heads_first(to_device(device, data.keys.take(slots, axis=0)), case.kv_heads, case.k_size),
-        heads_first(to_device(device, data.values.take(slots, axis=0)), case.kv_heads, case.v_size),
-        heads_first(out, case.heads, case.v_size),
-        causal=data.new[0] > 1,
+        device, *(to_device(device, each) for each in (query, key, value)), out, causal=data.new[0] > 1
     )
-    return _replayed(device, launches, out)
+    runner = _replayed(device, launches, out)
+    return Runner(runner.burst, lambda: runner.output().swapaxes(1, 2))
 
 
 def peers(device: Device, data: Data) -> Iterator[tuple[str, Callable[[], Runner]]]:
@@ -176,12 +175,10 @@ def _openvino(data: Data) -> Runner:
     import openvino as ov
     import openvino.opset13 as ops
 
-    case, slots, batch = data.case, data.dense_slots(), len(data.past)
-    query = data.query.reshape(batch, -1, case.heads, case.k_size).swapaxes(1, 2)
-    key, value = (each[slots].swapaxes(1, 2) for each in (data.keys, data.values))
+    case, batch = data.case, len(data.past)
     inputs = [
         np.ascontiguousarray(each, np.float32).reshape(batch * case.kv_heads, -1, *each.shape[2:])
-        for each in (query, key, value)
+        for each in data.dense()
     ]
     parameters = [ops.parameter(each.shape, np.float32) for each in inputs]
     model = ov.Model(

@@ -56,13 +56,21 @@ class Capabilities:
         )
 
     @property
+    def cores(self) -> int:
+        """Units with a local memory of their own. Intel's GPUs count each of a core's vector engines."""
+        in_engines = self.is_gpu and "cl_intel_subgroups" in self.extensions
+        return max(1, self.compute_units // 16) if in_engines else self.compute_units
+
+    @property
     def speed_rank(self) -> tuple[bool, bool, int, bool]:
         """Orders devices from slowest to fastest, as far as queries can tell."""
-        # Intel counts 8-lane vector engines as compute units; the others count cores of 64 lanes or more.
-        intel = "cl_intel_subgroups" in self.extensions
-        lanes = self.compute_units * (64 if self.is_gpu and not intel else 8)
         clock = self.clock_mhz if self.is_gpu else 1  # runtimes disagree about one processor's clock
-        return self.is_gpu, not self.shares_host_memory, lanes * clock, intel
+        return (
+            self.is_gpu,
+            not self.shares_host_memory,
+            self.cores * clock,
+            "cl_intel_subgroups" in self.extensions,
+        )
 
 
 def _simd_width(device: cl.Device) -> int:

@@ -1,17 +1,22 @@
 """A kernel with its arguments set: made once, enqueued at every step."""
 
+import ctypes
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import TypeAlias
+from functools import cache, lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyopencl as cl
 
 Argument: TypeAlias = "cl.Buffer | np.generic | bytes | None"  # bytes are a struct, None a null pointer
 
-_sharing = threading.Lock()
+_borrowing = threading.Lock()
+
+# pyopencl asks for an event with every launch, which keeps an NVIDIA GPU idle for 2 to 3 us. So `replay`
+# calls the library that pyopencl is linked to, where the system lets us find it through pyopencl.
+_enqueue_without_event = getattr(ctypes.CDLL(cl._cl.__file__), "clEnqueueNDRangeKernel", None)
 
 
 @dataclass(frozen=True)
@@ -42,36 +47,61 @@ class Launch:
         self.program = program
         self.global_size = global_size
         self.local_size = local_size
-        self._kernel: cl.Kernel | None = None
-        self._has_run = False
-        self.rebind(arguments)
-
-    def rebind(self, arguments: Sequence[Argument]) -> None:
-        """Set all the arguments anew. Launches already enqueued keep the old ones."""
         self.arguments = tuple(arguments)  # OpenCL does not keep a kernel's buffers alive
+        self._has_run = False
+        self._kernel: cl.Kernel | None = None
+        self._call: tuple = ()
+
+    def rebind(self, arguments: Sequence[Argument], global_size: tuple[int, ...] | None = None) -> None:
+        """Set all the arguments anew. Launches already enqueued keep the old ones."""
+        self.arguments = tuple(arguments)
+        self.global_size = global_size or self.global_size
         if self._kernel is not None:
-            _set_arguments(self._kernel, self.arguments)
+            self._call = self._prepare(self._kernel)
 
     def enqueue(self, queue: cl.CommandQueue) -> cl.Event:
-        if self._kernel is None:
-            if not self._has_run:
-                self._has_run = True
-                return self._enqueue_shared(queue)
-            self._kernel = cl.Kernel(self.program, self.name)
-            _set_arguments(self._kernel, self.arguments)
-        return cl.enqueue_nd_range_kernel(queue, self._kernel, self.global_size, self.local_size)
+        """With an event, for profiling. `replay` is faster."""
+        return cl.enqueue_nd_range_kernel(queue, self._own_kernel(), self.global_size, self.local_size)
 
-    def _enqueue_shared(self, queue: cl.CommandQueue) -> cl.Event:
-        with _sharing:
+    def _send(self, queue: cl.CommandQueue, handle: ctypes.c_void_p) -> None:
+        if self._has_run:
+            kernel = self._own_kernel()
+            self._send_as(kernel, self._call, queue, handle)
+            return
+        with _borrowing:
             kernel = _shared_kernel(self.program, self.name)
-            _set_arguments(kernel, self.arguments)
-            return cl.enqueue_nd_range_kernel(queue, kernel, self.global_size, self.local_size)
+            self._send_as(kernel, self._prepare(kernel), queue, handle)
+        self._has_run = True
+
+    def _send_as(
+        self, kernel: cl.Kernel, call: tuple, queue: cl.CommandQueue, handle: ctypes.c_void_p
+    ) -> None:
+        # After a refusal, pyopencl tries again and raises the driver's error.
+        if not _enqueue_without_event or _enqueue_without_event(handle, *call):
+            cl.enqueue_nd_range_kernel(queue, kernel, self.global_size, self.local_size)
+
+    def _own_kernel(self) -> cl.Kernel:
+        if self._kernel is None:
+            kernel = cl.Kernel(self.program, self.name)
+            self._call, self._kernel = self._prepare(kernel), kernel
+        return self._kernel
+
+    def _prepare(self, kernel: cl.Kernel) -> tuple:
+        """Set the kernel's arguments, and give those of clEnqueueNDRangeKernel after the queue."""
+        for index, argument in enumerate(self.arguments):
+            if isinstance(argument, (bytes, np.generic, np.ndarray)):
+                kernel._set_arg_buf(index, argument)  # set_arg gets there by a C++ exception, 50 us later
+            else:
+                kernel.set_arg(index, argument)
+        grid = (len(self.global_size), None, _sizes(self.global_size), _sizes(self.local_size))
+        return (ctypes.c_void_p(kernel.int_ptr), *grid, 0, None, None)
 
 
 def replay(queue: cl.CommandQueue, launches: Iterable[Launch]) -> None:
     """Enqueue the launches in order, without waiting."""
+    handle = ctypes.c_void_p(queue.int_ptr)
     for launch in launches:
-        launch.enqueue(queue)
+        launch._send(queue, handle)
 
 
 @cache
@@ -79,9 +109,6 @@ def _shared_kernel(program: cl.Program, name: str) -> cl.Kernel:
     return cl.Kernel(program, name)
 
 
-def _set_arguments(kernel: cl.Kernel, arguments: Sequence[Argument]) -> None:
-    for index, argument in enumerate(arguments):
-        if isinstance(argument, (np.generic, np.ndarray, bytes)):
-            kernel._set_arg_buf(index, argument)  # set_arg gets there by a C++ exception, 50 us later
-        else:
-            kernel.set_arg(index, argument)
+@lru_cache(maxsize=1024)
+def _sizes(sizes: tuple[int, ...] | None) -> Any:
+    return None if sizes is None else (ctypes.c_size_t * len(sizes))(*sizes)

@@ -61,9 +61,10 @@ class ProgramCache:
             program = cl.Program(self._context, self._context.devices, [code])
         else:
             program = cl.Program(self._context, code)
+        simulated = [] if self._caps.is_gpu or self._caps.is_cpu else ["-DSIMULATED"]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # drivers log remarks on success too
-            return program.build(list(options), cache_dir=False)
+            return program.build(["-w", *simulated, *options], cache_dir=False)
 
 
 def _for_sm_90a(ptx: bytes) -> bytes:

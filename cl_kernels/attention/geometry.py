@@ -54,4 +54,10 @@ class Geometry:
     def defines(self) -> Defines:
         sizes = {"K_HEAD_SIZE": self.k_size, "V_HEAD_SIZE": self.v_size, "V_IN_K": self.v_in_k}
         paging = {"BLOCK_SIZE": self.block_size, "KV_HEADS": self.kv_heads} if self.block_size else {}
-        return {**self.format.defines(), **sizes, **paging, "ELEMENT": self.dtype}
+        return {
+            **self.format.defines(),
+            **sizes,
+            **paging,
+            "DENSE": not self.block_size,
+            "ELEMENT": self.dtype,
+        }

@@ -7,9 +7,9 @@
 
 #define K_TILES CEIL_DIV(K_HEAD_SIZE, 16)
 #define V_TILES CEIL_DIV(V_HEAD_SIZE, 16)
-#define Q_WIDTH (2 * K_TILES)
-#define K_WIDTH CEIL_DIV(2 * K_TILES, PACK)
-#define V_WIDTH (V_IN_K ? K_WIDTH : CEIL_DIV(2 * V_TILES, PACK))
+#define Q_WIDTH ROUND_UP(2 * K_TILES, 8)
+#define K_WIDTH (DENSE ? Q_WIDTH : CEIL_DIV(2 * K_TILES, PACK))
+#define V_WIDTH (DENSE ? ROUND_UP(2 * V_TILES, 8) : V_IN_K ? K_WIDTH : CEIL_DIV(2 * V_TILES, PACK))
 
 typedef struct __attribute__((aligned(16))) {
     int origin;                // paged: the sequence's first token; dense: its batch index

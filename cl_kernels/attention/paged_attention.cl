@@ -9,7 +9,10 @@
 #include "attention/strips.cl"
 
 #define KERNEL_NAME paged_attention
-#define STRIPS_ARE_WHOLE (BLOCK_SIZE >= 16)
+
+// A key is copied in SLICES slices. Neighbouring work-items take eight keys, and so whole blocks of a panel.
+#define SLICES (WORK_GROUP == 1 ? 1 : 4)
+INLINE int slice_row(int slice) { return slice / (8 * SLICES) * 8 + (slice & 7); }
 
 // The key's block. Keys that the item does not have may lie in no block at all.
 INLINE uint locate(const Tensors *t, const Item *item, int key) {
@@ -20,20 +23,22 @@ INLINE uint slot_of(uint block, uint key) { return block * BLOCK_SIZE + key % BL
 
 INLINE void stage_slot(global const uchar *cache, int width, uint slot, int head, bool present,
                        local Piece *panel, local Scale *scales, int slice) {
-    local Piece *to = panel + slice_start(width, slice);
-    global const Piece *from = (global const Piece *)(cache + slot_piece(width, slot, head, slice_first_piece(slice)));
-    EACH_IN_SLICE(skip, slice, width) copy_piece(to + 8 * skip, from + 8 * skip, present);
-    if (QUANTISED && slice_first_piece(slice) == 0)
+    const int first = (slice >> 3) & (SLICES - 1);
+    local Piece *to = panel + piece_index(width, slice_row(slice), first);
+    global const Piece *from = (global const Piece *)(cache + slot_piece(width, slot, head, first));
+    UNROLLED for (int skip = 0; skip < width; skip += SLICES)
+        if (skip + SLICES <= width || first + skip < width) copy_piece(to + 8 * skip, from + 8 * skip, present);
+    if (QUANTISED && first == 0)
         copy_scale(scales + slice_row(slice), (global const Scale *)(cache + slot_scale(width, slot, head)), present);
 }
 
 // Absent keys become zeros: an unused slot may hold NaN, which a weight of zero would not cancel.
-INLINE void stage_key(const Tensors *t, const Item *item, int key, uint block,
+INLINE void stage_key(const Tensors *t, const Item *item, int key, uint block, bool present,
                       local Piece *panel, local Scale *scales, int slice) {
-    stage_slot(t->keys, K_WIDTH, slot_of(block, key), item->kv_head, has_key(item, key), panel, scales, slice);
+    stage_slot(t->keys, K_WIDTH, slot_of(block, key), item->kv_head, present, panel, scales, slice);
 }
 
-INLINE void stage_value(const Tensors *t, const Item *item, int key, uint block,
+INLINE void stage_value(const Tensors *t, const Item *item, int key, uint block, bool present,
                         local Piece *panel, local Scale *scales, int slice) {
-    stage_slot(t->values, V_WIDTH, slot_of(block, key), item->kv_head, has_key(item, key), panel, scales, slice);
+    stage_slot(t->values, V_WIDTH, slot_of(block, key), item->kv_head, present, panel, scales, slice);
 }

@@ -57,6 +57,9 @@ def schedule_passes(passes: list[Pass], sequences: Sequences) -> list[Schedule]:
             : len(passes)
         ]  # all of them decode: no need to sort them out
     is_wide = sequences.queries > limit
+    if passes[-1].kernel.tiling.asynchronous and is_wide.any():
+        # That kernel also decodes as fast as memory allows, and prefill then uses the idle matrix units.
+        is_wide = sequences.queries > 0
     shares = (~is_wide & (sequences.queries > 0), is_wide)
     return [
         each.planner.schedule(sequences.select(share)) if share.any() else _IDLE

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pagedcl.cl_kernels.pieces import ceil_div
+
 ITEM_FIELDS = (
     "origin", "past", "first_block", "first_row", "rows", "kv_head",
     "key_begin", "key_end", "part", "first_part", "parts", "sequence",
@@ -22,6 +24,7 @@ ORIGIN, PAST, FIRST_BLOCK, FIRST_ROW, ROWS, KV_HEAD, KEY_BEGIN, KEY_END, PART, F
 _ITEM_COST = 1  # staging the queries, and writing the result
 _MIN_SHARE = 3  # a smaller share costs more to start and to merge than it saves
 _SPLIT_COST = {False: 1, True: 5}  # writing and reducing parts, by whether tiles are wide
+_ENOUGH_WORKERS = 0.95  # of all, to keep the memory busy
 _SECTION_KEYS = 1 << 15  # about as many keys and values as stay in a GPU's last cache
 
 
@@ -63,14 +66,20 @@ class Planner:
 
         ends = (steps + _ITEM_COST).cumsum()
         workers = min(self.workers, max(len(jobs), int(ends[-1]) // _MIN_SHARE))
-        worth_splitting = int(ends[-1]) / workers + _SPLIT_COST[self.wide]
-        if steps.max() + _ITEM_COST <= worth_splitting:
+        # Whole jobs may take a little longer than equal shares: they need no parts, and share their keys.
+        tolerable = 1.04 * int(ends[-1]) / workers + _SPLIT_COST[self.wide]
+        longest_job = steps.max()
+        if longest_job + _ITEM_COST <= tolerable:
             if len(jobs) <= workers:
                 return Schedule(jobs, np.arange(len(jobs) + 1), 0)
             if self.wide:
                 dealt, longest = self._deal(jobs, steps + _ITEM_COST)
-                if longest <= 1.05 * worth_splitting:  # whole jobs also share their keys better
+                if longest <= tolerable:
                     return dealt
+        # If a few workers less make the cuts fall alike in jobs of one length, each has fewer items.
+        in_step = workers // len(jobs) * len(jobs) or ceil_div(len(jobs), ceil_div(len(jobs), workers))
+        if in_step >= _ENOUGH_WORKERS * workers and steps.min() + 1 >= longest_job:
+            workers = in_step
         return self._cut(jobs, steps, ends, workers)
 
     def steps(self, items: np.ndarray) -> np.ndarray:
@@ -111,21 +120,9 @@ class Planner:
         return tiles
 
     def _deal(self, jobs: np.ndarray, costs: np.ndarray) -> tuple[Schedule, int]:
-        """Whole jobs in rounds, the longest to the least loaded. Also gives the heaviest load.
-
-        Heads go in sections, so that workers read the same keys at about the same time.
-        """
-        sequence, head = jobs[:, SEQUENCE], jobs[:, KV_HEAD]
-        lengths = np.zeros(sequence[-1] + 1, np.int64)
-        lengths[sequence] = jobs[:, KEY_END]  # a sequence's last tile is its longest
-        keys_after = (lengths.sum() - lengths.cumsum()) * self.kv_heads
-        section = (keys_after[sequence] + (self.kv_heads - 1 - head) * lengths[sequence]) // _SECTION_KEYS
-        # The last section needs jobs enough to level the loads.
-        enough = min(2 * self.workers, len(jobs) - 1)
-        section[section <= np.partition(section, enough)[enough]] = 0
-        order = np.argsort(-(section << 32 | costs), kind="stable")
-
-        rounds = -(-len(jobs) // self.workers)
+        """Whole jobs in rounds, the longest to the least loaded. Also gives the heaviest load."""
+        order = self._running_order(jobs, costs)
+        rounds = ceil_div(len(jobs), self.workers)
         dealt = np.full((rounds * self.workers), -1)
         dealt[: len(jobs)] = order
         dealt = dealt.reshape(rounds, self.workers)
@@ -143,6 +140,27 @@ class Planner:
         held = hands >= 0
         begins = np.concatenate([[0], held.sum(axis=1).cumsum()])
         return Schedule(jobs.take(hands[held], axis=0), begins, 0), int(loads.max())
+
+    def _running_order(self, jobs: np.ndarray, costs: np.ndarray) -> np.ndarray:
+        """Jobs that share keys run together. Those that do not wait for memory, and are spread among them."""
+        alone = (jobs[:, FIRST_ROW] == 0) & (jobs[:, ROWS] < self.rows)
+        lone, sharing = np.flatnonzero(alone), np.flatnonzero(~alone)
+        lone = lone[np.argsort(-costs[lone], kind="stable")]
+        if not len(sharing):
+            return lone
+        # Heads go in sections whose keys fit the cache, counted from the end.
+        portion = len(sharing) / len(jobs)
+        sequence, head = jobs[sharing, SEQUENCE], jobs[sharing, KV_HEAD]
+        lengths = np.zeros(sequence[-1] + 1, np.int64)
+        lengths[sequence] = jobs[sharing, KEY_END]  # a sequence's last tile is its longest
+        heads_after = (lengths.sum() - lengths.cumsum())[sequence] * self.kv_heads
+        section = (heads_after + (self.kv_heads - 1 - head) * lengths[sequence]) // int(
+            1 + portion * _SECTION_KEYS
+        )
+        enough = min(int(2 * portion * self.workers), len(sharing) - 1)  # for the last one to level the loads
+        section[section <= np.partition(section, enough)[enough]] = 0
+        sharing = sharing[np.argsort(-(section << 32 | costs[sharing]), kind="stable")]
+        return np.insert(sharing, np.arange(len(lone)) * len(sharing) // max(len(lone), 1), lone)
 
     def _cut(self, jobs: np.ndarray, steps: np.ndarray, ends: np.ndarray, workers: int) -> Schedule:
         """Equal shares of the line of all steps. `ends` is where each job ends on it."""

@@ -46,25 +46,28 @@ INLINE void write_cell(const Tensors *t, const Item *item, int row, int column, 
     if (column == 0) *part_weights(t, item->part, row) = (float2)(state.maximum, state.sum);
 }
 
-#define PARTS_AT_ONCE 8  // loads in flight
+#define PARTS_AT_ONCE 8
 
-INLINE void reduce_cell(const Tensors *t, const Item *item, int cell) {
-    int row = cell / ROW_CELLS, column = cell % ROW_CELLS * 8;
+// Every `stride`-th part of a cell, from part `first` of its job. PARTS_AT_ONCE are loaded together.
+INLINE State merge_parts(const Tensors *t, const Item *item, int row, int column, int first, int stride) {
     State total = empty_state();
-    for (int first = 0; first < item->parts; first += PARTS_AT_ONCE) {
+    for (; first < item->parts; first += PARTS_AT_ONCE * stride) {
         State loaded[PARTS_AT_ONCE];
         EACH(i, PARTS_AT_ONCE) {
-            int part = item->first_part + min(first + i, item->parts - 1);
-            float2 weights = *part_weights(t, part, row);
-            loaded[i] = make_state(first + i < item->parts ? weights.x : -INFINITY, weights.y, LOAD8(f32, part_values(t, part, row), column));
+            int part = item->first_part + first + i * stride;
+            loaded[i] = empty_state();
+            if (first + i * stride < item->parts) {
+                float2 weights = *part_weights(t, part, row);
+                loaded[i] = make_state(weights.x, weights.y, LOAD8(f32, part_values(t, part, row), column));
+            }
         }
-        EACH(i, PARTS_AT_ONCE) total = merge(total, loaded[i]);
+        total = merge_all(total, loaded, PARTS_AT_ONCE);
     }
-    write_output(t, item, row, column, total);
+    return total;
 }
 
-// With FOLD_REDUCTION, the work-group that writes the last part reduces them all. Nobody waits for anybody.
-INLINE void reduce_if_last(const Tensors *t, const Item *item, local int *is_last) {
+// With FOLD_REDUCTION, the work-group that writes a job's last part reduces them all. Nobody waits.
+INLINE bool wrote_last_part(const Tensors *t, const Item *item, local int *is_last) {
     barrier(CLK_GLOBAL_MEM_FENCE);
     if (work_item() == 0) {
         global int *written = t->plan + t->settings.counters_at + item->first_part;
@@ -74,7 +77,7 @@ INLINE void reduce_if_last(const Tensors *t, const Item *item, local int *is_las
         if (*is_last) atomic_xchg(written, 0);  // ready for the next launch
     }
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    if (*is_last) SHARED(cell, item->rows * ROW_CELLS) reduce_cell(t, item, cell);
+    return *is_last;
 }
 
 // Otherwise this follows as a launch of its own: a work-item for each cell, for each worker of the plan.
@@ -84,5 +87,7 @@ kernel void reduce_parts(TENSOR_PARAMETERS) {
     int cell = get_global_id(0), worker = get_global_id(1);
     if (first_item(&t, worker) == first_item(&t, worker + 1)) return;
     Item item = item_at(&t, first_item(&t, worker + 1) - 1);
-    if (item.part >= 0 && item.part == item.first_part && cell < item.rows * ROW_CELLS) reduce_cell(&t, &item, cell);
+    int row = cell / ROW_CELLS, column = cell % ROW_CELLS * 8;
+    if (item.part >= 0 && item.part == item.first_part && row < item.rows)
+        write_output(&t, &item, row, column, merge_parts(&t, &item, row, column, 0, 1));
 }

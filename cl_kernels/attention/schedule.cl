@@ -50,8 +50,8 @@ INLINE void start_stage(const Tensors *t, const Item *item, local Workspace *spa
             int slice = turn * WORK_GROUP + work_item();
             if (KEYS * SLICES % WORK_GROUP && slice >= KEYS * SLICES) break;
             int key = first_key(item) + step * KEYS + slice_row(slice);
-            stage_key(t, item, key, places[turn], stage->keys, stage->key_scales, slice);
-            if (!V_IN_K) stage_value(t, item, key, places[turn], stage->values, stage->value_scales, slice);
+            stage_key(t, item, key, places[turn], has_key(item, key), stage->keys, stage->key_scales, slice);
+            if (!V_IN_K) stage_value(t, item, key, places[turn], has_key(item, key), stage->values, stage->value_scales, slice);
         }
         locate_step(t, item, step + 1, places);
     }
@@ -95,11 +95,11 @@ INLINE void share_results(const Tensors *t, const Item *item, local Workspace *s
     }
 }
 
-INLINE void merge_results(const Tensors *t, const Item *item, local const Workspace *space) {
+INLINE void merge_results(const Tensors *t, const Item *item, local const Workspace *space, int groups) {
     SHARED(cell, item->rows * ROW_CELLS) {
         int row = cell / ROW_CELLS, column = cell % ROW_CELLS * 8;
         State total;
-        EACH(group, KEY_GROUPS) {
+        EACH(group, groups) {
             int at = group * ROWS + row;
             float2 weights = space->results.weights[at];
             State state = make_state(weights.x, weights.y, *(local const float8 *)&space->results.values[at][column]);
@@ -109,10 +109,26 @@ INLINE void merge_results(const Tensors *t, const Item *item, local const Worksp
     }
 }
 
+// A decode step has fewer cells than work-items, so several work-items share the parts of each.
+#define SHARERS MAX(1, MIN(KEY_GROUPS, WORK_GROUP / (GROUP * ROW_CELLS)))
+
+INLINE void reduce(const Tensors *t, const Item *item, local Workspace *space) {
+    SHARED(job, item->rows * ROW_CELLS * SHARERS) {
+        int column = job % ROW_CELLS * 8, sharer = job / ROW_CELLS % SHARERS, row = job / (ROW_CELLS * SHARERS);
+        State state = merge_parts(t, item, row, column, sharer, SHARERS);
+        *(local float8 *)&space->results.values[sharer * ROWS + row][column] = state.values;
+        if (column == 0) space->results.weights[sharer * ROWS + row] = (float2)(state.maximum, state.sum);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    Item whole = *item;
+    whole.part = -1;
+    merge_results(t, &whole, space, SHARERS);
+}
+
 INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
     uint places[TURNS];
     locate_step(t, item, 0, places);
-    SHARED(slice, ROUND_UP(ROWS, 8) * SLICES) stage_queries(t, item, space->inputs.queries, 0, slice);
+    SHARED(slice, ROUND_UP(ROWS, 8) * VECTOR_SLICES) stage_queries(t, item, space->inputs.queries, 0, slice);
     EACH(step, STAGES - 1) start_stage(t, item, space, step, places);
 
     Softmax softmax[ROW_TILES];
@@ -125,8 +141,8 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
     for (int step = 0; step < step_count(item); step++) {
         ADVANCE_RING(start_stage(t, item, space, step + STAGES - 1, places));
         local const Stage *stage = &space->inputs.stages[step % STAGES];
-        Panel keys = {stage->keys, stage->key_scales, K_WIDTH};
-        Panel values = {V_IN_K ? stage->keys : stage->values, V_IN_K ? stage->key_scales : stage->value_scales, V_WIDTH};
+        Panel keys = {stage->keys, stage->key_scales, K_WIDTH, DENSE};
+        Panel values = {V_IN_K ? stage->keys : stage->values, V_IN_K ? stage->key_scales : stage->value_scales, V_WIDTH, DENSE};
         int key = first_key(item) + step * KEYS;
 
         Sums scores[ROW_TILES][KEY_TILES];
@@ -144,8 +160,8 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
     barrier(CLK_LOCAL_MEM_FENCE);  // the results take the inputs' place
     share_results(t, item, space, softmax, output);
     barrier(CLK_LOCAL_MEM_FENCE);
-    merge_results(t, item, space);
-    if (FOLD_REDUCTION && item->part >= 0) reduce_if_last(t, item, &space->results.is_last);
+    merge_results(t, item, space, KEY_GROUPS);
+    if (FOLD_REDUCTION && item->part >= 0 && wrote_last_part(t, item, &space->results.is_last)) reduce(t, item, space);
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 

@@ -8,18 +8,11 @@
 #include "attention/results.cl"
 #include "attention/softmax.cl"
 
-#define CONSUMER_SUBGROUPS 8
-
-// A stage is `full` once for each time that it is filled, and then `free` once.
-typedef struct {
-    Signal full, free;
-} Signals;
-
 typedef struct {
     OperandPiece queries[ROWS * Q_WIDTH];
     Piece keys[STAGES][KEYS * K_WIDTH], values[STAGES][KEYS * V_WIDTH];
-    Signals query_signals, key_signals[STAGES], value_signals[STAGES];
-} __attribute__((aligned(128))) Workspace;
+    Signals query_ring[1], key_ring[STAGES], value_ring[STAGES];
+} __attribute__((aligned(1024))) Workspace;
 
 // An item without keys still takes one step, all of it masked.
 INLINE int steps_of(const Item *item) { return max(step_count(item), 1); }
@@ -35,6 +28,7 @@ INLINE void publish(local Signals *signals) {
     } else {  // some pieces were stored, not copied
         commit_copies();
         await_copies(0);
+        async_fence();
         arrive(&signals->full);
     }
 }
@@ -43,94 +37,76 @@ INLINE void locate_step(const Tensors *t, const Item *item, int first, uint *pla
     UNROLL for (int turn = 0; turn < TURNS; turn++) places[turn] = locate(t, item, first + turn * TURN_ROWS + slice_row(work_item()));
 }
 
+INLINE void copy_keys(const Tensors *t, const Item *item, int first, const uint *places, bool all_present,
+                      bool is_value, local Piece *panel) {
+    EACH(turn, TURNS) {
+        int key = first + turn * TURN_ROWS + slice_row(work_item());
+        bool present = all_present || has_key(item, key);
+        if (is_value)
+            stage_value(t, item, key, places[turn], present, panel + turn * TURN_ROWS * V_WIDTH, 0, work_item());
+        else
+            stage_key(t, item, key, places[turn], present, panel + turn * TURN_ROWS * K_WIDTH, 0, work_item());
+    }
+}
+
+// Each instruction here is one less for the softmax, so whole steps get a copy without any tests.
 INLINE void fill_stage(const Tensors *t, const Item *item, int first, const uint *places, bool is_value,
                        local Piece *panel, local Signals *signals) {
-#if BULK
-    if (first >= item->key_begin && first + KEYS <= item->key_end) {
-        const int width = is_value ? V_WIDTH : K_WIDTH;
-        if (lane() == 0 && !(subgroup() & 1)) {
-            UNROLL for (int turn = 0; turn < TURNS; turn++)
-                copy_bulk(panel + (turn * TURN_ROWS + slice_row(work_item())) * width, (is_value ? t->values : t->keys) + strip_start(width, slot_of(places[turn], first + turn * TURN_ROWS + slice_row(work_item())), item->kv_head), STRIP_BYTES(width), &signals->full);
-        }
-        arrive(&signals->full);
-        return;
-    }
-#endif
-    UNROLL for (int turn = 0; turn < TURNS; turn++) {
-        int key = first + turn * TURN_ROWS + slice_row(work_item());
-        if (is_value)
-            stage_value(t, item, key, places[turn], panel + turn * TURN_ROWS * V_WIDTH, 0, work_item());
-        else
-            stage_key(t, item, key, places[turn], panel + turn * TURN_ROWS * K_WIDTH, 0, work_item());
-    }
+    if (WHOLE && first >= item->key_begin && first + KEYS <= item->key_end)
+        copy_keys(t, item, first, places, true, is_value, panel);
+    else
+        copy_keys(t, item, first, places, false, is_value, panel);
     publish(signals);
+}
+
+INLINE void fill_queries(const Tensors *t, const Item *item, local Workspace *space, uint items_done) {
+    await_free(space->query_ring, 1, items_done);
+    PRAGMA(unroll 4) for (int row = 0; row < ROWS; row += WARPGROUP / VECTOR_SLICES)
+        stage_queries(t, item, space->queries, row, work_item());
+    publish(space->query_ring);
 }
 
 INLINE void copy_item(const Tensors *t, const Item *item, local Workspace *space, uint items_done, uint steps_done) {
     uint places[TURNS], next_places[TURNS];
     locate_step(t, item, first_key(item), places);
     for (int step = 0; step < steps_of(item); step++) {
-        uint stage = (steps_done + step) % STAGES, round = (steps_done + step) / STAGES;
+        uint use = steps_done + step, stage = use % STAGES;
         int first = first_key(item) + step * KEYS;
         locate_step(t, item, first + KEYS, next_places);
-        await_signal(&space->key_signals[stage].free, round);
-        fill_stage(t, item, first, places, false, space->keys[stage], &space->key_signals[stage]);
-        if (step == 0) {  // after the first keys, whose stage is free sooner
-            await_signal(&space->query_signals.free, items_done);
-            _Pragma("nounroll") for (int row = 0; row < ROWS; row += TURN_ROWS) stage_queries(t, item, space->queries, row, work_item());
-            publish(&space->query_signals);
-        }
-        await_signal(&space->value_signals[stage].free, round);
-        fill_stage(t, item, first, places, true, space->values[stage], &space->value_signals[stage]);
+        await_free(space->key_ring, STAGES, use);
+        fill_stage(t, item, first, places, false, space->keys[stage], &space->key_ring[stage]);
+        if (step == 0) fill_queries(t, item, space, items_done);  // free later than the keys
+        await_free(space->value_ring, STAGES, use);
+        fill_stage(t, item, first, places, true, space->values[stage], &space->value_ring[stage]);
         UNROLL for (int turn = 0; turn < TURNS; turn++) places[turn] = next_places[turn];
     }
 }
 
 // ---- The warpgroups that compute
 
-INLINE void release(local Signals *signals) {
-    if (lane() == 0) arrive(&signals->free);
-}
-
-INLINE void start_scores(Sums *scores, local Workspace *space, int consumer, uint step) {
-    await_signal(&space->key_signals[step % STAGES].full, step / STAGES + 1);
-    if (FENCE) async_fence();
-    Descriptor queries = describe(space->queries + consumer * 64 * Q_WIDTH, 8, 8 * Q_WIDTH);
-    Descriptor keys = describe(space->keys[step % STAGES], 8, 8 * K_WIDTH);
+INLINE void start_scores(Sums *scores, Operand queries, local Workspace *space, uint step) {
+    await_full(space->key_ring, STAGES, step);
+    Operand keys = rows_along_depth(space->keys[step % STAGES], K_WIDTH, DENSE);
     pin_sums(scores, KEY_TILES);
     begin_products();
     UNROLL for (int depth = 0; depth < K_TILES; depth++)
-        multiply_panels(scores, KEY_TILES, advance(queries, 16 * depth), advance(keys, 16 * depth), depth > 0);
+        multiply_panels(scores, KEY_TILES, describe(queries, 0, 16 * depth), describe(keys, 0, 16 * depth), depth > 0);
     commit_products();
 }
 
 INLINE void start_output(Sums *output, const float *decay, const Left *weights, local Workspace *space, uint step) {
     EACH(v, V_TILES) EACH_HELD(i, j) output[v].at[i][j] *= decay[i];
-    await_signal(&space->value_signals[step % STAGES].full, step / STAGES + 1);
-    if (FENCE) async_fence();
-    Descriptor values = describe(space->values[step % STAGES], 8 * V_WIDTH, 8);
+    await_full(space->value_ring, STAGES, step);
+    Operand values = rows_across_depth(space->values[step % STAGES], V_WIDTH, DENSE);
     pin_sums(output, V_TILES);
     begin_products();
-    EACH(tile, KEY_TILES) multiply_add_panel(output, V_TILES, weights[tile], advance(values, 16 * tile * V_WIDTH));
+    EACH(tile, KEY_TILES) multiply_add_panel(output, V_TILES, weights[tile], values, 16 * tile);
     commit_products();
 }
 
 // The two warpgroups start their products in turn, so that one's softmax falls under the other's products.
 INLINE void await_turn(int consumer) { if (TAKE_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + consumer) : "memory"); }
 INLINE void pass_turn(int consumer) { if (TAKE_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(2 - consumer) : "memory"); }
-
-// Four lanes that each hold a pair of four blocks trade them, until each holds one whole block.
-INLINE uint4 trade_pairs(uint *pairs) {
-    UNROLL for (int mask = 1; mask < 4; mask *= 2) UNROLL for (int low = 0; low < 4; low++) {
-        if (low & mask) continue;
-        bool upper = lane() & mask;
-        uint first = pairs[low], second = pairs[low + mask];
-        uint received = as_uint(lane_exchange(as_float(upper ? first : second), mask));
-        pairs[low] = upper ? received : first;
-        pairs[low + mask] = upper ? second : received;
-    }
-    return (uint4)(pairs[0], pairs[1], pairs[2], pairs[3]);
-}
 
 // Straight from the registers: local memory already holds the next item.
 INLINE void write_rows(const Tensors *t, const Item *item, const Softmax *softmax, const Sums *output) {
@@ -159,7 +135,7 @@ INLINE void write_rows(const Tensors *t, const Item *item, const Softmax *softma
                 const float *held = &output[MIN(v + block / 2, V_TILES - 1)].at[i][block % 2 * 2];
                 pairs[block] = pack_pair(held[0] * factor, held[1] * factor);
             }
-            uint4 piece = trade_pairs(pairs);
+            uint4 piece = trade_blocks(pairs);
             int column = 16 * v + 8 * (lane() & 3);
             if (exists && column < V_HEAD_SIZE) *(global uint4 *)(vector + column) = piece;
         }
@@ -175,12 +151,13 @@ INLINE void compute_item(const Tensors *t, const Item *item, local Workspace *sp
     const uint last = steps_done + steps_of(item) - 1;
     int key = first_key(item);
 
-    await_signal(&space->query_signals.full, items_done + 1);
-    start_scores(scores, space, consumer, steps_done);
+    Operand queries = rows_along_depth(space->queries + consumer * 64 * Q_WIDTH, Q_WIDTH, true);
+    await_full(space->query_ring, 1, items_done);
+    start_scores(scores, queries, space, steps_done);
     await_products(0);
     pin_sums(scores, KEY_TILES);
-    release(&space->key_signals[steps_done % STAGES]);
-    if (last == steps_done) release(&space->query_signals);
+    release(space->key_ring, STAGES, steps_done);
+    if (last == steps_done) release(space->query_ring, 1, items_done);
     softmax_step(t, item, &softmax, scores, key, is_edge(t, item, key), decay);
     EACH(tile, KEY_TILES) weights[tile] = to_left(scores[tile]);
     EACH(v, V_TILES) EACH_HELD(i, j) output[v].at[i][j] = 0;
@@ -188,33 +165,28 @@ INLINE void compute_item(const Tensors *t, const Item *item, local Workspace *sp
     for (uint step = steps_done + 1; step <= last; step++) {
         key += KEYS;
         await_turn(consumer);
-        start_scores(scores, space, consumer, step);
+        start_scores(scores, queries, space, step);
         start_output(output, decay, weights, space, step - 1);
         pass_turn(consumer);
         await_products(1);
         pin_sums(scores, KEY_TILES);
-        release(&space->key_signals[step % STAGES]);
-        if (step == last) release(&space->query_signals);
+        release(space->key_ring, STAGES, step);
+        if (step == last) release(space->query_ring, 1, items_done);
         softmax_step(t, item, &softmax, scores, key, is_edge(t, item, key), decay);
         pin_sums(scores, KEY_TILES);
         // This passes at once, but its loop keeps the assembler from moving the next wait above the softmax.
-        if (SPLIT) await_signal(&space->value_signals[(step - 1) % STAGES].full, (step - 1) / STAGES + 1);
+        await_full(space->value_ring, STAGES, step - 1);
         await_products(0);
         pin_sums(output, V_TILES);
-        release(&space->value_signals[(step - 1) % STAGES]);
+        release(space->value_ring, STAGES, step - 1);
         EACH(tile, KEY_TILES) weights[tile] = to_left(scores[tile]);
     }
 
     start_output(output, decay, weights, space, last);
     await_products(0);
     pin_sums(output, V_TILES);
-    release(&space->value_signals[last % STAGES]);
+    release(space->value_ring, STAGES, last);
     write_rows(t, item, &softmax, output);
-}
-
-INLINE void init_signals(local Signals *signals) {
-    init_signal(&signals->full, WARPGROUP);
-    init_signal(&signals->free, CONSUMER_SUBGROUPS);
 }
 
 TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
@@ -222,12 +194,9 @@ TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
     const Tensors t = TENSORS;
     const int begin = first_item(&t, get_group_id(0)), end = first_item(&t, get_group_id(0) + 1);
     if (work_item() == 0) {
-        init_signals(&space.query_signals);
-        EACH(stage, STAGES) {
-            init_signals(&space.key_signals[stage]);
-            init_signals(&space.value_signals[stage]);
-        }
-        async_fence();
+        init_ring(space.query_ring, 1);
+        init_ring(space.key_ring, STAGES);
+        init_ring(space.value_ring, STAGES);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 

@@ -46,6 +46,7 @@ class Scoring:
             ("ALIBI", self.slopes is not None),
             ("SOFTCAP", bool(self.softcap)),
             ("PRESCALE", prescale),
+            ("WINDOWED", self.window < MAX_POSITION),
         )
 
 

@@ -9,17 +9,24 @@
 #include "attention/staging.cl"
 
 #define KERNEL_NAME sdpa_opt
+#define SLICES VECTOR_SLICES
 
-INLINE uint locate(const Tensors *t, const Item *item, int key) { return has_key(item, key) ? key : 0; }
+INLINE int slice_row(int slice) { return slice >> 3; }
 
-INLINE void stage_key(const Tensors *t, const Item *item, int key, uint place,
-                      local Piece *panel, local Scale *scales, int slice) {
-    global const ELEMENT *vector = (global const ELEMENT *)t->keys + vector_start(t->settings.key, item->origin, item->kv_head, place);
-    stage_vector(panel, K_WIDTH, slice, vector, K_HEAD_SIZE, has_key(item, key));
+// Dense keys need no look-up.
+INLINE uint locate(const Tensors *t, const Item *item, int key) { return 0; }
+
+INLINE global const ELEMENT *vector_at(global const uchar *tensor, Layout layout, const Item *item, int key) {
+    // The host makes sure that the stride fits 32 bits, which makes this one instruction.
+    return (global const ELEMENT *)tensor + vector_start(layout, item->origin, item->kv_head, 0) + (long)key * (int)layout.token;
 }
 
-INLINE void stage_value(const Tensors *t, const Item *item, int key, uint place,
+INLINE void stage_key(const Tensors *t, const Item *item, int key, uint place, bool present,
+                      local Piece *panel, local Scale *scales, int slice) {
+    stage_vector(panel, slice, vector_at(t->keys, t->settings.key, item, key), K_HEAD_SIZE, present);
+}
+
+INLINE void stage_value(const Tensors *t, const Item *item, int key, uint place, bool present,
                         local Piece *panel, local Scale *scales, int slice) {
-    global const ELEMENT *vector = (global const ELEMENT *)t->values + vector_start(t->settings.value, item->origin, item->kv_head, place);
-    stage_vector(panel, V_WIDTH, slice, vector, V_HEAD_SIZE, has_key(item, key));
+    stage_vector(panel, slice, vector_at(t->values, t->settings.value, item, key), V_HEAD_SIZE, present);
 }

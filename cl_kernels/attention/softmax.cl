@@ -32,8 +32,8 @@ INLINE Softmax start_softmax(const Tensors *t, const Item *item, int row) {
 // Whether some row cannot see some of the KEYS keys from `key`. Most steps need no masking.
 INLINE bool is_edge(const Tensors *t, const Item *item, int key) {
     int last = key + KEYS - 1;
-    return key < item->key_begin || last >= item->key_end || (t->settings.causal && last > position_of(item, 0)) ||
-           position_of(item, ROWS) - key >= t->settings.window;
+    return last >= item->key_end || (t->settings.causal && last > position_of(item, 0)) ||
+           (WINDOWED && position_of(item, ROWS) - key >= t->settings.window);
 }
 
 // Masks filled with the most negative float must stay finite in any unit, as they are in the operator.
@@ -47,30 +47,33 @@ INLINE float mask_bias(float mask, float unit) { return mask == -INFINITY ? mask
 
 #define EACH_SCORE(tile, j) EACH(tile, KEY_TILES) UNROLL for (int j = 0; j < HELD_COLUMNS; j++)
 
-// Turns products into scores. `key` is that of the lane's first column; the rest lie at constant offsets.
-INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *softmax, Sums *scores, int key, bool edge) {
+// Turns products into scores, and finds each row's highest. `key` is that of the lane's first column.
+INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *softmax, Sums *scores, int key, bool edge,
+                         float *highest) {
     EACH(i, HELD_ROWS) {
-        long mask_row = row_start(t->settings.mask, item, softmax->row + held_row(i));
+        const long mask_row = row_start(t->settings.mask, item, softmax->row + held_row(i));
+        const int position = softmax->position[i];
+        const int begin = position - t->settings.window + 1 - key;
+        const int end = (t->settings.causal ? min(item->key_end, position + 1) : item->key_end) - key;
         EACH_SCORE(tile, j) {
             int offset = 16 * tile + COLUMN_OFFSET(j);
             float score = scores[tile].at[i][j];
             if (SOFTCAP || PRESCALE) score *= t->settings.score_factor;
             if (SOFTCAP) score = fast_tanh(score);
-            if (ALIBI) score += softmax->slope[i] * offset;  // softmax_step adds what the lane's scores share
+            if (ALIBI) score = fma(softmax->slope[i], (float)offset, score);  // softmax_step adds the rest
             long at = mask_row + min(key + offset, max(item->key_end - 1, 0)) * t->settings.mask_key;
-            scores[tile].at[i][j] = PASTE(APPLY_MASK_, MASK)(score, t->mask, at, t->settings.unit);
+            score = PASTE(APPLY_MASK_, MASK)(score, t->mask, at, t->settings.unit);
+            if (edge && ((WINDOWED && offset < begin) || offset >= end)) score = -INFINITY;
+            scores[tile].at[i][j] = score;
+            highest[i] = tile + j ? fmax(highest[i], score) : score;
         }
     }
-    if (!edge) return;
-    EACH(i, HELD_ROWS) {
-        int position = softmax->position[i];
-        int begin = max(item->key_begin, position - t->settings.window + 1) - key;
-        int end = (t->settings.causal ? min(item->key_end, position + 1) : item->key_end) - key;
-        EACH_SCORE(tile, j) {
-            int offset = 16 * tile + COLUMN_OFFSET(j);
-            if (offset < begin || offset >= end) scores[tile].at[i][j] = -INFINITY;
-        }
-    }
+}
+
+INLINE float polynomial_exp2(float x) {
+    x = fmax(x, -127.0f);
+    float shifted = x + 12582912.0f, f = x - (shifted - 12582912.0f);
+    return as_float(as_int(fma(fma(fma(0.05517167f, f, 0.24261113f), f, 0.69326097f), f, 1.0f)) + (as_int(shifted) << 23));
 }
 
 // Replaces KEY_TILES tiles of products, from key `first` on, by their weights. What was summed under the
@@ -79,12 +82,14 @@ INLINE void softmax_step(const Tensors *t, const Item *item, Softmax *softmax, S
                          float *decay) {
     const int key = first + held_column(0);
     const float unit = t->settings.unit;
-    shape_scores(t, item, softmax, scores, key, edge);
+    float highest[HELD_ROWS];
+    if (edge)  // two copies, each without a branch
+        shape_scores(t, item, softmax, scores, key, true, highest);
+    else
+        shape_scores(t, item, softmax, scores, key, false, highest);
     EACH(i, HELD_ROWS) {
-        float highest = -INFINITY;
-        EACH_SCORE(tile, j) highest = fmax(highest, scores[tile].at[i][j]);
         float shared_bias = ALIBI ? softmax->slope[i] * (key - softmax->position[i]) : 0;
-        float maximum = fmax(softmax->maximum[i], row_max(ALIBI ? highest + shared_bias : highest));
+        float maximum = fmax(softmax->maximum[i], row_max(ALIBI ? highest[i] + shared_bias : highest[i]));
         float reference = maximum == -INFINITY ? 0 : maximum;  // inf - inf would be NaN
         decay[i] = fast_exp2((softmax->maximum[i] - reference) * unit);
         softmax->maximum[i] = maximum;
@@ -94,7 +99,8 @@ INLINE void softmax_step(const Tensors *t, const Item *item, Softmax *softmax, S
         EACH_SCORE(tile, j) {
             float score = scores[tile].at[i][j];
             // The fused form saves an instruction, but its rounding shows in scores above some 1e7.
-            float weight = fast_exp2(FUSE_EXPONENT ? fma(score, unit, -reference * unit) : (score - reference) * unit);
+            float exponent = FUSE_EXPONENT ? fma(score, unit, -reference * unit) : (score - reference) * unit;
+            float weight = j < POLY ? polynomial_exp2(exponent) : fast_exp2(exponent);
             scores[tile].at[i][j] = weight;
             sum += weight;
         }

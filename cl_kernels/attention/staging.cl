@@ -1,21 +1,11 @@
-// Copying vectors from global memory into panels in local memory.
+// Copying vectors from ordinary rows in global memory into swizzled panels in local memory.
 //
-// A panel is shared out in slices. Neighbouring work-items take eight rows, then SLICES pieces of each:
-// that reads whole cache lines and writes without bank conflicts. Each finds its row's address once.
+// Eight neighbouring work-items share a row, and take every eighth piece of it: a slice. That reads whole
+// cache lines and writes without bank conflicts, and a slice's pieces lie at constant distances.
 
 #include "attention/item.cl"
 
-#define SLICES (WORK_GROUP == 1 ? 1 : 4)
-
-INLINE int slice_row(int slice) { return slice / (8 * SLICES) * 8 + (slice & 7); }
-INLINE int slice_first_piece(int slice) { return (slice >> 3) & (SLICES - 1); }
-
-// Where a slice starts in its panel. Its pieces follow at constant distances, which cost no registers.
-INLINE int slice_start(int width, int slice) { return piece_index(width, slice_row(slice), slice_first_piece(slice)); }
-
-#define EACH_IN_SLICE(skip, slice, width)                         \
-    UNROLLED for (int skip = 0; skip < (width); skip += SLICES)   \
-        if (skip + SLICES <= (width) || slice_first_piece(slice) + skip < (width))
+#define VECTOR_SLICES 8
 
 INLINE OperandPiece gather_piece(global const ELEMENT *vector, int first, int size, bool present) {
     float values[8];
@@ -24,14 +14,13 @@ INLINE OperandPiece gather_piece(global const ELEMENT *vector, int first, int si
 }
 
 // A slice of a vector of `size` elements, padded with zeros. ALIGNED vectors consist of whole pieces.
-INLINE void stage_vector(local OperandPiece *panel, int width, int slice, global const ELEMENT *vector, int size,
-                         bool present) {
-    const int first = slice_first_piece(slice);
-    local OperandPiece *to = panel + slice_start(width, slice);
+INLINE void stage_vector(local OperandPiece *panel, int slice, global const ELEMENT *vector, int size, bool present) {
+    const int width = ROUND_UP(size, 64) / 8, first = slice & 7;
+    local OperandPiece *to = panel + swizzled_index(width, slice >> 3, first);
     global const OperandPiece *from = (global const OperandPiece *)vector + first;
-    EACH_IN_SLICE(skip, slice, width) {
+    UNROLLED for (int skip = 0; skip < width; skip += 8) {
         if (ALIGNED && ELEMENT_IS_OPERAND)
-            copy_operand_piece(to + 8 * skip, from + skip, present && (size % 16 == 0 || first + skip < size / 8));
+            copy_operand_piece(to + 8 * skip, from + skip, present && (skip + 8 <= size / 8 || first + skip < size / 8));
         else
             to[8 * skip] = gather_piece(vector, 8 * (first + skip), size, present);
     }
@@ -39,7 +28,7 @@ INLINE void stage_vector(local OperandPiece *panel, int width, int slice, global
 
 // The slice counts from `first_row`, a multiple of 8.
 INLINE void stage_queries(const Tensors *t, const Item *item, local OperandPiece *panel, int first_row, int slice) {
-    int row = first_row + slice_row(slice);
+    int row = first_row + (slice >> 3);
     global const ELEMENT *vector = t->query + row_start(t->settings.query, item, row);
-    stage_vector(panel + first_row * Q_WIDTH, Q_WIDTH, slice, vector, K_HEAD_SIZE, row < item->rows);
+    stage_vector(panel + first_row * Q_WIDTH, slice, vector, K_HEAD_SIZE, row < item->rows);
 }

@@ -15,12 +15,23 @@ INLINE State make_state(float maximum, float sum, float8 values) {
 
 INLINE State empty_state(void) { return make_state(-INFINITY, 0, 0); }
 
-INLINE State merge(State a, State b) {
-    float maximum = fmax(a.maximum, b.maximum);
-    float reference = maximum == -INFINITY ? 0 : maximum;  // inf - inf would be NaN
-    float weight_a = exp2(a.maximum - reference), weight_b = exp2(b.maximum - reference);
-    return make_state(maximum, a.sum * weight_a + b.sum * weight_b, a.values * weight_a + b.values * weight_b);
+INLINE State rebase(State state, float maximum) {
+    float factor = exp2(state.maximum - (maximum == -INFINITY ? 0 : maximum));  // inf - inf would be NaN
+    return make_state(maximum, state.sum * factor, state.values * factor);
 }
+
+INLINE State merge_all(State total, const State *others, int count) {
+    float maximum = total.maximum;
+    UNROLL for (int i = 0; i < count; i++) maximum = fmax(maximum, others[i].maximum);
+    total = rebase(total, maximum);
+    UNROLL for (int i = 0; i < count; i++) {
+        State other = rebase(others[i], maximum);
+        total = make_state(maximum, total.sum + other.sum, total.values + other.values);
+    }
+    return total;
+}
+
+INLINE State merge(State a, State b) { return merge_all(a, &b, 1); }
 
 // A row that saw no key gives zeros, and a log-sum-exp of minus infinity.
 INLINE float normaliser(State state) { return state.sum == 0 ? 0 : 1 / state.sum; }

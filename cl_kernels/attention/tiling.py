@@ -36,10 +36,13 @@ class Tiling:
 
     def local_bytes(self, geometry: Geometry) -> int:
         """At least the size of schedule.cl's Workspace."""
-        queries = round_up(self.rows, 8) * round_up(geometry.k_size, 16) * geometry.format.operand_bytes
-        inputs = self.stages * (self.keys * geometry.bytes_per_key + 128) + queries
+        k_bytes, v_bytes = (
+            round_up(size, 64) * geometry.format.operand_bytes for size in (geometry.k_size, geometry.v_size)
+        )
+        key_bytes = geometry.bytes_per_key if geometry.block_size else k_bytes + v_bytes  # swizzled if dense
+        inputs = self.stages * (self.keys * key_bytes + 128) + round_up(self.rows, 8) * k_bytes
         results = self.key_groups * self.rows * 4 * (round_up(geometry.v_size, 16) + 10)
-        return (inputs if self.asynchronous else max(inputs, results)) + 256
+        return inputs + 1024 if self.asynchronous else max(inputs, results) + 256
 
     def defines(self) -> Defines:
         fields = {name.upper(): value for name, value in asdict(self).items()}
@@ -48,7 +51,7 @@ class Tiling:
 
 # By family of back ends: the tiling for a token or two (narrow), and for many (wide).
 PREFERRED = {
-    "mma": (Tiling(16, key_groups=4, stages=3), Tiling(16, row_groups=4, row_tiles=2, key_tiles=4, stages=2)),
+    "mma": (Tiling(16, key_groups=4, stages=2), Tiling(16, row_groups=4, row_tiles=2, key_tiles=4, stages=2)),
     "xmx": (Tiling(8, key_groups=4), Tiling(8, row_groups=8, key_tiles=2)),
     "subgroups": (Tiling(8, key_groups=4), Tiling(8, row_groups=8, key_tiles=2)),
     "portable": (Tiling(1, key_groups=4), Tiling(1, row_groups=32)),
@@ -80,13 +83,10 @@ def choose_hopper_tiling(caps: Capabilities, geometry: Geometry) -> Tiling | Non
     if geometry.v_in_k or geometry.v_size > 256:
         return None
     for key_tiles in (8, 4) if geometry.v_size <= 128 else (4,):  # scores and output share the registers
-        tiling = Tiling(16, row_groups=8, key_tiles=key_tiles, stages=HOPPER_STAGES, asynchronous=True)
+        tiling = Tiling(16, row_groups=8, key_tiles=key_tiles, stages=2, asynchronous=True)
         if tiling.local_bytes(geometry) <= caps.local_memory:
             return tiling
     return None
-
-
-HOPPER_STAGES = 2
 
 
 def count_workers(caps: Capabilities, work_group: int, local_bytes: int) -> int:
@@ -94,11 +94,9 @@ def count_workers(caps: Capabilities, work_group: int, local_bytes: int) -> int:
     if caps.is_cpu:
         return caps.compute_units
     by_memory = max(1, caps.local_memory // (local_bytes + 1024))
-    if "cl_intel_subgroups" in caps.extensions:
-        # Its compute units are vector engines with 8 threads of 16 lanes; 16 of them share local memory.
-        return max(1, caps.compute_units // 16) * min(by_memory, 16 * 8 * 16 // max(work_group, 16))
-    by_registers = max(1, 256 // max(work_group, 32))  # 65,536 registers, up to 255 a work-item
-    return caps.compute_units * min(by_memory, by_registers)
+    # Work-items that fit a core's registers: Intel gives each 512 bytes or less, NVIDIA up to 1,020.
+    resident = 1024 if "cl_intel_subgroups" in caps.extensions else 256
+    return caps.cores * min(by_memory, max(1, resident // max(work_group, 32)))
 
 
 def _cover_group(tiling: Tiling, family: str, geometry: Geometry) -> Tiling:
@@ -110,8 +108,10 @@ def _cover_group(tiling: Tiling, family: str, geometry: Geometry) -> Tiling:
         return replace(tiling, row_tiles=tiles)
     key_groups = max(1, tiling.key_groups // tiles) if family != "portable" else tiling.key_groups
     key_tiles = tiling.key_tiles * tiling.key_groups // key_groups
-    if family == "mma" and geometry.format.quantised:
-        key_tiles *= 2  # keeps as many bytes in flight
+    if family == "mma" and key_tiles == 1 and geometry.bytes_per_key <= 272:
+        key_tiles = 2  # keeps as many bytes in flight
+    elif family == "mma" and geometry.bytes_per_key < 512:
+        tiling = replace(tiling, stages=3)
     return replace(tiling, row_groups=tiles, key_groups=key_groups, key_tiles=min(key_tiles, 4))
 
 

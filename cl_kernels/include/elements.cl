@@ -7,7 +7,11 @@ typedef ushort f16;
 typedef ushort bf16;
 typedef float f32;
 
+#ifdef SIMULATED  // Oclgrind does not know the hints that inlining leaves behind
+#define INLINE static __attribute__((noinline))
+#else
 #define INLINE static inline __attribute__((always_inline))
+#endif
 #define UNROLL _Pragma("unroll")
 #define PASTE_(a, b) a##b
 #define PASTE(a, b) PASTE_(a, b)

@@ -9,7 +9,7 @@
 #define ROWS (ROW_GROUPS * ROW_TILES * TILE_ROWS)
 #define COLUMNS (COLUMN_GROUPS * COLUMN_TILES * 16)
 #define DEPTH (DEPTH_GROUPS * DEPTH_TILES * 16)
-#define X_WIDTH (DEPTH / 8)
+#define X_WIDTH ROUND_UP(DEPTH / 8, 8)
 #define WEIGHT_WIDTH (DEPTH / PIECE_COLUMNS)
 #define STAGE_SCALES (QUANTISED ? DEPTH / SCALE_DEPTH * COLUMNS : 0)  // no group ends inside SCALE_DEPTH
 
@@ -47,10 +47,10 @@ INLINE void start_stage(const Layer *layer, local Workspace *space, int step) {
             int piece = step * WEIGHT_WIDTH + (at >> 3) % WEIGHT_WIDTH;
             copy_piece(stage->weights + at, weight_piece(layer, column, piece), piece < size.width);
         }
-        EACH_IN_PANEL(at, ROWS * X_WIDTH) {
-            int row = first_row(layer) + at / (8 * X_WIDTH) * 8 + (at & 7), depth = step * DEPTH + (at >> 3) % X_WIDTH * 8;
+        EACH_IN_PANEL(at, ROWS * DEPTH / 8) {
+            int row = first_row(layer) + at / (DEPTH / 8), depth = step * DEPTH + at % (DEPTH / 8) * 8;
             global const X *from = layer->x + size.x.offset + min(row, size.rows - 1) * size.x.stride + depth;
-            copy_operand_piece(stage->x + at, (global const OperandPiece *)from, row < size.rows && depth < size.inputs);
+            copy_operand_piece(stage->x + swizzled_index(X_WIDTH, at / (DEPTH / 8), at % (DEPTH / 8)), (global const OperandPiece *)from, row < size.rows && depth < size.inputs);
         }
         EACH_IN_PANEL(at, STAGE_SCALES) {
             int column = min(first_column(layer) + at % COLUMNS, size.columns - 1), depth = step * DEPTH + at / COLUMNS * SCALE_DEPTH;
@@ -63,7 +63,7 @@ INLINE void start_stage(const Layer *layer, local Workspace *space, int step) {
 INLINE void multiply_stage(Sums sums[ROW_TILES][COLUMN_TILES], local const Stage *stage) {
     EACH(tile, DEPTH_TILES) {
         int depth = 16 * (depth_group() * DEPTH_TILES + tile);
-        Panel weights = {stage->weights, stage->scales + depth / SCALE_DEPTH * COLUMNS, WEIGHT_WIDTH};
+        Panel weights = {stage->weights, stage->scales + depth / SCALE_DEPTH * COLUMNS, WEIGHT_WIDTH, false};
         Left x[ROW_TILES];
         EACH(r, ROW_TILES) x[r] = load_left(stage->x, X_WIDTH, own_row() + r * TILE_ROWS, depth);
         EACH(c, COLUMN_TILES) {

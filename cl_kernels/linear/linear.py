@@ -85,13 +85,16 @@ class Linear:
         backend = self._device.backend.for_operand(operand)
         gemm = choose_gemm(caps, backend, weights.format, rows, weights.columns)
         work_groups = ceil_div(rows, gemm.rows) * ceil_div(weights.columns, gemm.columns)
+        if gemm.asynchronous:
+            work_groups = min(work_groups, caps.cores)
+        file = "gemm_hopper" if gemm.asynchronous else "gemm"
         tiling = {
             **gemm.defines(),
             "WORK_GROUP": gemm.subgroups * backend.lanes,
             "SCALE_DEPTH": math.gcd(weights.group_size, gemm.depth),
             "NORM": False,
         }
-        return [*launches, self._launch("gemm", "gemm", work_groups, tiling, rows, x, out, residual)]
+        return [*launches, self._launch(file, "gemm", work_groups, tiling, rows, x, out, residual)]
 
     def _launch(
         self,

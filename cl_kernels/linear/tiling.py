@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 
 from pagedcl.cl_kernels.backends import Backend
 from pagedcl.cl_kernels.capabilities import Capabilities
-from pagedcl.cl_kernels.pieces import PieceFormat, ceil_div
+from pagedcl.cl_kernels.pieces import PieceFormat, ceil_div, round_up
 from pagedcl.cl_kernels.source import Defines
 
 MAX_GEMV_ROWS = 4
@@ -31,6 +31,7 @@ class GemmTiling:
     depth_groups: int = 1
     depth_tiles: int = 2  # even, since a piece of 4-bit codes is two tiles deep
     stages: int = 1
+    asynchronous: bool = False  # gemm_hopper.cl, in which four more subgroups do the copying
 
     @property
     def rows(self) -> int:
@@ -46,15 +47,16 @@ class GemmTiling:
 
     @property
     def subgroups(self) -> int:
-        return self.row_groups * self.column_groups * self.depth_groups
+        return self.row_groups * self.column_groups * self.depth_groups + 4 * self.asynchronous
 
     def local_bytes(self, format: PieceFormat) -> int:
         """At least the size of gemm.cl's Workspace."""
         scales = format.quantised * self.depth // 16 * 2 * format.operand_bytes
-        stage = self.rows * self.depth * format.operand_bytes + self.columns * (
+        stage = self.rows * round_up(self.depth, 64) * format.operand_bytes + self.columns * (
             format.row_bytes(self.depth) + scales
         )
-        return max(self.stages * (stage + 128), self.depth_groups * self.rows * (self.columns + 8) * 4)
+        sums = 0 if self.asynchronous else self.depth_groups * self.rows * (self.columns + 8) * 4
+        return max(self.stages * (stage + 128), sums)
 
     def defines(self) -> Defines:
         return {name.upper(): value for name, value in asdict(self).items()}
@@ -63,8 +65,11 @@ class GemmTiling:
 # By family of back ends, from few rows to many.
 GEMM_TILINGS = {
     "mma": (
-        GemmTiling(16, column_tiles=2, depth_groups=4, depth_tiles=4, stages=4),
-        GemmTiling(16, row_tiles=4, column_tiles=2, depth_groups=4, stages=4),
+        GemmTiling(16, column_tiles=2, depth_groups=8, stages=4),
+        GemmTiling(16, column_groups=2, column_tiles=2, depth_groups=4, stages=4),
+        GemmTiling(16, row_groups=2, row_tiles=2, column_tiles=2, depth_groups=4, stages=4),
+        GemmTiling(16, row_groups=2, row_tiles=2, column_tiles=3, depth_groups=4, stages=4),
+        GemmTiling(16, row_tiles=4, column_groups=4, column_tiles=2, depth_groups=2, stages=4),
         GemmTiling(16, row_groups=2, row_tiles=4, column_groups=2, column_tiles=4, depth_tiles=4, stages=3),
     ),
     "xmx": (
@@ -81,26 +86,36 @@ GEMM_TILINGS = {
         GemmTiling(4, row_tiles=16, column_tiles=4, depth_tiles=4),
     ),
 }
+HOPPER_TILINGS = tuple(
+    GemmTiling(16, row_groups=8, column_tiles=tiles, depth_tiles=4, stages=stages, asynchronous=True)
+    for tiles, stages in [(4, 8), (8, 6), (16, 4)]
+)
 
 
 def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) -> GemvTiling:
     rows = 1 << (rows - 1).bit_length()
     if caps.is_cpu:
         return GemvTiling(rows, 1, 8 * bands, 1)
-    held = 2 if format.quantised else bands  # a piece of codes needs many values of x, so it shares them
-    return GemvTiling(rows, min(256, caps.max_work_group), held, 4)
+    work_group = min(128 if bands > 1 and not format.quantised else 256, caps.max_work_group)
+    return GemvTiling(rows, work_group, 2, 2 if format.quantised else 4)
 
 
 def choose_gemm(
     caps: Capabilities, backend: Backend, format: PieceFormat, rows: int, columns: int
 ) -> GemmTiling:
-    """The smallest tiling that covers the rows; or a larger one, while it still fills half the device."""
+    """The tiling whose busiest compute unit should finish first."""
     tilings = GEMM_TILINGS[backend.tiling_family(caps)]
-    tiling = tilings[0]
-    for larger in tilings[1:]:
-        work_groups = ceil_div(rows, larger.rows) * ceil_div(columns, larger.columns)
-        if rows > tiling.rows and (larger.columns == tiling.columns or 2 * work_groups >= caps.compute_units):
-            tiling = larger
+    if backend.warpgroups and format.name == format.operand:
+        tilings = (*tilings, *HOPPER_TILINGS)
+
+    def cost(tiling: GemmTiling) -> float:
+        """In elements copied. A unit multiplies about 50 times as fast as it copies, or 100 by wgmma."""
+        copies = min(rows, tiling.rows) + tiling.columns / format.pack
+        products = tiling.rows * tiling.columns / (100 if tiling.asynchronous else 50)
+        work_groups = ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
+        return ceil_div(work_groups, caps.cores) * (copies + products)
+
+    tiling = min(tilings, key=cost)
     while tiling.local_bytes(format) > caps.local_memory and (tiling.stages > 1 or tiling.row_tiles > 1):
         shrunk = {"stages": tiling.stages - 1} if tiling.stages > 1 else {"row_tiles": tiling.row_tiles // 2}
         tiling = replace(tiling, **shrunk)

@@ -1,7 +1,7 @@
-// Hopper's asynchronous instructions: warpgroup products, bulk copies, and barriers in local memory.
+// Hopper's asynchronous instructions: warpgroup products, and barriers in local memory.
 //
 // A warpgroup is four subgroups. Its product is 64 rows high, and each subgroup holds 16 of them as the
-// tiles of mma.cl. Operands in local memory are panels (pieces.cl), which is wgmma's layout without swizzle.
+// tiles of mma.cl. Operands in local memory are panels (pieces.cl), plain or swizzled; wgmma reads both.
 //
 // The driver compiles for sm_90, which lacks some of these, but it loads PTX for sm_90a. So they pass the
 // compiler inside comments, which program_cache.py opens before it loads the PTX again.
@@ -40,26 +40,55 @@ INLINE void await_signal(local Signal *signal, uint flips) {
                  :: "r"(local_address(signal)), "r"(~flips & 1) : "memory");
 }
 
-// Makes what was stored or copied by work-items visible to products and bulk copies.
+// Makes what was stored or copied by work-items visible to products.
 INLINE void async_fence(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The caller arrives afterwards.
-INLINE void copy_bulk(local void *to, global const void *from, int size, local Signal *signal) {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;"
-                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :: "r"(local_address(to)), "l"(from), "r"(size), "r"(local_address(signal)) : "memory");
+// One warpgroup fills the stages of a ring, and two consume them. A stage is `full` once for each time
+// that it is filled, and then `free` once.
+typedef struct {
+    Signal full, free;
+} Signals;
+
+INLINE void init_ring(local Signals *ring, int stages) {
+    UNROLL for (int stage = 0; stage < stages; stage++) {
+        init_signal(&ring[stage].full, WARPGROUP);
+        init_signal(&ring[stage].free, 2 * WARPGROUP / LANES);
+    }
 }
 
-// Where an operand starts, and the distances between its 8 x 8 blocks along the depth and across it.
-// Everything counts in pieces, so adding to a descriptor moves it by that many.
-typedef ulong Descriptor;
+// `use` counts the ring's fillings from the start of the kernel.
+INLINE void await_free(local Signals *ring, int stages, uint use) { await_signal(&ring[use % stages].free, use / stages); }
+INLINE void await_full(local Signals *ring, int stages, uint use) { await_signal(&ring[use % stages].full, use / stages + 1); }
 
-INLINE Descriptor describe(local const void *start, int along_depth, int across) {
-    return (local_address(start) & 0x3ffff) >> 4 | (uint)along_depth << 16 | (ulong)across << 32;
+INLINE void release(local Signals *ring, int stages, uint use) {
+    if (lane() == 0) arrive(&ring[use % stages].free);
 }
 
-INLINE Descriptor advance(Descriptor descriptor, int pieces) {
-    return as_ulong((uint2)((uint)descriptor + pieces, (uint)(descriptor >> 32)));
+// A panel as wgmma sees it: where it starts, and two distances between its blocks. All count in pieces.
+typedef struct {
+    uint start_and_leading, stride;
+    int width;
+    bool swizzled;  // then the panel must be aligned to 1,024 bytes
+} Operand;
+
+INLINE Operand make_operand(local const void *panel, int width, bool swizzled, int leading, int stride) {
+    Operand operand = {(local_address(panel) & 0x3ffff) >> 4 | leading << 16, stride | swizzled << 30, width, swizzled};
+    return operand;
+}
+
+// A panel whose rows run along the product's depth, as Q and K do.
+INLINE Operand rows_along_depth(local const void *panel, int width, bool swizzled) {
+    return make_operand(panel, width, swizzled, 8, 8 * width);
+}
+
+// A panel with one row for each depth, as V is.
+INLINE Operand rows_across_depth(local const void *panel, int width, bool swizzled) {
+    return swizzled ? make_operand(panel, width, true, 64, 8 * width) : make_operand(panel, width, false, 8 * width, 8);
+}
+
+INLINE ulong describe(Operand operand, int row, int column) {
+    int start = operand.swizzled ? swizzled_index(operand.width, row, column / 8) : piece_index(operand.width, row, column / 8);
+    return as_ulong((uint2)(operand.start_and_leading + start, operand.stride));
 }
 
 // Products run in the background between these calls, in batches.
@@ -72,11 +101,17 @@ INLINE void commit_products(void) { asm volatile(SM_90A("wgmma.commit_group.sync
     "+f"((s)->at[0][2]), "+f"((s)->at[0][3]), "+f"((s)->at[1][2]), "+f"((s)->at[1][3])
 #define SUMS_4(s) SUMS_1(s), SUMS_1(s + 1), SUMS_1(s + 2), SUMS_1(s + 3)
 #define SUMS_8(s) SUMS_4(s), SUMS_4(s + 4)
+#define SUMS_16(s) SUMS_8(s), SUMS_8(s + 8)
 #define NAMES_1 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_4 NAMES_1 ", %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19" \
                         ", %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_8 NAMES_4 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
                         ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_16 NAMES_8 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+                         ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+                         ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107" \
+                         ", %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
+                         ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define WGMMA(columns, names) "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." PTX_OPERAND "." PTX_OPERAND " {" names "}, "
 
 // Keeps the compiler from moving uses of these sums across the calls above.
@@ -84,9 +119,12 @@ INLINE void pin_sums(Sums *sums, int tiles) {
     UNROLL for (int tile = 0; tile < tiles; tile++) asm volatile("" : SUMS_1(sums + tile) :: "memory");
 }
 
-// sums = left x right^T, or += if `add`; for 4 or 8 tiles. Both operands' rows run along the depth.
-INLINE void multiply_panels(Sums *sums, int tiles, Descriptor left, Descriptor right, bool add) {
-    if (tiles == 8)
+// sums = left x right^T, or += if `add`; for 4, 8 or 16 tiles. Both are described rows_along_depth.
+INLINE void multiply_panels(Sums *sums, int tiles, ulong left, ulong right, bool add) {
+    if (tiles == 16)
+        asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %130, 0;" WGMMA(256, NAMES_16) "%128, %129, add, 1, 1, 0, 0; }")
+                     : SUMS_16(sums) : "l"(left), "l"(right), "r"((int)add));
+    else if (tiles == 8)
         asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %66, 0;" WGMMA(128, NAMES_8) "%64, %65, add, 1, 1, 0, 0; }")
                      : SUMS_8(sums) : "l"(left), "l"(right), "r"((int)add));
     else
@@ -94,9 +132,9 @@ INLINE void multiply_panels(Sums *sums, int tiles, Descriptor left, Descriptor r
                      : SUMS_4(sums) : "l"(left), "l"(right), "r"((int)add));
 }
 
-// sums += left x right, for any number of tiles. The rows of `right` are the depth, as in V.
-INLINE void multiply_add_panel(Sums *sums, int tiles, Left left, Descriptor right) {
-#define OPERANDS(tile) "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(advance(right, 16 * (tile)))
+// sums += left x right, for any number of tiles, from `row` on of rows_across_depth.
+INLINE void multiply_add_panel(Sums *sums, int tiles, Left left, Operand right, int row) {
+#define OPERANDS(tile) "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(describe(right, row, 16 * (tile)))
     UNROLL for (int tile = 0; tile < tiles / 8 * 8; tile += 8)
         asm volatile(SM_90A(WGMMA(128, NAMES_8) "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;") : SUMS_8(sums + tile) : OPERANDS(tile));
     UNROLL for (int tile = tiles / 8 * 8; tile < tiles / 4 * 4; tile += 4)
@@ -104,4 +142,17 @@ INLINE void multiply_add_panel(Sums *sums, int tiles, Left left, Descriptor righ
     UNROLL for (int tile = tiles / 4 * 4; tile < tiles; tile++)
         asm volatile(SM_90A(WGMMA(16, NAMES_1) "{%8, %9, %10, %11}, %12, 1, 1, 1, 1;") : SUMS_1(sums + tile) : OPERANDS(tile));
 #undef OPERANDS
+}
+
+// Four lanes that each hold one word of four blocks trade them, until each holds one whole block.
+INLINE uint4 trade_blocks(uint *words) {
+    UNROLL for (int mask = 1; mask < 4; mask *= 2) UNROLL for (int low = 0; low < 4; low++) {
+        if (low & mask) continue;
+        bool upper = lane() & mask;
+        uint first = words[low], second = words[low + mask];
+        uint received = as_uint(lane_exchange(as_float(upper ? first : second), mask));
+        words[low] = upper ? received : first;
+        words[low + mask] = upper ? second : received;
+    }
+    return (uint4)(words[0], words[1], words[2], words[3]);
 }

@@ -29,12 +29,13 @@ INLINE float row_sum(float x) {
 }
 
 // Tiles start at a multiple of 16, so a lane's part of the index does not depend on the tile.
-INLINE int tile_piece(int width, int row, int piece, int lane_row, int lane_piece) {
+INLINE int tile_piece(int width, bool swizzled, int row, int piece, int lane_row, int lane_piece) {
+    if (swizzled) return (swizzled_index(width, lane_row, lane_piece) ^ (piece & 7)) + row * width + (piece & ~7) * 8;
     return piece_index(width, lane_row, lane_piece) + row * width + piece * 8;
 }
 
 INLINE Left load_left(local const OperandPiece *pieces, int width, int row, int column) {
-    return load_blocks(pieces, tile_piece(width, row, column / 8, lane() & 15, lane() >> 4), false);
+    return load_blocks(pieces, tile_piece(width, true, row, column / 8, lane() & 15, lane() >> 4), false);
 }
 
 // One block of codes holds the left and the right block of the tile. `low` and `high` are the rows of a
@@ -48,8 +49,8 @@ INLINE uint2 dequantise(Panel panel, uint words, int column, int low, int high) 
 
 INLINE Right load_right(Panel panel, int row, int column) {
     int piece = column / PIECE_COLUMNS;
-    if (!QUANTISED) return load_blocks(panel.pieces, tile_piece(panel.width, row, piece, lane() & 15, lane() >> 4), true);
-    uint2 words = load_two_blocks(panel.pieces, tile_piece(panel.width, row, piece, lane() & 15, 0), true);
+    if (!QUANTISED) return load_blocks(panel.pieces, tile_piece(panel.width, panel.swizzled, row, piece, lane() & 15, lane() >> 4), true);
+    uint2 words = load_two_blocks(panel.pieces, tile_piece(panel.width, panel.swizzled, row, piece, lane() & 15, 0), true);
     int held = row + held_column(0);
     uint2 top = dequantise(panel, words.x, column, held, held + 1);
     uint2 bottom = dequantise(panel, words.y, column, held + 8, held + 9);
@@ -60,9 +61,9 @@ INLINE Right load_right_transposed(Panel panel, int row, int column) {
     int piece = column / PIECE_COLUMNS;
     if (!QUANTISED) {
         int lane_row = (lane() & 7) + (lane() >> 4) * 8;
-        return load_blocks(panel.pieces, tile_piece(panel.width, row, piece, lane_row, lane() >> 3 & 1), false);
+        return load_blocks(panel.pieces, tile_piece(panel.width, panel.swizzled, row, piece, lane_row, lane() >> 3 & 1), false);
     }
-    uint2 words = load_two_blocks(panel.pieces, tile_piece(panel.width, row, piece, lane() & 15, 0), false);
+    uint2 words = load_two_blocks(panel.pieces, tile_piece(panel.width, panel.swizzled, row, piece, lane() & 15, 0), false);
     int held = row + held_row(0);
     return (Right)(dequantise(panel, words.x, column, held, held), dequantise(panel, words.y, column, held + 8, held + 8));
 }

@@ -6,6 +6,11 @@
 //
 // Matrix units read such 8 x 8 blocks as they are and without bank conflicts, so copies never shuffle.
 //
+// Panels that are copied from ordinary rows are swizzled instead, so that one cache line of a row spreads
+// over all the banks. Their width is a multiple of eight pieces:
+//
+//     [row / 8][piece / 8][row % 8][piece % 8 ^ row % 8][8 words]
+//
 // FORMAT is f16, bf16 or f32, one value a word; or u8, e4m3, e5m2 or u4, with PACK codes in a 16-bit word.
 // Code `part` of word w is the piece's column 8 * part + w, so one shift and one mask turn a register of
 // words into eight neighbouring columns. A code stands for (unpacked - zero) * step, by its row's Scale.
@@ -27,9 +32,18 @@ typedef struct {
     local const Piece *pieces;
     local const Scale *scales;  // one a row, if QUANTISED
     int width;                  // pieces a row
+    bool swizzled;
 } Panel;
 
 INLINE int piece_index(int width, int row, int piece) { return ((row >> 3) * width + piece) * 8 + (row & 7); }
+
+INLINE int swizzled_index(int width, int row, int piece) {
+    return ((row >> 3) * width + (piece & ~7) + (row & 7)) * 8 + ((piece ^ row) & 7);
+}
+
+INLINE int panel_index(Panel panel, int row, int piece) {
+    return panel.swizzled ? swizzled_index(panel.width, row, piece) : piece_index(panel.width, row, piece);
+}
 
 // Pairs of words to pairs of f16. An integer code c becomes 1024 + c, whose mantissa is just c.
 // An e4m3 code becomes 1/256 of its value; the Scale makes up for both.
@@ -57,17 +71,17 @@ INLINE Scale scale_of(Panel panel, int row) {
 
 // Eight values from a column that is a multiple of eight.
 INLINE float8 panel_values(Panel panel, int row, int column) {
-    Piece piece = panel.pieces[piece_index(panel.width, row, column / PIECE_COLUMNS)];
+    Piece piece = panel.pieces[panel_index(panel, row, column / PIECE_COLUMNS)];
     return decode8(piece, column / 8 % PACK, scale_of(panel, row));
 }
 
 INLINE float panel_value(Panel panel, int row, int column) {
-    local const Piece *piece = panel.pieces + piece_index(panel.width, row, column / PIECE_COLUMNS);
+    local const Piece *piece = panel.pieces + panel_index(panel, row, column / PIECE_COLUMNS);
     float value = WIDEN(WORD, (WORD)UNPACK(((local const WORD *)piece)[column & 7], column / 8 % PACK));
     Scale scale = scale_of(panel, row);
     return QUANTISED ? (value - WIDEN(OPERAND, scale.zero)) * WIDEN(OPERAND, scale.step) : value;
 }
 
 INLINE OPERAND operand_at(local const OperandPiece *pieces, int width, int row, int column) {
-    return ((local const OPERAND *)(pieces + piece_index(width, row, column >> 3)))[column & 7];
+    return ((local const OPERAND *)(pieces + swizzled_index(width, row, column >> 3)))[column & 7];
 }

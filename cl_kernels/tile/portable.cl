@@ -27,8 +27,8 @@ INLINE float row_sum(float x) { return x; }
 INLINE Left load_left(local const OperandPiece *pieces, int width, int row, int column) {
     Left left;
     UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-        local const OperandPiece *first = pieces + piece_index(width, row + i, column / 8);
-        left.rows[i] = (float16)(WIDEN8(OPERAND, first[0]), WIDEN8(OPERAND, first[8]));
+        int first = swizzled_index(width, row + i, column / 8);
+        left.rows[i] = (float16)(WIDEN8(OPERAND, pieces[first]), WIDEN8(OPERAND, pieces[first ^ 1]));
     }
     return left;
 }

@@ -10,7 +10,7 @@
 //
 //   int   held_row(i), held_column(j)       where at[i][j] lies in the tile, which is
 //                                           held_column(0) + COLUMN_OFFSET(j) for a constant offset
-//   Left  load_left(pieces, width, row, column)       from a panel of OPERAND values
+//   Left  load_left(pieces, width, row, column)       from a swizzled panel of OPERAND values
 //   Right load_right(panel, row, column)              panel rows are the product's depth, as in V
 //   Right load_right_transposed(panel, row, column)   panel rows are the product's columns, as in K
 //   Left  to_left(sums)                     a product as the operand of the next one
