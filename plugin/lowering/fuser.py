@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pagedcl.cl_kernels.capabilities import Capabilities
-from pagedcl.lowering.kernel import Code, Index, Kernel, Scope
+from pagedcl.lowering.kernel import BARRIER, Code, Index, Kernel, Scope
 from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.tensors import Storage, Tensor, View
 
@@ -88,6 +88,8 @@ def _write_section(
         kernel.store(guarded, target, destination, kernel.read(value, index))
         bounds = zip(map(kernel.text, destination), map(kernel.text, target.shape), strict=True)
         guarded.close(f"if ({' && '.join(f'{at} >= 0 && {at} < {size}' for at, size in bounds)})")
+    if shared:  # PoCL miscompiles a branch that holds barriers unless it also ends with one
+        kernel.top.lines.append(BARRIER)
     kernel.top.close(f"if ({unit} >= 0 && {unit} < {kernel.text(count)})")
     groups = int(count) if shared else -(-int(count) // group)
     return Length(groups) if isinstance(count, Length) else groups

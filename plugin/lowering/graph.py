@@ -62,9 +62,8 @@ class Graph:
         sizes: dict[Known | Node, int] = {**tables, **layers}
         done, total, taken = 0, sum(sizes.values()), 0
         if total > device.caps.global_memory:
-            raise CapacityError(
-                f"the model's weights need {total:,} bytes; {device.caps.name} has {device.caps.global_memory:,}"
-            )
+            name, memory = device.caps.name, device.caps.global_memory
+            raise CapacityError(f"the model's weights need {total:,} bytes; {name} has {memory:,}")
         # Largest first: the host pages that it is read from then never come on top of a full device.
         for item in sorted(sizes, key=sizes.__getitem__, reverse=True):
             if isinstance(item, Known):
@@ -86,13 +85,8 @@ class Graph:
             table, indices, axis = node.inputs
             while indices in self.producers and self.producers[indices].type in _KEEPS_VALUES:
                 indices = self.producers[indices].inputs[0]
-            if (
-                indices in self.inputs
-                and table.constant
-                and is_float(table.dtype)
-                and table.dims
-                and axis.known
-            ):
+            is_table = table.constant and is_float(table.dtype)
+            if is_table and indices in self.inputs and table.dims and axis.known:
                 position, rows = self.inputs.index(indices), table.dims[axis.known.array.item()] or 0
                 sizes[position] = min(rows, sizes.get(position, rows))
         return sizes

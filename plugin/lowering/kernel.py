@@ -14,6 +14,8 @@ from pagedcl.lowering.elements import C_TYPES, NIBBLES, NUMPY_TYPES, is_float
 from pagedcl.lowering.lengths import Length, is_fixed
 from pagedcl.lowering.tensors import Storage, Tensor, View, is_scalar
 
+BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
+
 
 class Scope:
     def __init__(self, parent: "Scope | None" = None) -> None:
@@ -240,14 +242,13 @@ class Kernel:
         if ctype not in self._exchanges:
             self._exchanges.append(ctype)
         mine, other = f"exchange_{ctype}[lane]", f"exchange_{ctype}[lane + gap]"
-        barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
         total.scope.lines += [
             f"{mine} = {total.name};",
-            barrier,
+            BARRIER,
             f"for (int gap = {self.lanes // 2}; gap > 0; gap /= 2) {{",
             f"    if (lane < gap) {mine} = {combine.format(mine, other)};",
-            f"    {barrier}",
+            f"    {BARRIER}",
             "}",
             f"{total.name} = exchange_{ctype}[0];",
-            barrier,
+            BARRIER,
         ]

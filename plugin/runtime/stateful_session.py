@@ -85,9 +85,8 @@ class StatefulSession:
         self._model = model
         self._rows: list[BlockList] = []  # always this same list, for the finalizer
         self._kept = np.zeros((0, 0), bool)  # [batch, length]: the positions of the state that are cached
-        self._assigned: dict[
-            str, np.ndarray
-        ] = {}  # variables that were set; the next mask tells their padding
+        # Variables that were set. They enter the cache at the next step, whose mask tells their padding.
+        self._assigned: dict[str, np.ndarray] = {}
         weakref.finalize(self, model.abandoned.append, self._rows)
 
     def run(self, inputs: Sequence[np.ndarray], timings: Timings | None) -> list[np.ndarray]:
@@ -112,11 +111,7 @@ class StatefulSession:
         try:
             results = self._extend(rows, fresh.sum(axis=1).tolist(), values, timings)
         except BaseException:
-            size = model.runner.block_size
-            shortened = zip(self._rows, lengths, strict=True)
-            before = [model.blocks.fork(BlockList(row.blocks[: -(-n // size)], n)) for row, n in shortened]
-            model.release([*rows, *self._rows])
-            self._rows[:] = before
+            self._roll_back(rows, lengths)
             raise
         continued = set(map(id, rows))
         model.release([row for row in self._rows if id(row) not in continued])
@@ -206,10 +201,7 @@ class StatefulSession:
         kept = mask != 0
         if not (mask == kept).all():
             raise _needs_dense(f"{name} holds values other than 0 and 1")
-        if (
-            self._model.counts_distance
-            and (np.diff(kept, axis=1, prepend=False) & kept).sum(axis=1).max() > 1
-        ):
+        if self._model.counts_distance and _has_gaps(kept):
             raise _needs_dense(f"{name} has padding between tokens, and the model has a window or ALiBi")
         return kept
 
@@ -224,6 +216,16 @@ class StatefulSession:
         if len(self._assigned) < len(self._model.variables) and (kept & ~self._kept[beam]).any():
             raise _needs_dense(f"{self._model.rewrite.padding_input} shows a token that an earlier step hid")
         return self._cached_anew(beam, kept)
+
+    def _roll_back(self, extended: list[BlockList], lengths: list[int]) -> None:
+        """Cut the rows back to these lengths. A step writes only past them, so their content is intact."""
+        blocks, size = self._model.blocks, self._model.runner.block_size
+        shortened = zip(self._rows, lengths, strict=True)
+        before = [
+            blocks.fork(BlockList(row.blocks[: -(-length // size)], length)) for row, length in shortened
+        ]
+        self._model.release([*extended, *self._rows])
+        self._rows[:] = before
 
     def _cached_anew(self, beam: list[int], kept: np.ndarray) -> list[BlockList]:
         """Copy the state into new rows, after it was set or when the mask hides more of it."""
@@ -282,9 +284,7 @@ class StatefulSession:
             done += begins[-1]
         if not pieces:
             return [np.zeros((0, *row), np.float32) for row in model.output_rows]
-        return (
-            pieces[0] if len(pieces) == 1 else [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
-        )
+        return [np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*pieces, strict=True)]
 
 
 def _steps(rows: list[BlockList], counts: list[int], most: int) -> Iterator[list[tuple[BlockList, int]]]:
@@ -309,6 +309,11 @@ def _padded(tokens: np.ndarray, kept: np.ndarray) -> np.ndarray:
     whole = np.zeros(kept.shape + tokens.shape[1:], tokens.dtype)
     whole[kept] = tokens
     return whole
+
+
+def _has_gaps(kept: np.ndarray) -> bool:
+    run_starts = np.diff(kept, axis=1, prepend=False) & kept
+    return bool(run_starts.sum(axis=1).max() > 1)
 
 
 def _needs_dense(problem: str) -> InputError:

@@ -33,7 +33,7 @@ def random_step(rng, node):
         (lambda: node * op.reduce_max(node, [-1], True), lambda x: x * x.max(-1, keepdims=True)),
         (lambda: op.concat([node, op.sin(node)], axis), lambda x: np.concatenate([x, np.sin(x)], axis)),
         (
-            lambda: op.slice(node, [-1], [-99], [-2], [axis]),
+            lambda: op.slice(node, [-1], [-(2**40)], [-2], [axis]),
             lambda x: np.flip(x, axis).take(range(0, x.shape[axis], 2), axis),
         ),
         (lambda: op.gather(node, [-1, 0, 0], axis), lambda x: x.take([-1, 0, 0], axis)),

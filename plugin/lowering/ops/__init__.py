@@ -1,7 +1,17 @@
 """The rules, a family of ops to a module. Importing a module enters its rules in the table."""
 
-from pagedcl.lowering.ops import elementwise, indexing, layers, reductions, shapes, state
+from pagedcl.lowering.ops import attention, elementwise, indexing, linear, reductions, shapes, state
 from pagedcl.lowering.ops.coded import DECODE
 from pagedcl.lowering.ops.fallback import FALLBACK
 
-__all__ = ["DECODE", "FALLBACK", "elementwise", "indexing", "layers", "reductions", "shapes", "state"]
+__all__ = [
+    "DECODE",
+    "FALLBACK",
+    "attention",
+    "elementwise",
+    "indexing",
+    "linear",
+    "reductions",
+    "shapes",
+    "state",
+]

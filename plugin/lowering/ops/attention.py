@@ -1,64 +1,20 @@
-"""The layers that run on the tuned kernels, and RoPE."""
+"""Attention, on the tuned kernels, and the RoPE that comes before it."""
 
 import math
 
 import openvino as ov
 
 from pagedcl.cl_kernels.attention import Strided, bind_sdpa
-from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.launch import Launch, Rows
-from pagedcl.cl_kernels.linear import Linear, Matrix
+from pagedcl.cl_kernels.launch import Launch
 from pagedcl.errors import InputError
 from pagedcl.lowering import movement
-from pagedcl.lowering.kernel import Code, Index, Kernel
+from pagedcl.lowering.kernel import Code, Index, Kernel, Operand
 from pagedcl.lowering.lengths import is_fixed
 from pagedcl.lowering.nodes import Node, is_ours, lowers
 from pagedcl.lowering.ops.elementwise import filled
-from pagedcl.lowering.tensors import Computed, Known, Reshaped, Storage, Tensor, View
+from pagedcl.lowering.ops.linear import rows_of
+from pagedcl.lowering.tensors import Computed, Known, Reshaped, Tensor, View
 from pagedcl.lowering.trace import Trace
-
-
-def rows_of(view: View) -> Rows:
-    """A view whose rows are evenly spaced, once it has its buffer."""
-    spacings = [stride for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size != 1]
-    stride = spacings[-1] if spacings else view.shape[-1]
-    return Rows(view.storage.buffer, view.storage.element, int(stride), int(view.offset))
-
-
-def _pack_weights(node: Node, device: Device, precision: str) -> Linear:
-    op = node.op
-    matrices = [Matrix(w.values, w.bits, w.signed, w.scales, w.zero_points) for w in op.matrices]
-    return Linear(device, matrices, dtype=precision, bias=op.bias, norm=op.norm, gate=op.gate)
-
-
-@lowers(
-    "Linear",
-    accepts=is_ours,
-    operands=lambda op: [op.input_value(0)] + ([op.residual] if op.attributes["has_residual"] else []),
-    rounded_inputs=lambda node: [] if node.attributes["has_norm"] else [0],
-    prepare=_pack_weights,
-)
-def linear(trace: Trace, node: Node, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    layer: Linear = node.prepared
-    if x.shape[-1] != layer.inputs:
-        raise InputError(f"rows of {x.shape[-1]} elements meet weights for {layer.inputs}")
-    element = trace.precision if node.outputs[0].narrow else "f32"
-    out, count = View.empty((*x.shape[:-1], layer.outputs), node.dtype, element), int(math.prod(x.shape[:-1]))
-    if not count:
-        return out
-    wide_first = ("f32", trace.precision)
-    views = trace.by_rows([x], wide_first if node.attributes["has_norm"] else wide_first[::-1], matrix=True)
-    if residual:
-        whole = residual if residual.shape == out.shape else movement.broadcast(residual, out.shape)
-        views += trace.by_rows([whole], wide_first, matrix=True)
-    scratch = Storage("u8", layer.scratch_bytes(count))
-
-    def bind() -> list[Launch]:
-        source, *added = map(rows_of, views)
-        return layer.bind(count, source, rows_of(out), scratch.buffer, *added)
-
-    trace.add_step([*views, out, scratch], bind)
-    return out
 
 
 @lowers(
@@ -134,8 +90,8 @@ def scaled_dot_product_attention(
     by_token = View.empty((views[0].shape[0], queries, heads, v_size), node.dtype, trace.precision)
     out = trace.store(movement.transpose(by_token, [0, 2, 1, 3]))
     bias = [trace.store(by_head(trace.store(each), heads, queries, keys)) for each in masks]
-    per_head = (
-        trace.copy([movement.broadcast(movement.reshape(sinks, [sinks.size]), [heads])]) if sinks else []
+    per_head = trace.copy(
+        [movement.broadcast(movement.reshape(sinks, [sinks.size]), [heads])] if sinks else []
     )
 
     def bind() -> list[Launch]:
@@ -157,40 +113,25 @@ def rope(trace: Trace, node: Node, x: Tensor, cos: Tensor, sin: Tensor) -> Tenso
     size, rotary = node.attributes["head_size"], int(cos.shape[-1])
     heads = movement.reshape(x, (*x.shape[:-1], int(x.shape[-1]) // size, size))
     cos, sin = (movement.broadcast(table, (*x.shape[:-1], rotary)) for table in (cos, sin))
-    half = rotary // 2
-    # The partner of an element, and whether the element is the first of the two.
-    partner, first = (
-        ("{0} ^ 1", "{0} % 2 == 0")
-        if node.attributes["interleaved"]
-        else (
-            f"{{0}} < {half} ? {{0}} + {half} : {{0}} - {half}",
-            f"{{0}} < {half}",
-        )
-    )
+    gap = 1 if node.attributes["interleaved"] else rotary // 2  # between an element and its partner
 
     def read(kernel: Kernel, index: Index) -> Code:
         *token, head, column = index
 
-        def element(at: Code | int) -> Code:
+        def element(at: Operand) -> Code:
             return kernel.read(heads, [*token, head, at])
 
-        def rotated(at: Code | int) -> Code:
-            other = element(kernel.let("extent", partner, at))
-            factors = kernel.read(cos, [*token, at]), kernel.read(sin, [*token, at])
-            return kernel.let(
-                "float",
-                f"{{1}} * {{3}} + ({first} ? -{{2}} : {{2}}) * {{4}}",
-                at,
-                element(at),
-                other,
-                *factors,
-            )
+        def rotated(at: Operand) -> Code:
+            first = kernel.let("uchar", "{} % {} < {}", at, 2 * gap, gap)
+            partner = element(kernel.let("extent", "{0} ? {1} + {2} : {1} - {2}", first, at, gap))
+            turned = kernel.let("float", "{0} ? -{1} : {1}", first, partner)
+            cosine, sine = kernel.read(cos, [*token, at]), kernel.read(sin, [*token, at])
+            return kernel.let("float", "{} * {} + {} * {}", element(at), cosine, turned, sine)
 
         if rotary == size:
             return rotated(column)
-        return kernel.choose(
-            index, column, "float", [(0, rotary, rotated), (rotary, size, lambda _: element(column))]
-        )
+        ranges = [(0, rotary, rotated), (rotary, size, lambda _: element(column))]
+        return kernel.choose(index, column, "float", ranges)
 
     return movement.reshape(Computed(heads.shape, x.dtype, read, heads, cos, sin), x.shape)
 
@@ -198,13 +139,9 @@ def rope(trace: Trace, node: Node, x: Tensor, cos: Tensor, sin: Tensor) -> Tenso
 def _without_repeats(x: Tensor) -> Tensor:
     """Undoes the copying of each KV head for its group of query heads: the kernel shares them itself."""
     grouped = x.source if isinstance(x, Reshaped) else None
-    if (
-        not isinstance(grouped, View)
-        or (grouped.rank, x.rank) != (5, 4)
-        or not is_fixed(grouped.strides[2], 0)
-    ):
+    if not isinstance(grouped, View) or grouped.rank != 5 or not is_fixed(grouped.strides[2], 0):
         return x
-    if (grouped.shape[0], *grouped.shape[3:]) != (x.shape[0], *x.shape[2:]):
+    if (grouped.shape[0], *grouped.shape[3:]) != (x.shape[0], *x.shape[2:]) or x.rank != 4:
         return x
     return movement.reshape(movement.narrow(grouped, 2, 0, 1), (*grouped.shape[:2], *grouped.shape[3:]))
 
