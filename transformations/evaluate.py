@@ -17,6 +17,8 @@ from openvino.utils.node_factory import NodeFactory
 
 # Larger tensors are weights, which are never folded.
 _MOST_FOLDED = 1 << 20
+# In a model of static shapes, a deeper search would only walk its activations.
+_DEEPEST_FOLDED = 32
 _READ_DIRECTLY = (ov.Type.i64, ov.Type.i32, ov.Type.f32, ov.Type.f16)
 _NUMPY_TYPES: dict[str, Any] = {
     "boolean": np.bool_,
@@ -48,14 +50,16 @@ def numpy_type(element_type: ov.Type) -> Any:
     return _NUMPY_TYPES[name]
 
 
-def constant_value(value: ov.Output, most: int = _MOST_FOLDED) -> np.ndarray | None:
+def constant_value(
+    value: ov.Output, most: int = _MOST_FOLDED, depth: int = _DEEPEST_FOLDED
+) -> np.ndarray | None:
     """The value of a small subgraph of constants and static shapes, or None if it is not one."""
     node = value.get_node()
     kind = node.get_type_name()
     if kind == "Constant" and node.get_element_type() in _READ_DIRECTLY:
         values = node.data
         return values if values.size <= most else None
-    if kind in ("Parameter", "ReadValue", "RandomUniform") or isinstance(node, ov.Op):
+    if not depth or kind in ("Parameter", "ReadValue", "RandomUniform") or isinstance(node, ov.Op):
         return None
     if value.get_partial_shape().is_dynamic or _elements(value) > most:
         return None
@@ -64,7 +68,7 @@ def constant_value(value: ov.Output, most: int = _MOST_FOLDED) -> np.ndarray | N
         return None if shape.is_dynamic else np.array(shape.to_shape(), numpy_type(value.get_element_type()))
     arguments = []
     for source in node.input_values():
-        argument = constant_value(source, most)
+        argument = constant_value(source, most, depth - 1)
         if argument is None:
             return None
         arguments.append(argument)

@@ -129,6 +129,15 @@ def test_an_addend_that_may_broadcast_is_no_residual():
     assert fused(lambda x, other: ops.add(project(x), other), (2, 3, 8), (1, 3, 8))["Add"] == 1
 
 
+def test_a_deep_model_whose_shapes_are_all_static():
+    x = value = ops.parameter([1, 1, 8], np.float32)
+    for _ in range(1500):
+        value = ops.tanh(value)
+    model = ov.Model([ops.add(project(x), value)], [x])
+    fuse(model)
+    assert model.get_results()[0].input_value(0).get_node().residual == value.output(0)
+
+
 def part(x, start, stop):
     return ops.slice(x, i64([start]), i64([stop]), i64([1]), i64([-1]))
 

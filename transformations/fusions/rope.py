@@ -149,8 +149,9 @@ def _match_halves(concat: ov.Node) -> Rotation | None:
         return None
     sums = [{(a, b), (c, d)} for a, b, c, d in _products(halves[1].get_node())]
     for first, cos, second, sin in _products(halves[0].get_node()):
-        x = _joined(first, second) if {(second, cos), (first, sin)} in sums else None
-        if x and shape_of(x) == shape_of(concat.output(0)) and shape_of(first) == shape_of(second):
+        is_rotation = {(second, cos), (first, sin)} in sums and shape_of(first) == shape_of(second)
+        x = _joined(first, second) if is_rotation else None
+        if x and shape_of(x) == shape_of(concat.output(0)):
             return Rotation(x, cos, sin, half_tables=True)
     return None
 
