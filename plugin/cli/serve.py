@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import signal
 import socket
 import sys
+from types import FrameType
 
 from pagedcl.cli import llm_arguments
 from pagedcl.engine.memory import parse_size
@@ -35,6 +37,12 @@ def run(arguments: argparse.Namespace) -> None:
     except ModuleNotFoundError as error:
         raise Error(f"serving needs {error.name}: install pagedcl with its `serve` extra") from error
 
+    class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            if self.should_exit and sig == signal.SIGINT:  # uvicorn would print a traceback for each request
+                os._exit(130)
+            super().handle_exit(sig, frame)  # accept no more connections, and finish the open requests
+
     limits = Limits(arguments.max_queue, parse_size("--max-body", arguments.max_body))
     api_key = os.environ.get(API_KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
     with _bound(arguments.host, checked_number("--port", arguments.port, int, 0, 65535)) as listener:
@@ -46,8 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(
             f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True
         )
-        # On a signal, uvicorn stops accepting connections and lets the open requests finish.
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -54,6 +54,8 @@ class LLM:
             raise InputError("give num_blocks or cache_bytes, not both")
         cache_bytes = None if cache_bytes is None else parse_size("cache_bytes", cache_bytes)
         settings = Config.parse(config)
+        if not settings.paged_attention:
+            raise InputError("LLM needs a paged cache, so OCL_PAGED_ATTENTION cannot be off")
         self.device = settings.open_device(device)
         model = folder_or_hub_id
         source = model if isinstance(model, ModelSource) else load_model(model)

@@ -236,3 +236,14 @@ def test_shutdown_drains(folder):
         process.send_signal(signal.SIGTERM)
         assert len(list(stream)) == 999
         assert process.wait(60) == -signal.SIGTERM
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="SIGINT cannot be sent there")
+def test_ctrl_c_while_draining_stops_at_once(folder):
+    with serving(folder) as (process, client):
+        stream = client.completions.create(prompt="x", stream=True, **ENDLESS)
+        next(stream)
+        while process.poll() is None:
+            process.send_signal(signal.SIGINT)
+            time.sleep(0.2)
+        assert process.returncode == 130

@@ -241,6 +241,7 @@ def test_the_cache_budget():
         ({"num_blocks": None, "cache_bytes": 1000}, pagedcl.CapacityError, "one block of 1,024"),
         ({"num_blocks": None, "cache_bytes": "much"}, pagedcl.InputError, "a size such as"),
         ({"cache_bytes": 5000}, pagedcl.InputError, "not both"),
+        ({"config": {"OCL_PAGED_ATTENTION": False}}, pagedcl.InputError, "needs a paged cache"),
         ({"num_blocks": 0}, pagedcl.InputError, "num_blocks"),
     ]:
         with pytest.raises(error, match=cause):
