@@ -14,7 +14,7 @@ from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 
-TRIAL = {"POLY": 0, "TAKE_TURNS": 1, "WHOLE": 1}
+TRIAL = {}
 _SETTINGS = struct.Struct("25q2f6i")  # item.cl's Settings
 _MAX_FOLDED_BYTES = 96 << 10  # of parts, for one work-group to reduce sooner than a launch would
 

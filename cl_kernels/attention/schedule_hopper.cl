@@ -37,25 +37,15 @@ INLINE void locate_step(const Tensors *t, const Item *item, int first, uint *pla
     UNROLL for (int turn = 0; turn < TURNS; turn++) places[turn] = locate(t, item, first + turn * TURN_ROWS + slice_row(work_item()));
 }
 
-INLINE void copy_keys(const Tensors *t, const Item *item, int first, const uint *places, bool all_present,
-                      bool is_value, local Piece *panel) {
-    EACH(turn, TURNS) {
-        int key = first + turn * TURN_ROWS + slice_row(work_item());
-        bool present = all_present || has_key(item, key);
-        if (is_value)
-            stage_value(t, item, key, places[turn], present, panel + turn * TURN_ROWS * V_WIDTH, 0, work_item());
-        else
-            stage_key(t, item, key, places[turn], present, panel + turn * TURN_ROWS * K_WIDTH, 0, work_item());
-    }
-}
-
-// Each instruction here is one less for the softmax, so whole steps get a copy without any tests.
 INLINE void fill_stage(const Tensors *t, const Item *item, int first, const uint *places, bool is_value,
                        local Piece *panel, local Signals *signals) {
-    if (WHOLE && first >= item->key_begin && first + KEYS <= item->key_end)
-        copy_keys(t, item, first, places, true, is_value, panel);
-    else
-        copy_keys(t, item, first, places, false, is_value, panel);
+    EACH(turn, TURNS) {
+        int key = first + turn * TURN_ROWS + slice_row(work_item());
+        if (is_value)
+            stage_value(t, item, key, places[turn], has_key(item, key), panel + turn * TURN_ROWS * V_WIDTH, 0, work_item());
+        else
+            stage_key(t, item, key, places[turn], has_key(item, key), panel + turn * TURN_ROWS * K_WIDTH, 0, work_item());
+    }
     publish(signals);
 }
 
@@ -105,8 +95,8 @@ INLINE void start_output(Sums *output, const float *decay, const Left *weights, 
 }
 
 // The two warpgroups start their products in turn, so that one's softmax falls under the other's products.
-INLINE void await_turn(int consumer) { if (TAKE_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + consumer) : "memory"); }
-INLINE void pass_turn(int consumer) { if (TAKE_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(2 - consumer) : "memory"); }
+INLINE void await_turn(int consumer) { asm volatile("bar.sync %0, 256;" :: "r"(1 + consumer) : "memory"); }
+INLINE void pass_turn(int consumer) { asm volatile("bar.arrive %0, 256;" :: "r"(2 - consumer) : "memory"); }
 
 // Straight from the registers: local memory already holds the next item.
 INLINE void write_rows(const Tensors *t, const Item *item, const Softmax *softmax, const Sums *output) {

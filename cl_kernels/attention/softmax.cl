@@ -70,12 +70,6 @@ INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *soft
     }
 }
 
-INLINE float polynomial_exp2(float x) {
-    x = fmax(x, -127.0f);
-    float shifted = x + 12582912.0f, f = x - (shifted - 12582912.0f);
-    return as_float(as_int(fma(fma(fma(0.05517167f, f, 0.24261113f), f, 0.69326097f), f, 1.0f)) + (as_int(shifted) << 23));
-}
-
 // Replaces KEY_TILES tiles of products, from key `first` on, by their weights. What was summed under the
 // old maximum is to be multiplied by `decay`.
 INLINE void softmax_step(const Tensors *t, const Item *item, Softmax *softmax, Sums *scores, int first, bool edge,
@@ -100,7 +94,7 @@ INLINE void softmax_step(const Tensors *t, const Item *item, Softmax *softmax, S
             float score = scores[tile].at[i][j];
             // The fused form saves an instruction, but its rounding shows in scores above some 1e7.
             float exponent = FUSE_EXPONENT ? fma(score, unit, -reference * unit) : (score - reference) * unit;
-            float weight = j < POLY ? polynomial_exp2(exponent) : fast_exp2(exponent);
+            float weight = fast_exp2(exponent);
             scores[tile].at[i][j] = weight;
             sum += weight;
         }
