@@ -38,6 +38,11 @@ def is_fixed(number: object, value: int) -> bool:
     return type(number) is int and number == value
 
 
+def like(value: int, *sources: int | None) -> int:
+    """The value, as a length if anything that it was computed from is one."""
+    return Length(value) if any(isinstance(source, Length) for source in sources) else int(value)
+
+
 def same(first: int, second: int) -> bool:
     """Whether two sizes are known to be equal in every run."""
     return first is second or (type(first) is int and is_fixed(second, first))

@@ -181,6 +181,7 @@ SERIAL = {
     "cumsum": lambda x, i: joined(
         op.cum_sum(i, number(1, np.int64)), op.cum_sum(x, number(1, np.int64), True, True)
     ),
+    "non-zero": lambda x, i: op.non_zero(op.relu(x - number(1))),
     "top 3": top(3, "max"),
     "einsum": lambda x, i: op.einsum([x, op.exp(x)], "blk,bmk->mbl"),
     "matmul": lambda x, i: op.matmul(x, op.exp(x), False, True),

@@ -32,11 +32,15 @@ def sum_and_product(shape=(-1, 3)):
 
 
 def with_fallback():
-    """No rule lowers NonZero, and the shape of its result depends on the data."""
+    """No rule lowers Unique, and the shape of its result depends on the data."""
     x = ops.parameter([-1, 3], np.float32)
-    found = named(ops.non_zero(ops.relu(x)), "where")
+    found = named(ops.unique(ops.relu(x)), "distinct").output(0)
     return ov.Model(
-        [ops.reduce_sum(found * found, ops.constant([0])), ops.reverse_sequence(x, [2, 3], 0, 1)], [x]
+        [
+            ops.reduce_sum(ops.multiply(found, found), ops.constant([0])),
+            ops.reverse_sequence(x, [2, 3], 0, 1),
+        ],
+        [x],
     )
 
 
@@ -199,13 +203,13 @@ def test_profiling_by_node():
 
 def test_a_node_without_a_lowering_runs_on_the_cpu_plugin_with_one_warning():
     model = with_fallback()
-    with pytest.warns(UserWarning, match="NonZero 'where'") as warnings:
+    with pytest.warns(UserWarning, match="Unique 'distinct'") as warnings:
         compiled = on_device(model, OCL_CPU_FALLBACK=True)
         for x in [A - 2, A - 4]:
             for actual, expected in zip(compiled(x).values(), on_cpu(model)(x).values(), strict=True):
                 np.testing.assert_array_equal(actual, expected)
     assert len(warnings) == 1
-    with pytest.raises(pagedcl.ModelError, match="NonZero 'where'"):
+    with pytest.raises(pagedcl.ModelError, match="Unique 'distinct'"):
         on_device(model)
 
 
@@ -213,7 +217,7 @@ def test_query_model_lists_what_runs_on_the_device():
     model = with_fallback()
     supported = core().query_model(model, "OCL")
     left = {op.get_type_name() for op in model.get_ops() if op.get_friendly_name() not in supported}
-    assert left == {"NonZero", "ReverseSequence"}
+    assert left == {"Unique", "ReverseSequence"}
     assert set(supported.values()) == {"OCL"}
 
 

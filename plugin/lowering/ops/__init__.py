@@ -1,6 +1,6 @@
 """The rules, a family of ops to a module. Importing a module enters its rules in the table."""
 
-from pagedcl.lowering.ops import attention, elementwise, indexing, linear, reductions, shapes, state
+from pagedcl.lowering.ops import attention, elementwise, indexing, linear, ordering, reductions, shapes, state
 from pagedcl.lowering.ops.coded import DECODE
 from pagedcl.lowering.ops.fallback import FALLBACK
 
@@ -11,6 +11,7 @@ __all__ = [
     "elementwise",
     "indexing",
     "linear",
+    "ordering",
     "reductions",
     "shapes",
     "state",

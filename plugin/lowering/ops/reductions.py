@@ -9,15 +9,14 @@ from pagedcl.errors import InputError
 from pagedcl.lowering import movement
 from pagedcl.lowering.elements import C_TYPES, NUMPY_TYPES, is_float
 from pagedcl.lowering.kernel import Code, Index, Kernel
-from pagedcl.lowering.lengths import Length, is_fixed
+from pagedcl.lowering.lengths import is_fixed
 from pagedcl.lowering.movement import normal_axis, replaced
 from pagedcl.lowering.nodes import Node, is_ours, lowers
 from pagedcl.lowering.ops.elementwise import apply, filled
-from pagedcl.lowering.ops.indexing import take_along
 from pagedcl.lowering.tensors import Computed, Known, Statistic, Tensor
 from pagedcl.lowering.trace import Trace
 
-_COMBINE = {
+COMBINE = {
     "sum": "{0} + {1}",
     "product": "{0} * {1}",
     "max": "{0} > {1} ? {0} : {1}",
@@ -50,7 +49,7 @@ def reduce(trace: Trace, x: Tensor, axes: Sequence[int], how: str) -> Tensor:
             return kernel.read(lines, [*index[:-1], step])
 
         start = kernel.scalar(x.dtype, _neutral(how, x.dtype))
-        return kernel.fold(index, length, C_TYPES[x.dtype], start, _COMBINE[how], term, shared=along_rows)
+        return kernel.fold(index, length, C_TYPES[x.dtype], start, COMBINE[how], term, shared=along_rows)
 
     if along_rows:
         total: Tensor = Statistic(lines, x.dtype, read)
@@ -110,58 +109,6 @@ def rms_norm(trace: Trace, node: Node, x: Tensor, weight: Tensor) -> Tensor:
     return apply(trace, x.dtype, "{0} * {1} * {2}", x, scale, weight)
 
 
-@lowers("CumSum", host_inputs=[1])
-def cumulative_sum(trace: Trace, node: Node, x: Tensor, along: Known) -> Tensor:
-    axis, x = normal_axis(along.numbers()[0], x.rank), trace.reusable(x)
-    last, backwards = x.shape[axis] - 1, node.attributes["reverse"]
-
-    def read(kernel: Kernel, index: Index) -> Code:
-        def term(step: Code) -> Code:
-            return kernel.read(
-                x, replaced(index, axis, kernel.position([step], [-1], last) if backwards else step)
-            )
-
-        own = int(not node.attributes["exclusive"])
-        count = kernel.position([index[axis]], [-1 if backwards else 1], last + own if backwards else own)
-        return kernel.fold(index, count, C_TYPES[x.dtype], 0, _COMBINE["sum"], term)
-
-    return trace.store(Computed(x.shape, x.dtype, read, x))
-
-
-@lowers("TopK", host_inputs=[1], accepts=lambda op: op.get_attributes()["sort"].lower() != "index")
-def top_k(trace: Trace, node: Node, x: Tensor, count: Known) -> list[Tensor]:
-    """Each element counts those that come before it. That is quadratic, and meant for choosing experts."""
-    axis, [k], x = normal_axis(node.attributes["axis"], x.rank), count.numbers(), trace.reusable(x)
-    how, size, index_type = node.attributes["mode"].lower(), x.shape[axis], node.outputs[1].dtype
-    if k < 0:
-        raise InputError(f"k is {k}")
-
-    def read_rank(kernel: Kernel, index: Index) -> Code:
-        def comes_first(other: Code) -> Code:
-            values = kernel.read(x, replaced(index, axis, other)), kernel.read(x, index)
-            test = "{0} > {1}" if how == "max" else "{0} < {1}"
-            return kernel.let("int", test + " || ({0} == {1} && {2} < {3})", *values, other, index[axis])
-
-        return kernel.fold(index, size, "int", 0, _COMBINE["sum"], comes_first)
-
-    if is_fixed(k, 1):  # an argmax, perhaps of a whole vocabulary: only the best need a rank
-        ranks = trace.store(apply(trace, "i32", "{0} != {1}", x, reduce(trace, x, [axis], how)))
-    else:
-        ranks = trace.store(Computed(x.shape, "i32", read_rank, x))
-
-    def read_position(kernel: Kernel, index: Index) -> Code:
-        def if_ranked_here(at: Code) -> Code:
-            rank = kernel.read(ranks, replaced(index, axis, at))
-            return kernel.let("extent", "{} == {} ? {} : {}", rank, index[axis], at, size - 1)
-
-        found = kernel.fold(index, size, "extent", size - 1, _COMBINE["min"], if_ranked_here)
-        return kernel.let(C_TYPES[index_type], "{}", found)
-
-    taken = min(k, size) if type(k) is type(size) is int else Length(min(k, size))
-    positions = trace.store(Computed(replaced(x.shape, axis, taken), index_type, read_position, ranks))
-    return [take_along(x, positions, axis), positions]
-
-
 @lowers("MatMul")
 def matmul(trace: Trace, node: Node, a: Tensor, b: Tensor) -> Tensor:
     """Products of two activations, and of stacks of weights. Those with one matrix are Linear by now."""
@@ -185,7 +132,7 @@ def matmul(trace: Trace, node: Node, a: Tensor, b: Tensor) -> Tensor:
             )
             return kernel.let(ctype, "{} * {}", *factors)
 
-        return kernel.fold(index, depth, ctype, 0, _COMBINE["sum"], product)
+        return kernel.fold(index, depth, ctype, 0, COMBINE["sum"], product)
 
     return movement.reshape(
         trace.store(Computed((*batch, rows, columns), node.dtype, read, left, right)), shape

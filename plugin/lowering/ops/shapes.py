@@ -10,7 +10,7 @@ from pagedcl.errors import InputError
 from pagedcl.lowering import movement
 from pagedcl.lowering.elements import C_TYPES, NUMPY_TYPES, is_float
 from pagedcl.lowering.kernel import Code, Index, Kernel
-from pagedcl.lowering.lengths import Length, is_fixed
+from pagedcl.lowering.lengths import Length, is_fixed, like
 from pagedcl.lowering.movement import normal_axis, replaced
 from pagedcl.lowering.nodes import EVERY, Node, lowers
 from pagedcl.lowering.ops.elementwise import expand, filled
@@ -42,7 +42,7 @@ def reshape(trace: Trace, node: Node, x: Tensor, target: Known) -> Tensor:
         kept = [a for a in range(min(x.rank, len(shape))) if a != axis and shape[a] is x.shape[a]]
         before = math.prod(size for a, size in enumerate(x.shape) if a not in kept)
         others = math.prod(size for a, size in enumerate(shape) if a != axis and a not in kept)
-        shape[axis] = _like(before // others if others else 0, before, others)
+        shape[axis] = like(before // others if others else 0, before, others)
     return movement.reshape(x, node.outputs[0].settle(_not_negative(shape)))
 
 
@@ -127,7 +127,7 @@ def strided_slice(
 @lowers("Split", "VariadicSplit", host_inputs=_AFTER_DATA, moves=[0])
 def split(trace: Trace, node: Node, x: Tensor, along: Known, lengths: Known | None = None) -> list[Tensor]:
     axis, count = normal_axis(along.numbers()[0], x.rank), len(node.outputs)
-    sizes = lengths.numbers() if lengths else [_like(x.shape[axis] // count, x.shape[axis])] * count
+    sizes = lengths.numbers() if lengths else [like(x.shape[axis] // count, x.shape[axis])] * count
     sizes = _not_negative([x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes])
     if sum(sizes) != x.shape[axis]:
         raise InputError(f"an axis of size {x.shape[axis]} does not split into {sizes}")
@@ -154,7 +154,7 @@ def pad(
     for axis, (before, after) in enumerate(zip(begins.numbers(), ends.numbers(), strict=True)):
         if is_fixed(before, 0) and is_fixed(after, 0):
             continue
-        left, right = _like(max(before, 0), before), _like(max(after, 0), after)
+        left, right = like(max(before, 0), before), like(max(after, 0), after)
         [size] = _not_negative([x.shape[axis] + before + after])
         sides = [movement.broadcast(fill, replaced(x.shape, axis, width)) for width in (left, right)]
         padded = movement.concatenate([sides[0], x, sides[1]], axis)
@@ -183,17 +183,12 @@ def _slice(x: Tensor, axis: int, start: int | None, stop: int | None, step: int)
         raise InputError("the step is zero")
     size = x.shape[axis]
     chosen = range(int(size))[start:stop:step]
-    first = _like(max(chosen.start, 0), size, start)
+    first = like(max(chosen.start, 0), size, start)
     if is_fixed(step, 1) and (start is None or is_fixed(start, 0)):
         first = 0
         if stop is None or (type(stop) is int and stop >= 2**31 - 1):
             return x
-    return movement.narrow(x, axis, first, _like(len(chosen), size, start, stop, step), step)
-
-
-def _like(value: int, *sources: int | None) -> int:
-    """The value, as a length if anything that it was computed from is one."""
-    return Length(value) if any(isinstance(source, Length) for source in sources) else int(value)
+    return movement.narrow(x, axis, first, like(len(chosen), size, start, stop, step), step)
 
 
 def _not_negative(sizes: list[int]) -> list[int]:
