@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.launch import Launch, Rows
+from pagedcl.cl_kernels.launch import Launch, Rows, replay
 
 MAX_TOP = 20  # alternatives whose log-probabilities a row can report
 _TOKENS_PER_ITEM = 8
@@ -117,15 +117,15 @@ class Sampler:
         self._run("feed", arguments, 1, -(-count // self._group))
 
     def _run(self, name: str, arguments: tuple, rows: int, groups_per_row: int = 1) -> None:
+        grid = groups_per_row * self._group, rows
         if name not in self._launches:
             source = "sampling_filters.cl" if name in _FILTERS else "sampling.cl"
             program = self._device.build(source, defines=self._defines)
-            self._launches[name] = Launch(program, name, arguments, (), (self._group, 1))
+            self._launches[name] = Launch(program, name, arguments, grid, (self._group, 1))
         launch = self._launches[name]
-        if launch.arguments != arguments:
-            launch.rebind(arguments)
-        launch.global_size = groups_per_row * self._group, rows
-        launch.enqueue(self._device.queue)
+        if (launch.arguments, launch.global_size) != (arguments, grid):
+            launch.rebind(arguments, grid)
+        replay(self._device.queue, [launch])
 
     def _upload(self, buffer: cl.Buffer, array: np.ndarray) -> None:
         words = array.reshape(-1).view(np.int32)
