@@ -1,6 +1,6 @@
 """The attention benchmark's cases, their random data, and the check of an implementation's output."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -17,6 +17,12 @@ class Case:
     heads: int = 32
     kv_heads: int = 8
     options: dict = field(default_factory=dict)  # for pagedcl.PagedAttention
+
+    def shrunk(self, factor: int) -> "Case":
+        if factor == 1:
+            return self
+        lengths = tuple((past // factor, max(1, new // factor)) for past, new in self.lengths)
+        return replace(self, name=f"{self.name}, lengths / {factor}", lengths=lengths)
 
     @property
     def is_uniform(self) -> bool:
@@ -59,6 +65,31 @@ CASES = [
     Case("prefill, 1 x 4,096, 192/128", prefill(1, 4096), 192, kv_heads=32),
     Case("prefill, 1 x 4,096, 64/128", prefill(1, 4096), 64, kv_heads=32),
 ]
+VARIED_CASES = [CASES[3], CASES[8]]
+# DeepSeek-V3's 128 heads, whole and as an eighth of them.
+LATENT_CASES = [
+    Case(f"latent {name}, {heads} heads", lengths, 576, 512, heads, 1, {"latent": True})
+    for name, lengths in [("decode, 64 x 4,096", decode(64, 4096)), ("prefill, 1 x 2,048", prefill(1, 2048))]
+    for heads in (16, 128)
+]
+
+
+def _swept(size: int, group: int, decodes: tuple[int, int], prefills: tuple[int, int]) -> list[Case]:
+    """Small heads and large groups come with enough KV heads to keep the work alike."""
+    return [
+        Case(f"{kind.__name__}, {batch} x {length:,}, size {size}, group {group}", kind(batch, length), size, size,
+             kv_heads * group, kv_heads)
+        for kind, (batch, length), kv_heads in [(decode, decodes, 512 // size), (prefill, prefills, 32 // group)]
+    ]  # fmt: skip
+
+
+SWEEP = [
+    *(case for size in (64, 80, 96, 128, 160, 192, 256) for case in _swept(size, 4, (37, 3001), (1, 5003))),
+    *(case for group in (1, 2, 3, 5, 7, 8, 12, 16) for case in _swept(128, group, (37, 3001), (1, 5003))),
+    *(case for lengths in [((1, 100_003), (1, 9001)), ((5, 23_001), (3, 2501)), ((67, 1777), (9, 1111)),
+                           ((300, 401), (41, 333))] for case in _swept(128, 4, *lengths)),
+]  # fmt: skip
+SWEEP.sort(key=lambda case: case.name.startswith("prefill"))
 
 
 @cache
@@ -67,7 +98,7 @@ def _noise() -> np.ndarray:
 
 
 def random_f16(shape: tuple[int, ...], start: int) -> np.ndarray:
-    """Normal values. Drawing gigabytes would take longer than the benchmark, so a prime number of them repeat."""
+    """Normal values. Drawing gigabytes would outlast the benchmark, so a prime number of them repeat."""
     return np.resize(np.roll(_noise(), start), shape)
 
 

@@ -17,7 +17,7 @@ from pagedcl.cl_kernels.attention import bind_sdpa
 from pagedcl.cl_kernels.launch import replay
 
 _BURST_SECONDS = 0.01
-_BURSTS = 7
+_BURSTS = 11
 
 
 @dataclass
@@ -109,7 +109,7 @@ def peers(device: Device, data: Data) -> Iterator[tuple[str, Callable[[], Runner
             yield "FlashAttention-2", partial(_torch_sdpa, data, tensors, "FLASH_ATTENTION")
     if find_spec("flashinfer") and data.case.k_size == data.case.v_size:
         for path in ("fa2", "fa3", "BatchAttention"):
-            yield f"FlashInfer {path}", partial(flashinfer_runner, data, tensors, path)
+            yield f"FlashInfer: {path}", partial(flashinfer_runner, data, tensors, path)
 
 
 def _graphed(call: Callable[[], Any]) -> Runner:

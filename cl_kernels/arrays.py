@@ -102,7 +102,7 @@ def integers(values: Any, name: str) -> np.ndarray:
         raise InputError(f"{name} must be a flat list of integers") from error
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise InputError(f"{name} must be a flat list of integers, not {array.dtype} of shape {array.shape}")
-    if array.size and not -(2**31) <= int(array.min()) <= int(array.max()) < 2**31:
+    if array.size and not -(2**31) <= lowest(array) <= highest(array) < 2**31:
         raise InputError(f"{name} holds a value that is out of range for 32 bits")
     return array.astype(np.int32)
 
@@ -113,9 +113,18 @@ def whole_number(value: Any, name: str, low: int, high: int = 2**31 - 1) -> int:
     return int(value)
 
 
+def highest(values: np.ndarray) -> int:
+    """Of integers. For short arrays, several times as fast as max()."""
+    return values.item(values.argmax())
+
+
+def lowest(values: np.ndarray) -> int:
+    return values.item(values.argmin())
+
+
 def check_range(values: np.ndarray, name: str, low: int, high: int) -> None:
     """Every value must lie in [low, high)."""
-    if values.size and not low <= values.min() <= values.max() < high:
+    if values.size and not low <= lowest(values) <= highest(values) < high:
         wrong = values[(values < low) | (values >= high)][0]
         raise InputError(f"{name} holds {wrong}, which is out of range: {low} to {high - 1} are valid")
 

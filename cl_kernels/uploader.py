@@ -26,8 +26,9 @@ class Uploader:
         """Let `fill` write `count` int32 values, and copy them to the start of the buffer."""
         with self._lock:
             pinned = self._take(count)
-            fill(pinned[:count])
-            event = cl.enqueue_copy(self._queue, buffer, pinned[:count], is_blocking=False)
+            used = pinned[:count]
+            fill(used)
+            event = cl.enqueue_copy(self._queue, buffer, used, is_blocking=False)
             self._in_flight.append((event, pinned))
 
     def _take(self, count: int) -> np.ndarray:

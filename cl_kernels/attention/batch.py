@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagedcl.cl_kernels.arrays import check_range, integers
+from pagedcl.cl_kernels.arrays import check_range, highest, integers, lowest
 from pagedcl.cl_kernels.attention.block_table import BlockTable
 from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.cl_kernels.attention.planner import Sequences
@@ -23,58 +23,55 @@ def read_batch(
 ) -> Batch:
     block_size = geometry.block_size or 1
     past = integers(past_lens, "past_lens")
-    token_begins, queries = _ranges(subsequence_begins, "subsequence_begins", len(past))
-    if len(past) and token_begins[0]:
-        raise InputError(f"subsequence_begins must start at 0, not at {token_begins[0]}")
-    check_range(past, "past_lens", 0, MAX_POSITION)
-    tokens = int(token_begins[-1] + queries[-1]) if len(past) else 0
-    if tokens * geometry.group >= MAX_POSITION:
-        raise CapacityError(f"{tokens:,} tokens are too many for one step")
-
+    token_begins, queries, tokens = _ranges(subsequence_begins, "subsequence_begins", len(past))
     if isinstance(blocks, BlockTable):
         blocks, first_block, block_counts, largest = blocks.describe(block_begins, len(past))
     else:
         blocks = integers(blocks, "block_indices")
-        first_block, block_counts = _ranges(block_begins, "block_indices_begins", len(past))
-        if len(past) and first_block[-1] + block_counts[-1] > len(blocks):
-            end = first_block[-1] + block_counts[-1]
+        first_block, block_counts, end = _ranges(block_begins, "block_indices_begins", len(past))
+        if end > len(blocks):
             raise InputError(f"block_indices_begins ends at {end}, past the {len(blocks)} block_indices")
-        largest = int(blocks.view(np.uint32).max()) if len(blocks) else -1  # one pass finds negatives too
+        largest = highest(blocks.view(np.uint32)) if len(blocks) else -1  # one pass finds negatives too
     if (largest + 1) * block_size > 2**31:
         check_range(blocks, "block_indices", 0, 2**31 // block_size)
 
     keys = past + queries
-    short = (keys + (block_size - 1)) // block_size > block_counts
-    if short.any():
-        index = int(short.argmax())
+    sequences = Sequences(np.arange(len(past)), token_begins, past, first_block, queries, keys)
+    if not len(past):
+        return Batch(sequences, past, blocks, largest)
+    if token_begins[0]:
+        raise InputError(f"subsequence_begins must start at 0, not at {token_begins[0]}")
+    if tokens * geometry.group >= MAX_POSITION:
+        raise CapacityError(f"{tokens:,} tokens are too many for one step")
+    check_range(past, "past_lens", 0, MAX_POSITION - tokens)
+    shift = block_size.bit_length() - 1
+    spare_blocks = block_counts + (-keys >> shift)
+    if lowest(spare_blocks) < 0:
+        index = spare_blocks.argmin()
         raise InputError(
             f"sequence {index} has too few blocks: {block_counts[index]} of {block_size} tokens "
             f"for its {keys[index]} tokens"
         )
-    if len(past) and keys.max() > MAX_POSITION:
-        raise CapacityError(
-            f"a sequence of {keys.max():,} tokens is longer than the {MAX_POSITION:,} supported"
-        )
 
-    positions = np.arange(tokens, dtype=np.int32) + (past - token_begins).repeat(queries)
-    slots = blocks[first_block.repeat(queries) + positions // block_size] * block_size + (
-        positions & block_size - 1
-    )
-    sequences = Sequences(np.arange(len(past)), token_begins, past, first_block, queries, keys)
+    positions = past
+    if not tokens == len(past) * lowest(queries) == len(past):  # not one token each
+        positions = np.arange(tokens, dtype=np.int32) + (past - token_begins).repeat(queries)
+        first_block = first_block.repeat(queries)
+    slots = blocks.take(first_block + (positions >> shift)) << shift | positions & (block_size - 1)
     return Batch(sequences, slots, blocks, largest)
 
 
-def _ranges(begins: Any, name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and lengths that `count + 1` offsets describe."""
+def _ranges(begins: Any, name: str, count: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """The starts and lengths that `count + 1` offsets describe, and where they end."""
     offsets = integers(begins, name)
-    if not count and len(offsets) <= 1 and not offsets.any():
-        return offsets[:0], offsets[:0]
+    if not count and offsets.tolist() in ([], [0]):
+        return offsets[:0], offsets[:0], 0
     if len(offsets) != count + 1:
         raise InputError(f"{name} must have {count + 1} offsets for {count} sequences, not {len(offsets)}")
     if offsets[0] < 0 or not count:
         raise InputError(f"{name} cannot start at {offsets[0]}")
-    backwards = offsets[1:] < offsets[:-1]
-    if backwards.any():
-        index = int(backwards.argmax())
-        raise InputError(f"{name} goes backwards, from {offsets[index]} to {offsets[index + 1]}")
-    return offsets[:-1], offsets[1:] - offsets[:-1]
+    starts, ends = offsets[:-1], offsets[1:]
+    index = (ends < starts).argmax()
+    if ends[index] < starts[index]:
+        raise InputError(f"{name} goes backwards, from {starts[index]} to {ends[index]}")
+    return starts, ends - starts, ends.item(-1)

@@ -95,6 +95,8 @@ def bind_sdpa(
     queries, keys = query.shape[2], key.shape[2]
     if not batch * queries:
         return []
+    if causal:
+        keys = min(keys, queries)
     if max(abs(key.strides[2]), abs(value.strides[2])) >= 2**31:
         raise CapacityError("one key or value cannot lie 2^31 elements after the last")
     operands = Operands(*(_operand(tensor) for tensor in (query, out, lse, key, value)))

@@ -34,6 +34,7 @@ typedef struct {
     float score_factor, unit;  // see softmax.cl
     int causal, window;
     int begins_at, items_at, counters_at, blocks_at;  // sections of the plan, in ints
+    int team_size, parts_per_member;
 } Settings;
 
 typedef struct {
@@ -56,9 +57,19 @@ typedef struct {
     global const float *sinks, global ELEMENT *out, global float *lse, global float *parts, Settings settings
 #define TENSORS {plan, blocks, query, keys, values, mask, slopes, sinks, out, lse, parts, settings}
 
-// A work-group's items are those from first_item(its id) to first_item(its id + 1).
-INLINE int first_item(const Tensors *t, int worker) { return t->plan[t->settings.begins_at + worker]; }
-INLINE Item item_at(const Tensors *t, int index) { return ((global const Item *)(t->plan + t->settings.items_at))[index]; }
+// Workers come in teams. A team's items are those from first_item(its id) to first_item(its id + 1), and
+// each member does them for the next KV head, with parts of its own.
+INLINE int team_of(const Tensors *t, uint worker) { return worker / t->settings.team_size; }
+INLINE int first_item(const Tensors *t, int team) { return t->plan[t->settings.begins_at + team]; }
+
+INLINE Item item_at(const Tensors *t, uint worker, int index) {
+    Item item = ((global const Item *)(t->plan + t->settings.items_at))[index];
+    int member = worker % t->settings.team_size;
+    item.kv_head += member;
+    item.first_part += member * t->settings.parts_per_member;
+    if (item.part >= 0) item.part += member * t->settings.parts_per_member;
+    return item;
+}
 
 // Steps start at a multiple of 16, so that they line up with the cache's strips.
 INLINE int first_key(const Item *item) { return item->key_begin & ~15; }

@@ -1,5 +1,6 @@
 """One attention kernel, narrow or wide: its tiling, its planner, and its launches."""
 
+import math
 import struct
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,13 +10,13 @@ import pyopencl as cl
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.planner import Planner
 from pagedcl.cl_kernels.attention.scoring import Scoring
-from pagedcl.cl_kernels.attention.tiling import choose_hopper_tiling, choose_tiling, count_workers
+from pagedcl.cl_kernels.attention.tiling import Tiling, choose_hopper_tiling, choose_tiling, count_workers
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 
 TRIAL = {}
-_SETTINGS = struct.Struct("25q2f6i")  # item.cl's Settings
+_SETTINGS = struct.Struct("25q2f8i")  # item.cl's Settings
 _MAX_FOLDED_BYTES = 96 << 10  # of parts, for one work-group to reduce sooner than a launch would
 
 
@@ -38,25 +39,31 @@ class Operands(NamedTuple):
 
 
 class Sections(NamedTuple):
-    """Where a kernel finds its share of a plan, in ints."""
+    """Where a kernel finds its share of a plan: the end of item.cl's Settings."""
 
     begins: int
     items: int
     counters: int
     blocks: int
+    team_size: int
+    parts_per_member: int
 
 
 class AttentionKernel:
-    def __init__(self, device: Device, geometry: Geometry, wide: bool) -> None:
+    def __init__(self, device: Device, geometry: Geometry, wide: bool, tiling: Tiling | None = None) -> None:
         self.device = device
         self.geometry = geometry
         self.wide = wide
         self.name = "paged_attention" if geometry.block_size else "sdpa_opt"
         backend = device.backend.for_operand(geometry.format.operand)
         hopper = choose_hopper_tiling(device.caps, geometry) if wide and backend.warpgroups else None
-        self.tiling = hopper or choose_tiling(device.caps, backend, geometry, wide)
+        self.tiling = tiling or hopper or choose_tiling(device.caps, backend, geometry, wide)
         self.work_group = self.tiling.subgroups * backend.lanes
         self.workers = count_workers(device.caps, self.work_group, self.tiling.local_bytes(geometry))
+        if (
+            device.caps.is_cpu and not wide
+        ):  # its runtime shares any number of work-groups out, so teams can be whole
+            self.workers = math.lcm(self.workers, geometry.kv_heads)
         self.part_bytes = 4 * round_up(self.tiling.rows * (round_up(geometry.v_size, 16) + 2), 32)
         # All heads cost the same, so one job is split among at most a head's share of the workers.
         split_bytes = ceil_div(self.workers, geometry.kv_heads) * geometry.group * geometry.v_size * 4
@@ -124,10 +131,11 @@ class AttentionKernel:
                 "FUSE_EXPONENT": self.tiling.asynchronous and mask_type in ("none", "bool"),
                 **TRIAL,
             }
-            schedule = "schedule_hopper" if self.tiling.asynchronous else "schedule"
+            schedule = "schedule_hopper" if self.tiling.asynchronous else "workers"
             self._programs[variant] = self.device.build_tiled(
                 f"attention/{self.name}.cl",
                 f"attention/{schedule}.cl",
+                "attention/reduce_parts.cl",
                 operand=geometry.format.operand,
                 defines=defines,
             )

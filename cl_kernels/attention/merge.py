@@ -16,6 +16,7 @@ from pagedcl.cl_kernels.arrays import (
 from pagedcl.cl_kernels.device import Device, get_device
 from pagedcl.cl_kernels.dtypes import float_type_name
 from pagedcl.cl_kernels.launch import Launch, replay
+from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.errors import InputError
 
 
@@ -41,7 +42,9 @@ def merge_states(
     lse, collect_lse = prepare_result(device, None, "f32", lse_shape, is_on_device(out_a))
     if out_a.size:
         rows = math.prod(lse_shape)
-        program = device.build("attention/merge_states.cl", defines={"ELEMENT": dtype})
+        program = device.build(
+            "attention/merge_states.cl", defines={"ELEMENT": dtype, **PieceFormat(dtype, dtype).defines()}
+        )
         arguments = [*(to_device(device, array).buffer for array in inputs.values()), out.buffer, lse.buffer]
         launch = Launch(program, "merge_states", [*arguments, np.int32(out_a.size // rows)], (out_a.size,))
         replay(device.queue, [launch])

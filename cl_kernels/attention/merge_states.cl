@@ -2,6 +2,7 @@
 //
 //   out_a, out_b, out  [rows, size]     lse_a, lse_b, lse  [rows], natural logarithms
 
+#include "tile/machine_standard.cl"
 #include "attention/state.cl"
 
 kernel void merge_states(global const ELEMENT *out_a, global const float *lse_a, global const ELEMENT *out_b,

@@ -94,7 +94,7 @@ class PagedAttention:
             # Beside a wide pass, the narrow one gets a tile's worth of tokens from each sequence at most.
             most = bounds.tokens if planner.wide else bounds.sequences * max(1, planner.rows // planner.group)
             items = planner.max_items(min(most, bounds.tokens), min(bounds.sequences, bounds.tokens))
-            rooms.append(Room(planner.workers, items, planner.max_parts))
+            rooms.append(Room(planner.teams, items, planner.max_parts))
         plan = Plan(self.device, passes, rooms, bounds.tokens, bounds.blocks)
         plan.key, plan.bounds, plan.table = self.plan_key, bounds, table
         return self.plan([], [0], table or [], None if table else [0], into=plan)

@@ -2,7 +2,7 @@
 
 The buffer holds int32 sections, each aligned to 128 bytes:
 
-    slots of the new tokens | for each kernel: workers' first items, counters, items | block list
+    slots of the new tokens | for each kernel: teams' first items, counters, items | block list
 """
 
 from collections.abc import Hashable
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from pagedcl.cl_kernels.arrays import highest, lowest
 from pagedcl.cl_kernels.attention.block_table import BlockTable
 from pagedcl.cl_kernels.attention.kernel import AttentionKernel, Operands, Sections
 from pagedcl.cl_kernels.attention.planner import ITEM_FIELDS, Planner, Schedule, Sequences
@@ -23,6 +24,7 @@ from pagedcl.errors import CapacityError
 
 NOTHING = np.zeros(0, np.int32)
 _IDLE = Schedule(np.zeros((0, len(ITEM_FIELDS)), np.int32), np.zeros(1, np.int32), 0)
+ALL_WIDE = 0
 _ALIGNMENT = 32  # ints
 
 
@@ -36,9 +38,9 @@ class Pass(NamedTuple):
 class Room(NamedTuple):
     """What a plan keeps free for one pass."""
 
-    workers: int
+    teams: int
     items: int
-    parts: int
+    parts: int  # for each member of a team
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,10 @@ class Bounds:
 def schedule_passes(passes: list[Pass], sequences: Sequences) -> list[Schedule]:
     """Sequences whose rows fit a narrow tile go to the first pass, and the others to the last."""
     narrow = passes[0].planner
+    if ALL_WIDE and len(passes) > 1:
+        return [_IDLE, passes[1].planner.schedule(sequences)]
     limit = max(1, narrow.rows // narrow.group) if len(passes) > 1 else 2**31
-    if len(sequences.queries) and 0 < sequences.queries.min() <= sequences.queries.max() <= limit:
+    if len(sequences.queries) and 0 < lowest(sequences.queries) <= highest(sequences.queries) <= limit:
         return [narrow.schedule(sequences), _IDLE][
             : len(passes)
         ]  # all of them decode: no need to sort them out
@@ -86,16 +90,15 @@ class Plan:
         self._schedules = [_IDLE] * len(passes)
 
         self._sections: list[tuple[int, int, int]] = []
-        end = round_up(slots, _ALIGNMENT)
-        for room in rooms:
-            counters = end + round_up(room.workers + 1, _ALIGNMENT)
-            items = counters + round_up(room.parts, _ALIGNMENT)
+        end, part_bytes = round_up(slots, _ALIGNMENT), 0
+        for (kernel, planner), room in zip(passes, rooms, strict=True):
+            parts = room.parts * planner.team_size
+            counters = end + round_up(room.teams + 1, _ALIGNMENT)
+            items = counters + round_up(parts, _ALIGNMENT)
             self._sections.append((end, items, counters))
             end = items + round_up(room.items * len(ITEM_FIELDS), _ALIGNMENT)
+            part_bytes = max(part_bytes, parts * kernel.part_bytes)
         self._blocks_at = end
-        part_bytes = max(
-            each.kernel.part_bytes * room.parts for each, room in zip(passes, rooms, strict=True)
-        )
         self.nbytes = 4 * (end + blocks) + part_bytes
         """The size of the workspace on the device."""
         self.buffer = self._allocate(4 * (end + blocks))
@@ -119,11 +122,13 @@ class Plan:
         def write(memory: np.ndarray) -> None:
             memory[: len(slots)] = slots
             memory[len(slots) : self.slot_room] = -1
-            for schedule, (begins, items, counters) in zip(schedules, self._sections, strict=True):
-                memory[begins : begins + len(schedule.begins)] = schedule.begins
-                memory[begins + len(schedule.begins) : counters] = len(schedule.items)  # idle workers
-                memory[counters:items] = 0
-                memory[items : items + schedule.items.size] = schedule.items.reshape(-1)
+            for schedule, room, sections in zip(schedules, self._rooms, self._sections, strict=True):
+                begins, items, counters = sections
+                if room.teams:
+                    memory[begins : begins + len(schedule.begins)] = schedule.begins
+                    memory[begins + len(schedule.begins) : counters] = len(schedule.items)  # idle teams
+                    memory[counters:items] = 0
+                    memory[items : items + schedule.items.size] = schedule.items.ravel()
             memory[self._blocks_at :] = blocks
 
         self.device.uploader.send(self.buffer, self._blocks_at + len(blocks), write)
@@ -132,31 +137,23 @@ class Plan:
     def launches(self, scoring: Scoring, operands: Operands) -> list[Launch]:
         blocks, blocks_at = (self.table.buffer, 0) if self.table else (self.buffer, self._blocks_at)
         launches = []
-        for each, room, sections in zip(self.passes, self._rooms, self._sections, strict=True):
-            if room.workers:
-                parts = self._parts if room.parts else None
-                launches += each.kernel.launches(
-                    scoring,
-                    operands,
-                    self.buffer,
-                    blocks,
-                    Sections(*sections, blocks_at),
-                    room.workers,
-                    parts,
-                )
+        for (kernel, planner), room, starts in zip(self.passes, self._rooms, self._sections, strict=True):
+            if room.teams:
+                sections = Sections(*starts, blocks_at, planner.team_size, room.parts)
+                workers, parts = room.teams * planner.team_size, self._parts if room.parts else None
+                launches += kernel.launches(scoring, operands, self.buffer, blocks, sections, workers, parts)
         return launches
 
     def items(self) -> np.ndarray:
-        """The plan as a table: item.cl's fields, and `wide`, `worker` and `steps`, in running order."""
-        columns = [*ITEM_FIELDS, "wide", "worker", "steps"]
+        """Each worker's items in running order: item.cl's fields, and `worker`, `wide` and `steps`."""
         tables = []
-        for (_, planner), (items, begins, _) in zip(self.passes, self._schedules, strict=True):
-            workers = np.arange(len(begins) - 1).repeat(np.diff(begins))
-            wide = np.full(len(items), planner.wide)
-            tables.append(np.column_stack([items, wide, workers, planner.steps(items)]))
-        return (
-            np.concatenate(tables).astype(np.int32).view([(name, np.int32) for name in columns]).reshape(-1)
-        )
+        for (_, planner), schedule in zip(self.passes, self._schedules, strict=True):
+            items, workers = planner.expand(schedule)
+            tables.append(
+                np.column_stack([items, workers, np.full(len(items), planner.wide), planner.steps(items)])
+            )
+        columns = [(name, np.int32) for name in (*ITEM_FIELDS, "worker", "wide", "steps")]
+        return np.concatenate(tables).astype(np.int32).view(columns).reshape(-1)
 
     def _allocate(self, size: int) -> cl.Buffer:
         caps = self.device.caps

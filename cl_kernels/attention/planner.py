@@ -3,13 +3,19 @@
 A job is one tile of query rows in one KV head, with all the keys that those rows can see. Jobs are either
 dealt out whole, or laid end to end and cut into equal shares, which splits a few of them. The results are
 items, as item.cl reads them.
+
+All KV heads cost the same. So in decode, a team of workers takes one list of items for several heads side
+by side, which makes the plan that many times smaller and quicker.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from pagedcl.cl_kernels.arrays import highest, lowest
+from pagedcl.cl_kernels.attention.geometry import MAX_POSITION
 from pagedcl.cl_kernels.pieces import ceil_div
 
 ITEM_FIELDS = (
@@ -25,6 +31,7 @@ _ITEM_COST = 1  # staging the queries, and writing the result
 _MIN_SHARE = 3  # a smaller share costs more to start and to merge than it saves
 _SPLIT_COST = {False: 1, True: 5}  # writing and reducing parts, by whether tiles are wide
 _ENOUGH_WORKERS = 0.95  # of all, to keep the memory busy
+_MIN_DEALT_WORKERS = 16  # fewer have little to gain from sharing keys
 _SECTION_KEYS = 1 << 15  # about as many keys and values as stay in a GPU's last cache
 
 
@@ -36,7 +43,7 @@ class Sequences(NamedTuple):
     past: np.ndarray
     first_block: np.ndarray
     queries: np.ndarray
-    keys: np.ndarray
+    keys: np.ndarray  # that the last query sees
 
     def select(self, chosen: np.ndarray) -> "Sequences":
         return Sequences(*(field[chosen] for field in self))
@@ -44,8 +51,8 @@ class Sequences(NamedTuple):
 
 class Schedule(NamedTuple):
     items: np.ndarray  # int32 [count, ITEM_FIELDS]
-    begins: np.ndarray  # worker w has items[begins[w]:begins[w + 1]]
-    parts: int  # partial results to be reduced
+    begins: np.ndarray  # team t has items[begins[t]:begins[t + 1]]
+    parts: int  # partial results to be reduced, for each member of a team
 
 
 @dataclass(frozen=True)
@@ -59,65 +66,87 @@ class Planner:
     causal: bool
     window: int
 
-    def schedule(self, sequences: Sequences) -> Schedule:
-        tiles = self._tiles(sequences)
-        jobs, steps = tiles.repeat(self.kv_heads, axis=0), self.steps(tiles).repeat(self.kv_heads)
-        jobs.reshape(-1, self.kv_heads, len(ITEM_FIELDS))[:, :, KV_HEAD] = np.arange(self.kv_heads)
+    @cached_property
+    def team_size(self) -> int:
+        """The most KV heads that can go side by side with few workers left over."""
+        sizes = range(1, 2 if self.wide else self.kv_heads + 1)
+        spare = (1 - _ENOUGH_WORKERS) * self.workers
+        return max(size for size in sizes if self.kv_heads % size == 0 and self.workers % size <= spare)
 
-        ends = (steps + _ITEM_COST).cumsum()
-        workers = min(self.workers, max(len(jobs), int(ends[-1]) // _MIN_SHARE))
-        # Whole jobs may take a little longer than equal shares: they need no parts, and share their keys.
-        tolerable = 1.04 * int(ends[-1]) / workers + _SPLIT_COST[self.wide]
-        longest_job = steps.max()
-        if longest_job + _ITEM_COST <= tolerable:
-            if len(jobs) <= workers:
-                return Schedule(jobs, np.arange(len(jobs) + 1), 0)
-            if self.wide:
-                dealt, longest = self._deal(jobs, steps + _ITEM_COST)
-                if longest <= tolerable:
-                    return dealt
-        # If a few workers less make the cuts fall alike in jobs of one length, each has fewer items.
-        in_step = workers // len(jobs) * len(jobs) or ceil_div(len(jobs), ceil_div(len(jobs), workers))
-        if in_step >= _ENOUGH_WORKERS * workers and steps.min() + 1 >= longest_job:
-            workers = in_step
-        return self._cut(jobs, steps, ends, workers)
+    @cached_property
+    def teams(self) -> int:
+        return self.workers // self.team_size
+
+    @property
+    def max_parts(self) -> int:
+        return 2 * self.teams
+
+    def max_items(self, tokens: int, sequences: int) -> int:
+        tiles = tokens * self.group // self.rows + sequences
+        return tiles * (self.kv_heads // self.team_size) + self.teams
 
     def steps(self, items: np.ndarray) -> np.ndarray:
         return (items[:, KEY_END] - (items[:, KEY_BEGIN] & ~15) + (self.keys - 1)) // self.keys
 
-    def max_items(self, tokens: int, sequences: int) -> int:
-        tiles = tokens * self.group // self.rows + sequences
-        return tiles * self.kv_heads + self.workers
+    def schedule(self, sequences: Sequences) -> Schedule:
+        jobs = self._jobs(sequences)
+        steps = self.steps(jobs)
+        ends = np.add.accumulate(steps + _ITEM_COST, dtype=np.int64)
+        total, longest_job = int(ends[-1]), highest(steps)
+        teams = min(self.teams, max(len(jobs), total // _MIN_SHARE))
+        # Whole jobs may take a little longer than equal shares: they need no parts, and share their keys.
+        tolerable = 1.04 * total / teams + _SPLIT_COST[self.wide]
+        if longest_job + _ITEM_COST <= tolerable:
+            if len(jobs) <= teams:
+                return Schedule(jobs, np.arange(len(jobs) + 1), 0)
+            if self.wide and teams >= _MIN_DEALT_WORKERS:
+                dealt, heaviest = self._deal(jobs, steps + _ITEM_COST)
+                if heaviest <= tolerable:
+                    return dealt
+        # If a few teams less make the cuts fall alike in jobs of one length, each has fewer items.
+        in_step = teams // len(jobs) * len(jobs) or ceil_div(len(jobs), ceil_div(len(jobs), teams))
+        if in_step >= _ENOUGH_WORKERS * teams and lowest(steps) + 1 >= longest_job:
+            teams = in_step
+        return self._cut(jobs, steps, ends, teams)
 
-    @property
-    def max_parts(self) -> int:
-        return 2 * self.workers
+    def expand(self, schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
+        """The items as each member of a team sees them (item.cl's item_at), and whose they are."""
+        team = np.arange(len(schedule.begins) - 1).repeat(np.diff(schedule.begins))
+        member = np.arange(self.team_size).repeat(len(team))
+        items, workers = (
+            np.tile(schedule.items, (self.team_size, 1)),
+            np.tile(team, self.team_size) * self.team_size + member,
+        )
+        items[:, KV_HEAD] += member
+        items[:, [PART, FIRST_PART]] += (member * schedule.parts * (items[:, PART] >= 0))[:, None]
+        order = workers.argsort(kind="stable")
+        return items[order], workers[order]
 
-    def _tiles(self, sequences: Sequences) -> np.ndarray:
-        """The jobs of KV head 0."""
-        rows = sequences.queries * self.group
+    def _jobs(self, sequences: Sequences) -> np.ndarray:
+        rows, end = sequences.queries * self.group, sequences.keys
         first_row: np.ndarray | int = 0
-        if rows.max() > self.rows:
+        if highest(rows) > self.rows:
             counts = (rows + (self.rows - 1)) // self.rows
             owner = np.arange(len(rows)).repeat(counts)
             first_row = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * self.rows
             sequences, rows = sequences.select(owner), np.minimum(rows[owner] - first_row, self.rows)
+            end = sequences.keys
+            if self.causal:
+                end = np.minimum(end, sequences.past + (first_row + rows + (self.group - 1)) // self.group)
 
         tiles = np.zeros((len(rows), len(ITEM_FIELDS)), np.int32)
-        tiles[:, SEQUENCE] = sequences.index
-        tiles[:, ORIGIN] = sequences.origin
-        tiles[:, PAST] = sequences.past
-        tiles[:, FIRST_BLOCK] = sequences.first_block
-        tiles[:, FIRST_ROW] = first_row
-        tiles[:, ROWS] = rows
-        tiles[:, PART] = -1
-        end = sequences.keys
-        if self.causal:
-            end = np.minimum(end, sequences.past + (first_row + rows + (self.group - 1)) // self.group)
-        tiles[:, KEY_END] = end
-        begin = sequences.past + (first_row // self.group + (1 - self.window))
-        tiles[:, KEY_BEGIN] = np.minimum(np.maximum(begin, 0), end)
-        return tiles
+        fields = tiles.T
+        fields[SEQUENCE], fields[ORIGIN], fields[PAST], fields[FIRST_BLOCK] = sequences[:4]
+        fields[FIRST_ROW], fields[ROWS], fields[KEY_END], fields[PART] = first_row, rows, end, -1
+        if self.window < MAX_POSITION:
+            begin = sequences.past + (first_row // self.group + (1 - self.window))
+            fields[KEY_BEGIN] = np.minimum(np.maximum(begin, 0), end)
+        if self.team_size == self.kv_heads:
+            return tiles
+        heads = np.arange(0, self.kv_heads, self.team_size)
+        jobs = tiles.repeat(len(heads), axis=0)
+        jobs.reshape(len(tiles), len(heads), -1)[:, :, KV_HEAD] = heads
+        return jobs
 
     def _deal(self, jobs: np.ndarray, costs: np.ndarray) -> tuple[Schedule, int]:
         """Whole jobs in rounds, the longest to the least loaded. Also gives the heaviest load."""
@@ -162,28 +191,29 @@ class Planner:
         sharing = sharing[np.argsort(-(section << 32 | costs[sharing]), kind="stable")]
         return np.insert(sharing, np.arange(len(lone)) * len(sharing) // max(len(lone), 1), lone)
 
-    def _cut(self, jobs: np.ndarray, steps: np.ndarray, ends: np.ndarray, workers: int) -> Schedule:
+    def _cut(self, jobs: np.ndarray, steps: np.ndarray, ends: np.ndarray, teams: int) -> Schedule:
         """Equal shares of the line of all steps. `ends` is where each job ends on it."""
-        cuts = np.arange(workers + 1) * int(ends[-1]) // workers
+        total = int(ends[-1])
+        cuts = np.arange(0, total * teams + 1, total) // teams
         job = ends[:-1].searchsorted(cuts, "right")
         left = ends[job] - cuts  # steps of that job after the cut
         done = steps[job] - left
-        sliver = int(ends[-1]) // (64 * workers)  # not worth a split: the cut moves to the nearer end
-        inside = np.minimum(left, done) > sliver
-        at_end = ~inside & (done >= left)
-        begins = job + at_end + inside.cumsum()
+        inside = np.minimum(left, done) > total // (64 * teams)  # else the cut moves to the job's nearer end
+        begins = np.add.accumulate(inside, dtype=np.int64) + job + ((done >= left) > inside)
+        split = job[inside]
+        if not len(split):
+            return Schedule(jobs, begins, 0)
 
-        split, after = job[inside], begins[inside]  # each inner cut's job, and the item that it starts
         pieces = np.bincount(split, minlength=len(jobs)) + 1
         items = jobs.repeat(pieces, axis=0)
-        if not len(split):
-            return Schedule(items, begins, 0)
-        key = (jobs[split, KEY_BEGIN] & ~15) + done[inside] * self.keys
-        items[after, KEY_BEGIN] = items[after - 1, KEY_END] = key
+        fields = items.T
+        after = begins[inside]  # the items that start at a cut
+        key = (fields[KEY_BEGIN][after] & ~15) + done[inside] * self.keys
+        fields[KEY_BEGIN][after] = fields[KEY_END][after - 1] = key
 
-        counts = pieces[pieces > 1]
-        parts = np.flatnonzero((pieces > 1).repeat(pieces))
-        items[parts, PART] = np.arange(len(parts))
-        items[parts, FIRST_PART] = (counts.cumsum() - counts).repeat(counts)
-        items[parts, PARTS] = counts.repeat(counts)
+        is_split = pieces > 1
+        counts, (parts,) = pieces[is_split], is_split.repeat(pieces).nonzero()
+        fields[PART][parts] = np.arange(len(parts))
+        fields[FIRST_PART][parts] = (np.add.accumulate(counts) - counts).repeat(counts)
+        fields[PARTS][parts] = counts.repeat(counts)
         return Schedule(items, begins, len(parts))

@@ -46,7 +46,9 @@ INLINE void write_cell(const Tensors *t, const Item *item, int row, int column, 
     if (column == 0) *part_weights(t, item->part, row) = (float2)(state.maximum, state.sum);
 }
 
+#ifndef PARTS_AT_ONCE
 #define PARTS_AT_ONCE 8
+#endif
 
 // Every `stride`-th part of a cell, from part `first` of its job. PARTS_AT_ONCE are loaded together.
 INLINE State merge_parts(const Tensors *t, const Item *item, int row, int column, int first, int stride) {
@@ -61,7 +63,10 @@ INLINE State merge_parts(const Tensors *t, const Item *item, int row, int column
                 loaded[i] = make_state(weights.x, weights.y, LOAD8(f32, part_values(t, part, row), column));
             }
         }
-        total = merge_all(total, loaded, PARTS_AT_ONCE);
+        float maximum = total.maximum;
+        EACH(i, PARTS_AT_ONCE) maximum = fmax(maximum, loaded[i].maximum);
+        total = rebase(total, maximum);
+        EACH(i, PARTS_AT_ONCE) total = absorb(total, loaded[i]);
     }
     return total;
 }
@@ -71,23 +76,9 @@ INLINE bool wrote_last_part(const Tensors *t, const Item *item, local int *is_la
     barrier(CLK_GLOBAL_MEM_FENCE);
     if (work_item() == 0) {
         global int *written = t->plan + t->settings.counters_at + item->first_part;
-        device_fence();
-        *is_last = atomic_inc(written) == item->parts - 1;
-        device_fence();
-        if (*is_last) atomic_xchg(written, 0);  // ready for the next launch
+        *is_last = count_arrival(written) == item->parts - 1;
+        if (*is_last) *written = 0;  // ready for the next launch
     }
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     return *is_last;
-}
-
-// Otherwise this follows as a launch of its own: a work-item for each cell, for each worker of the plan.
-// Split rows begin as some worker's last item.
-kernel void reduce_parts(TENSOR_PARAMETERS) {
-    const Tensors t = TENSORS;
-    int cell = get_global_id(0), worker = get_global_id(1);
-    if (first_item(&t, worker) == first_item(&t, worker + 1)) return;
-    Item item = item_at(&t, first_item(&t, worker + 1) - 1);
-    int row = cell / ROW_CELLS, column = cell % ROW_CELLS * 8;
-    if (item.part >= 0 && item.part == item.first_part && row < item.rows)
-        write_output(&t, &item, row, column, merge_parts(&t, &item, row, column, 0, 1));
 }

@@ -95,34 +95,44 @@ INLINE void share_results(const Tensors *t, const Item *item, local Workspace *s
     }
 }
 
+// Merges the first `groups` results of each cell.
 INLINE void merge_results(const Tensors *t, const Item *item, local const Workspace *space, int groups) {
-    SHARED(cell, item->rows * ROW_CELLS) {
+    _Pragma("nounroll") SHARED(cell, item->rows * ROW_CELLS) {
         int row = cell / ROW_CELLS, column = cell % ROW_CELLS * 8;
-        State total;
-        EACH(group, groups) {
-            int at = group * ROWS + row;
+        State total = empty_state();
+        EACH(group, KEY_GROUPS)
+            if (group < groups) total.maximum = fmax(total.maximum, space->results.weights[group * ROWS + row].x);
+        EACH(group, KEY_GROUPS) {
+            int at = (group < groups ? group : 0) * ROWS + row;
             float2 weights = space->results.weights[at];
-            State state = make_state(weights.x, weights.y, *(local const float8 *)&space->results.values[at][column]);
-            total = group ? merge(total, state) : state;
+            float8 values = *(local const float8 *)&space->results.values[at][column];
+            total = absorb(total, make_state(group < groups ? weights.x : -INFINITY, weights.y, values));
         }
         write_cell(t, item, row, column, total);
     }
 }
 
-// A decode step has fewer cells than work-items, so several work-items share the parts of each.
+// A decode step has fewer cells than work-items, so SHARERS of them fetch the parts of each cell.
 #define SHARERS MAX(1, MIN(KEY_GROUPS, WORK_GROUP / (GROUP * ROW_CELLS)))
 
-INLINE void reduce(const Tensors *t, const Item *item, local Workspace *space) {
-    SHARED(job, item->rows * ROW_CELLS * SHARERS) {
+INLINE void share_parts(const Tensors *t, const Item *item, local Workspace *space) {
+    _Pragma("nounroll") SHARED(job, item->rows * ROW_CELLS * SHARERS) {
         int column = job % ROW_CELLS * 8, sharer = job / ROW_CELLS % SHARERS, row = job / (ROW_CELLS * SHARERS);
         State state = merge_parts(t, item, row, column, sharer, SHARERS);
         *(local float8 *)&space->results.values[sharer * ROWS + row][column] = state.values;
         if (column == 0) space->results.weights[sharer * ROWS + row] = (float2)(state.maximum, state.sum);
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    Item whole = *item;
-    whole.part = -1;
-    merge_results(t, &whole, space, SHARERS);
+}
+
+// Writes the item's result. If that is its job's last part, a second round writes the job's.
+INLINE void finish(const Tensors *t, Item item, local Workspace *space) {
+    _Pragma("nounroll") for (int groups = KEY_GROUPS;; groups = SHARERS) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        merge_results(t, &item, space, groups);
+        if (!FOLD_REDUCTION || item.part < 0 || !wrote_last_part(t, &item, &space->results.is_last)) break;
+        share_parts(t, &item, space);
+        item.part = -1;
+    }
 }
 
 INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
@@ -143,6 +153,7 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
         local const Stage *stage = &space->inputs.stages[step % STAGES];
         Panel keys = {stage->keys, stage->key_scales, K_WIDTH, DENSE};
         Panel values = {V_IN_K ? stage->keys : stage->values, V_IN_K ? stage->key_scales : stage->value_scales, V_WIDTH, DENSE};
+        ARRANGE_VALUES(values, KEYS, V_TILES);
         int key = first_key(item) + step * KEYS;
 
         Sums scores[ROW_TILES][KEY_TILES];
@@ -159,18 +170,6 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
     await_copies(0);
     barrier(CLK_LOCAL_MEM_FENCE);  // the results take the inputs' place
     share_results(t, item, space, softmax, output);
+    finish(t, *item, space);
     barrier(CLK_LOCAL_MEM_FENCE);
-    merge_results(t, item, space, KEY_GROUPS);
-    if (FOLD_REDUCTION && item->part >= 0 && wrote_last_part(t, item, &space->results.is_last)) reduce(t, item, space);
-    barrier(CLK_LOCAL_MEM_FENCE);
-}
-
-TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
-    local Workspace space;
-    const Tensors t = TENSORS;
-    int end = first_item(&t, get_group_id(0) + 1);
-    for (int index = first_item(&t, get_group_id(0)); index < end; index++) {
-        Item item = item_at(&t, index);
-        attend(&t, &item, &space);
-    }
 }

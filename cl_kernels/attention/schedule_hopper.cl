@@ -182,7 +182,7 @@ INLINE void compute_item(const Tensors *t, const Item *item, local Workspace *sp
 TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
     local Workspace space;
     const Tensors t = TENSORS;
-    const int begin = first_item(&t, get_group_id(0)), end = first_item(&t, get_group_id(0) + 1);
+    const int team = team_of(&t, get_group_id(0)), begin = first_item(&t, team), end = first_item(&t, team + 1);
     if (work_item() == 0) {
         init_ring(space.query_ring, 1);
         init_ring(space.key_ring, STAGES);
@@ -195,7 +195,7 @@ TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
     if (consumer < 0) {
         give_up_registers(56);
         for (int index = begin; index < end; index++) {
-            Item item = item_at(&t, index);
+            Item item = item_at(&t, get_group_id(0), index);
             copy_item(&t, &item, &space, index - begin, steps_done);
             steps_done += steps_of(&item);
         }
@@ -205,7 +205,7 @@ TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
         take_registers(224);
         if (consumer == 1) pass_turn(consumer);
         for (int index = begin; index < end; index++) {
-            Item item = item_at(&t, index);
+            Item item = item_at(&t, get_group_id(0), index);
             compute_item(&t, &item, &space, consumer, index - begin, steps_done);
             steps_done += steps_of(&item);
         }

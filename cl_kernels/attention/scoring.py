@@ -20,7 +20,7 @@ class Scoring:
 
     def __init__(
         self,
-        device: Device,
+        device: Device | None,  # None keeps no slopes or sinks: the caller has its own copy
         geometry: Geometry,
         causal: bool,
         scale: float | None = None,
@@ -36,14 +36,14 @@ class Scoring:
         self.softcap = 0.0 if softcap is None else _finite(softcap, "softcap")
         if self.softcap < 0:
             raise InputError(f"softcap must be positive, or None for no cap, not {softcap}")
-        self.slopes = _per_head(device, alibi_slopes, "alibi_slopes", geometry.heads)
-        self.sinks = _per_head(device, sinks, "sinks", geometry.heads, allow_minus_infinity=True)
+        self.slopes = device and _per_head(device, alibi_slopes, "alibi_slopes", geometry.heads)
+        self.sinks = device and _per_head(device, sinks, "sinks", geometry.heads, allow_minus_infinity=True)
 
         prescale = not self.softcap and self.scale < _SMALLEST_UNIT
         self.score_factor = self.scale / (self.softcap or 1)
         self.unit = math.log2(math.e) * (self.softcap or (1 if prescale else self.scale))
         self.switches = (
-            ("ALIBI", self.slopes is not None),
+            ("ALIBI", alibi_slopes is not None),
             ("SOFTCAP", bool(self.softcap)),
             ("PRESCALE", prescale),
             ("WINDOWED", self.window < MAX_POSITION),

@@ -1,6 +1,5 @@
 // The attention of one row over some of its keys, and how two of those merge.
-
-#include "include/elements.cl"
+// Expects a machine_*.cl before it.
 
 // Weights are 2^(exponent - maximum). `values` is eight columns of the weighted sum, not yet divided.
 typedef struct {
@@ -16,22 +15,17 @@ INLINE State make_state(float maximum, float sum, float8 values) {
 INLINE State empty_state(void) { return make_state(-INFINITY, 0, 0); }
 
 INLINE State rebase(State state, float maximum) {
-    float factor = exp2(state.maximum - (maximum == -INFINITY ? 0 : maximum));  // inf - inf would be NaN
+    float factor = fast_exp2(state.maximum - (maximum == -INFINITY ? 0 : maximum));  // inf - inf would be NaN
     return make_state(maximum, state.sum * factor, state.values * factor);
 }
 
-INLINE State merge_all(State total, const State *others, int count) {
-    float maximum = total.maximum;
-    UNROLL for (int i = 0; i < count; i++) maximum = fmax(maximum, others[i].maximum);
-    total = rebase(total, maximum);
-    UNROLL for (int i = 0; i < count; i++) {
-        State other = rebase(others[i], maximum);
-        total = make_state(maximum, total.sum + other.sum, total.values + other.values);
-    }
-    return total;
+// A merge in which `total` already has the larger maximum. Finding that first lets many merges overlap.
+INLINE State absorb(State total, State other) {
+    other = rebase(other, total.maximum);
+    return make_state(total.maximum, total.sum + other.sum, total.values + other.values);
 }
 
-INLINE State merge(State a, State b) { return merge_all(a, &b, 1); }
+INLINE State merge(State a, State b) { return absorb(rebase(a, fmax(a.maximum, b.maximum)), b); }
 
 // A row that saw no key gives zeros, and a log-sum-exp of minus infinity.
 INLINE float normaliser(State state) { return state.sum == 0 ? 0 : 1 / state.sum; }

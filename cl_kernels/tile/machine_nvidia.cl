@@ -50,7 +50,11 @@ INLINE float fast_tanh(float x) {
     return x;
 }
 
-INLINE void device_fence(void) { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+INLINE int count_arrival(global int *counter) {
+    int before;
+    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+    return before;
+}
 
 INLINE Piece stream_piece(global const Piece *from) {
     if (sizeof(Piece) > 16) return *from;

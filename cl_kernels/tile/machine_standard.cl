@@ -23,9 +23,12 @@ INLINE void commit_copies(void) {}
 INLINE float fast_exp2(float x) { return exp2(x); }  // a native_exp2 may have only 12 bits
 INLINE float fast_tanh(float x) { return tanh(x); }
 
-// Orders this work-item's global accesses as other work-groups see them. OpenCL 1.2 promises less, so
-// only tests rely on it here.
-INLINE void device_fence(void) { mem_fence(CLK_GLOBAL_MEM_FENCE); }
+// atomic_inc, after which a work-group sees what those before it wrote. OpenCL 1.2 promises less, so only
+// tests rely on that here.
+INLINE int count_arrival(global int *counter) {
+    mem_fence(CLK_GLOBAL_MEM_FENCE);
+    return atomic_inc(counter);
+}
 
 // Reads a piece that nobody will read again soon.
 INLINE Piece stream_piece(global const Piece *from) { return *from; }

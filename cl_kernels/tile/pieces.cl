@@ -37,7 +37,13 @@ typedef struct {
 
 INLINE int piece_index(int width, int row, int piece) { return ((row >> 3) * width + piece) * 8 + (row & 7); }
 
+// Intel's block reads want such panels in whole tiles instead: [row / 8][piece / 2][row % 8][piece % 2]
+#ifndef BLOCK_READS
+#define BLOCK_READS 0
+#endif
+
 INLINE int swizzled_index(int width, int row, int piece) {
+    if (BLOCK_READS) return ((row >> 3) * width + (piece & ~1)) * 8 + (row & 7) * 2 + (piece & 1);
     return ((row >> 3) * width + (piece & ~7) + (row & 7)) * 8 + ((piece ^ row) & 7);
 }
 

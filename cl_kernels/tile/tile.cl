@@ -53,4 +53,13 @@
 // The masks tell the compiler that these are small and not negative, which makes / and % cheap.
 INLINE int work_item(void) { return WORK_GROUP == 1 ? 0 : get_local_id(0) & 1023; }
 INLINE int lane(void) { return work_item() & (LANES - 1); }
-INLINE int subgroup(void) { return work_item() / LANES; }
+
+// Back ends may define these two: an id that the compiler knows to be the same in all lanes, and a pass of
+// the whole work-group over a staged panel of values that makes load_right cheaper.
+#ifndef SUBGROUP_ID
+#define SUBGROUP_ID (work_item() / LANES)
+#endif
+#ifndef ARRANGE_VALUES
+#define ARRANGE_VALUES(panel, rows, tiles)
+#endif
+INLINE int subgroup(void) { return SUBGROUP_ID; }

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pagedcl.cl_kernels.attention.planner import ITEM_FIELDS, Planner, Sequences
 
-Item = namedtuple("Item", ITEM_FIELDS)
+Item = namedtuple("Item", [*ITEM_FIELDS, "worker", "steps"])
 DECODE = Planner(group=4, kv_heads=8, rows=16, keys=64, workers=264, wide=False, causal=True, window=2**30)
 PREFILL = replace(DECODE, rows=128, keys=128, workers=132, wide=True)
 
@@ -18,17 +18,19 @@ PREFILL = replace(DECODE, rows=128, keys=128, workers=132, wide=True)
 def schedule(planner, lengths):
     past, queries = np.array(lengths).T
     index = np.arange(len(past))
-    result = planner.schedule(Sequences(index, index, past, index, queries, past + queries))
-    return result, np.rec.fromarrays(result.items.T, names=ITEM_FIELDS)
+    keys = past + queries
+    result = planner.schedule(Sequences(index, index, past, index, queries, keys))
+    items, workers = planner.expand(result)
+    return result, np.rec.fromarrays([*items.T, workers, planner.steps(items)], names=Item._fields)
 
 
 def loads(planner, lengths):
-    result, _ = schedule(planner, lengths)
-    return np.diff(np.concatenate([[0], (planner.steps(result.items) + 1).cumsum()])[result.begins])
+    _, items = schedule(planner, lengths)
+    return np.bincount(items.worker, items.steps + 1)
 
 
 planners = st.builds(
-    Planner, st.integers(1, 9), st.integers(1, 3), st.sampled_from([1, 8, 16, 128]), st.sampled_from([16, 64]),
+    Planner, st.integers(1, 9), st.integers(1, 4), st.sampled_from([1, 8, 16, 128]), st.sampled_from([16, 64]),
     st.integers(1, 70), st.booleans(), st.booleans(), st.one_of(st.just(2**30), st.integers(1, 300)),
 )  # fmt: skip
 batches = st.lists(st.tuples(st.integers(0, 1500), st.integers(1, 40)), min_size=1, max_size=6)
@@ -49,15 +51,18 @@ def test_each_visible_pair_is_covered_exactly_once(planner, lengths):
         assert (covered[:, visible] == 1).all()
 
     assert result.begins[0] == 0
-    assert result.begins[-1] == len(items) <= planner.max_items(sum(new for _, new in lengths), len(lengths))
-    assert (np.diff(result.begins) >= 0).all()
-    assert len(result.begins) - 1 <= planner.workers
-    assert sorted(items.part[items.part >= 0]) == list(range(result.parts))
+    assert (
+        result.begins[-1]
+        == len(result.items)
+        <= planner.max_items(sum(new for _, new in lengths), len(lengths))
+    )
+    assert items.worker.max() < planner.workers
+    assert sorted(items.part[items.part >= 0]) == list(range(result.parts * planner.team_size))
     assert result.parts <= planner.max_parts
     # The reduction looks for the first part of each split job among the workers' last items.
-    first_parts = np.flatnonzero((items.part >= 0) & (items.part == items.first_part))
-    assert np.isin(first_parts + 1, result.begins).all()
-    assert items.parts[first_parts].sum() == result.parts
+    is_first_part = (items.part >= 0) & (items.part == items.first_part)
+    assert np.diff(items.worker, append=-1)[is_first_part].all()
+    assert items.parts[is_first_part].sum() == (items.part >= 0).sum()
 
 
 def test_one_long_sequence_among_short_ones_leaves_no_worker_idle():
@@ -74,5 +79,5 @@ def test_prefill_is_level(lengths):
 
 def test_the_device_decides_whether_to_split():
     assert schedule(replace(DECODE, workers=8), [(32767, 1)])[0].parts == 0
-    assert schedule(replace(DECODE, workers=64), [(32767, 1)])[0].parts == 64
+    assert schedule(replace(DECODE, workers=64), [(32767, 1)])[1].parts.tolist() == [8] * 64
     assert schedule(DECODE, [(40, 1)])[0].parts == 0

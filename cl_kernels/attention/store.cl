@@ -1,0 +1,76 @@
+// Storing a token's key and value in the KV cache (strips.cl), a piece for each work-item.
+
+#include "attention/strips.cl"
+
+#define WIDTH(size) CEIL_DIV(2 * CEIL_DIV(size, 16), PACK)
+#define K_WIDTH WIDTH(K_HEAD_SIZE)
+#define TOKEN_PIECES (K_WIDTH + (V_IN_K ? 0 : WIDTH(V_HEAD_SIZE)))
+
+typedef struct {
+    long token;
+    int head, piece, size, width;
+    bool is_value;
+} Job;
+
+INLINE Job own_job(void) {
+    size_t id = get_global_id(0);
+    Job job;
+    job.token = id / (KV_HEADS * TOKEN_PIECES);
+    job.head = id / TOKEN_PIECES % KV_HEADS;
+    job.is_value = id % TOKEN_PIECES >= K_WIDTH;
+    job.piece = id % TOKEN_PIECES - (job.is_value ? K_WIDTH : 0);
+    job.size = job.is_value ? V_HEAD_SIZE : K_HEAD_SIZE;
+    job.width = WIDTH(job.size);
+    return job;
+}
+
+INLINE float8 padded_values(global const ELEMENT *vector, int first, int size) {
+    float values[8];
+    UNROLL for (int i = 0; i < 8; i++) values[i] = first + i < size ? LOAD(ELEMENT, vector, first + i) : 0;
+    return vload8(0, values);
+}
+
+// Integer codes span the vector's range, with zero exact. The largest float code unpacks to 1.75.
+INLINE Scale choose_scale(global const ELEMENT *vector, int size) {
+    float low = 0, high = 0;
+    for (int i = 0; i < size; i++) {
+        low = fmin(low, LOAD(ELEMENT, vector, i));
+        high = fmax(high, LOAD(ELEMENT, vector, i));
+    }
+    float exact = INTEGER_CODES ? (high - low) / ((1 << 16 / PACK) - 1) : fmax(high, -low) / 1.75f;
+    Scale scale = {NARROW(OPERAND, exact), 0};
+    // A step that f16 has rounded down to a few bits would clip the largest values.
+    if (WIDEN(OPERAND, scale.step) < 0.999f * exact) scale.step += 1;
+    float step = WIDEN(OPERAND, scale.step);
+    if (INTEGER_CODES) scale.zero = NARROW(OPERAND, INTEGER_BIAS + (step > 0 ? rint(-low / step) : 0));
+    return scale;
+}
+
+// The inverse of decode8, for one part.
+INLINE uint8 encode8(float8 values, Scale scale) {
+    float step = WIDEN(OPERAND, scale.step);
+    float8 steps = step > 0 ? values / step : 0;
+    if (INTEGER_CODES)
+        return convert_uint8(clamp(rint(steps) + (WIDEN(OPERAND, scale.zero) - INTEGER_BIAS), 0.0f, (1 << 16 / PACK) - 1.0f));
+    const int dropped = 10 - MANTISSA_BITS;
+    uint8 bits = convert_uint8(as_ushort8(narrow8_f16(clamp(steps, -1.75f, 1.75f))));
+    return (bits >> 8 & 0x80) | ((bits & 0x7fff) + (1 << (dropped - 1))) >> dropped;
+}
+
+INLINE void write_piece(global uchar *keys, global uchar *values, global const ELEMENT *key, global const ELEMENT *value,
+                        long4 strides, Job job, int slot) {
+    global uchar *cache = job.is_value ? values : keys;
+    global const ELEMENT *vector = job.is_value ? value + strides.w + job.token * strides.y : key + strides.z + job.token * strides.x;
+    vector += job.head * job.size;
+    global uchar *piece = cache + slot_piece(job.width, slot, job.head, job.piece);
+    if (!QUANTISED) {
+        *(global Piece *)piece = NARROW8(WORD, padded_values(vector, 8 * job.piece, job.size));
+        return;
+    }
+    Scale scale = choose_scale(vector, job.size);
+    uint8 words = 0;
+    UNROLL for (int part = 0; part < PACK; part++)
+        words |= encode8(padded_values(vector, job.piece * PIECE_COLUMNS + 8 * part, job.size), scale) << (16 / PACK * part);
+    *(global uint4 *)piece = as_uint4(convert_ushort8(words));
+    if (job.piece == 0) *(global Scale *)(cache + slot_scale(job.width, slot, job.head)) = scale;
+}

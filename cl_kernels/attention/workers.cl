@@ -1,0 +1,13 @@
+// The entry point of schedule.cl: each work-group takes its share of a plan's items.
+
+#include "attention/schedule.cl"
+
+TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
+    local Workspace space;
+    const Tensors t = TENSORS;
+    const int team = team_of(&t, get_group_id(0)), end = first_item(&t, team + 1);
+    for (int index = first_item(&t, team); index < end; index++) {
+        Item item = item_at(&t, get_group_id(0), index);
+        attend(&t, &item, &space);
+    }
+}
