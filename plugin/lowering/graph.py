@@ -57,9 +57,9 @@ class Graph:
     def load(self, device: Device, precision: str, progress: Progress | None = None) -> int:
         """Put the weights on the device, and return the bytes that they take."""
         used = [value for node in self.nodes for value in node.inputs if value.readers]
-        tables = {each.known: each.known.array.nbytes for each in used if each.known and not _is_small(each)}
-        layers = {node: _packed_bytes(node, precision) for node in self.nodes if node.rule.prepare}
-        sizes: dict[Known | Node, int] = {**tables, **layers}
+        tables = [value.known for value in used if value.known and not _is_small(value)]
+        sizes: dict[Known | Node, int] = {table: table.array.nbytes for table in tables}
+        sizes.update((node, _packed_bytes(node, precision)) for node in self.nodes if node.rule.prepare)
         done, total, taken = 0, sum(sizes.values()), 0
         if total > device.caps.global_memory:
             name, memory = device.caps.name, device.caps.global_memory
