@@ -75,12 +75,12 @@ LATENT_CASES = [
 
 
 def _swept(size: int, group: int, decodes: tuple[int, int], prefills: tuple[int, int]) -> list[Case]:
-    """Small heads and large groups come with enough KV heads to keep the work alike."""
-    return [
-        Case(f"{kind.__name__}, {batch} x {length:,}, size {size}, group {group}", kind(batch, length), size, size,
-             kv_heads * group, kv_heads)
-        for kind, (batch, length), kv_heads in [(decode, decodes, 512 // size), (prefill, prefills, 32 // group)]
-    ]  # fmt: skip
+    """The head counts keep the work about the same in all of them."""
+    cases = []
+    for kind, (batch, length), kv_heads in [(decode, decodes, 512 // size), (prefill, prefills, 32 // group)]:
+        name = f"{kind.__name__}, {batch} x {length:,}, size {size}, group {group}"
+        cases.append(Case(name, kind(batch, length), size, size, kv_heads * group, kv_heads))
+    return cases
 
 
 SWEEP = [

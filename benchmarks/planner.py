@@ -23,7 +23,8 @@ def microseconds(attention: pagedcl.PagedAttention, sequences: int, prefills: in
 def main() -> None:
     attention = pagedcl.PagedAttention(32, 8, 128, 128)
     print(
-        f"{attention.device.caps.name}\n\n| Step | 256 sequences, us | 2,560 | Growth |\n| --- | --- | --- | --- |"
+        attention.device.caps.name,
+        "\n\n| Step | 256 sequences, us | 2,560 | Growth |\n| --- | --- | --- | --- |",
     )
     for name, prefills in [("decode", 0), ("decode and one prefill", 1)]:
         few, many = (microseconds(attention, sequences, prefills) for sequences in (256, 2560))

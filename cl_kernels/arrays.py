@@ -1,7 +1,6 @@
 """Callers' arguments: numpy or pyopencl arrays as tensors on the device, and lists as checked integers."""
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +14,7 @@ from pagedcl.cl_kernels.launch import Rows
 from pagedcl.errors import InputError
 
 Array: TypeAlias = "np.ndarray | pyopencl.array.Array"
+_MAX_POOLED = 1 << 26  # bytes; a driver may take longer to allocate a small result than to compute it
 
 
 class Strided(NamedTuple):
@@ -64,7 +64,7 @@ def to_device(device: Device, array: Any) -> Strided:
     if array.queue is not None and array.queue != device.queue:
         array.queue.finish()
     size = array.dtype.itemsize
-    strides = tuple(stride // size for stride in array.strides)
+    strides = tuple([stride // size for stride in array.strides])
     return Strided(array.base_data, dtype, array.shape, strides, array.offset // size)
 
 
@@ -79,7 +79,12 @@ def prepare_result(
         if not out.flags.writeable:
             raise InputError("out is read-only")
     numpy_type = FLOAT_TYPES[dtype]
-    buffer = device.allocate(math.prod(shape) * numpy_type.itemsize, "the result")
+    size = math.prod(shape) * numpy_type.itemsize
+    buffer = (
+        device.uploader.pool.allocate(size)
+        if 0 < size <= _MAX_POOLED
+        else device.allocate(size, "the result")
+    )
 
     def collect() -> Array:
         if out is not None:
@@ -108,7 +113,7 @@ def integers(values: Any, name: str) -> np.ndarray:
 
 
 def whole_number(value: Any, name: str, low: int, high: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or not low <= int(value) <= high:
         raise InputError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}")
     return int(value)
 

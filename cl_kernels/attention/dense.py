@@ -14,9 +14,10 @@ from pagedcl.cl_kernels.arrays import (
     prepare_result,
     require_array,
     to_device,
+    whole_number,
 )
 from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
-from pagedcl.cl_kernels.attention.kernel import Operand, Operands, attention_kernels
+from pagedcl.cl_kernels.attention.kernel import AttentionKernel, Operand, Operands, attention_kernels
 from pagedcl.cl_kernels.attention.plan import Pass, Plan, schedule_passes
 from pagedcl.cl_kernels.attention.planner import Sequences
 from pagedcl.cl_kernels.attention.scoring import Scoring
@@ -70,7 +71,8 @@ def sdpa(
     launches = bind_sdpa(
         device, to_device(device, query), to_device(device, key), to_device(device, value), result,
         mask=None if mask is None else to_device(device, mask), causal=causal, scale=scale, lse=lse,
-        sliding_window=sliding_window, alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks, workers=workers,
+        sliding_window=sliding_window, alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks,
+        workers=workers,
     )  # fmt: skip
     replay(device.queue, launches)
     return (collect(), collect_lse()) if return_lse else collect()
@@ -90,9 +92,10 @@ def bind_sdpa(
     **scoring_options: Any,
 ) -> list[Launch]:
     """What `sdpa` enqueues, for replaying. The other options are its own: scale, sinks and so on."""
-    batch, geometry = _measure(query.shape, key.shape, value.shape, query.dtype)
+    batch, geometry = _measure(tuple(query.shape), tuple(key.shape), tuple(value.shape), query.dtype)
     scoring = Scoring(device, geometry, causal, **scoring_options)
     queries, keys = query.shape[2], key.shape[2]
+    workers = None if workers is None else whole_number(workers, "workers", 1, 2**16)
     if not batch * queries:
         return []
     if causal:
@@ -104,23 +107,32 @@ def bind_sdpa(
         *strides, key_stride = _broadcast_strides(mask, 4)
         layout = Operand(mask.buffer, (mask.offset, *strides))
         operands = operands._replace(mask=layout, mask_type=mask.dtype, mask_key_stride=key_stride)
-    passes = tuple(
-        Pass(kernel, kernel.planner(scoring, workers)) for kernel in attention_kernels(device, geometry)
-    )
-    return _plan(device, passes, batch, queries, keys).launches(scoring, operands)
+    kernels = attention_kernels(device, geometry)
+    plan = _plan(kernels, scoring.causal, scoring.window, workers, batch, queries, keys)
+    return plan.launches(scoring, operands)
 
 
 @lru_cache(maxsize=4)  # a model's layers come one after another with the same lengths
-def _plan(device: Device, passes: tuple[Pass, ...], batch: int, queries: int, keys: int) -> Plan:
+def _plan(
+    kernels: tuple[AttentionKernel, ...],
+    causal: bool,
+    window: int,
+    workers: int | None,
+    batch: int,
+    queries: int,
+    keys: int,
+) -> Plan:
+    passes = [Pass(kernel, kernel.planner(causal, window, workers)) for kernel in kernels]
     index, ones = np.arange(batch), np.ones(batch, np.int64)
     schedules = schedule_passes(
-        list(passes), Sequences(index, index, 0 * ones, 0 * ones, queries * ones, keys * ones)
+        passes, Sequences(index, index, 0 * ones, 0 * ones, queries * ones, keys * ones)
     )
-    plan = Plan.fitting(device, list(passes), schedules)
+    plan = Plan.fitting(kernels[0].device, passes, schedules)
     plan.fill(schedules)
     return plan
 
 
+@lru_cache(maxsize=64)
 def _measure(
     query: tuple[int, ...], key: tuple[int, ...], value: tuple[int, ...], dtype: str
 ) -> tuple[int, Geometry]:

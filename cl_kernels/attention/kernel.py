@@ -10,7 +10,12 @@ import pyopencl as cl
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.planner import Planner
 from pagedcl.cl_kernels.attention.scoring import Scoring
-from pagedcl.cl_kernels.attention.tiling import Tiling, choose_hopper_tiling, choose_tiling, count_workers
+from pagedcl.cl_kernels.attention.tiling import (
+    AttentionProblem,
+    choose_hopper_tiling,
+    choose_tiling,
+    count_workers,
+)
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
@@ -50,14 +55,15 @@ class Sections(NamedTuple):
 
 
 class AttentionKernel:
-    def __init__(self, device: Device, geometry: Geometry, wide: bool, tiling: Tiling | None = None) -> None:
+    def __init__(self, device: Device, geometry: Geometry, wide: bool) -> None:
         self.device = device
         self.geometry = geometry
         self.wide = wide
         self.name = "paged_attention" if geometry.block_size else "sdpa_opt"
         backend = device.backend.for_operand(geometry.format.operand)
         hopper = choose_hopper_tiling(device.caps, geometry) if wide and backend.warpgroups else None
-        self.tiling = tiling or hopper or choose_tiling(device.caps, backend, geometry, wide)
+        built_in = hopper or choose_tiling(device.caps, backend, geometry, wide)
+        self.tiling = device.tuning.choose(AttentionProblem(geometry, wide), built_in)
         self.work_group = self.tiling.subgroups * backend.lanes
         self.workers = count_workers(device.caps, self.work_group, self.tiling.local_bytes(geometry))
         if (
@@ -70,11 +76,11 @@ class AttentionKernel:
         self.folds_reduction = backend.sees_other_groups and not wide and split_bytes <= _MAX_FOLDED_BYTES
         self._programs: dict[object, cl.Program] = {}
 
-    def planner(self, scoring: Scoring, workers: int | None = None) -> Planner:
+    def planner(self, causal: bool, window: int, workers: int | None = None) -> Planner:
         geometry, tiling = self.geometry, self.tiling
         return Planner(
             geometry.group, geometry.kv_heads, tiling.rows, tiling.keys, workers or self.workers,
-            self.wide, scoring.causal, scoring.window,
+            self.wide, causal, window,
         )  # fmt: skip
 
     def launches(
@@ -90,22 +96,16 @@ class AttentionKernel:
         """The kernel, and then the reduction if there may be `parts`."""
         query, out, lse, key, value, mask, mask_type, mask_key_stride = operands
         settings = _SETTINGS.pack(
-            *query.layout, *out.layout, *lse.layout, *key.layout, *value.layout, *mask.layout, mask_key_stride,
-            scoring.score_factor, scoring.unit, scoring.causal, scoring.window, *sections,
+            *query.layout, *out.layout, *lse.layout, *key.layout, *value.layout, *mask.layout,
+            mask_key_stride, scoring.score_factor, scoring.unit, scoring.causal, scoring.window, *sections,
         )  # fmt: skip
         arguments = (
             plan, blocks, query.buffer, key.buffer, value.buffer, mask.buffer, scoring.slopes, scoring.sinks,
             out.buffer, lse.buffer, parts, settings,
         )  # fmt: skip
-        extents = (
-            self.geometry.k_size,
-            self.geometry.v_size,
-            *query.layout,
-            *out.layout,
-            *key.layout,
-            *value.layout,
-        )
-        program = self._program(scoring.switches, mask_type, not any(extent % 8 for extent in extents))
+        sizes = (self.geometry.k_size, self.geometry.v_size)
+        aligned = math.gcd(8, *sizes, *query.layout, *out.layout, *key.layout, *value.layout) == 8
+        program = self._program(scoring.switches, mask_type, aligned)
         launches = [Launch(program, self.name, arguments, (workers * self.work_group,), (self.work_group,))]
         if parts is not None and not self.folds_reduction:
             cells = self.tiling.rows * ceil_div(self.geometry.v_size, 8)

@@ -69,7 +69,9 @@ class PagedAttention:
         )
         workers = None if workers is None else whole_number(workers, "workers", 1, 2**16)
         kernels = attention_kernels(self.device, self.geometry)
-        self._passes = [Pass(kernel, kernel.planner(self._scoring, workers)) for kernel in kernels]
+        self._passes = [
+            Pass(kernel, kernel.planner(True, self._scoring.window, workers)) for kernel in kernels
+        ]
         self.plan_key = (self.device, self.geometry, self._scoring.window, workers)
         """Layers with equal keys can share a plan."""
 
@@ -184,7 +186,7 @@ class PagedAttention:
         out: Rows,
         lse: Rows | None = None,
     ) -> list[Launch]:
-        """What `run` enqueues, for replaying. After each refill of the plan, `check` tells if that is safe."""
+        """What `run` enqueues, for replaying. After each refill, `check` tells if that is safe."""
         operands = Operands(
             _heads_of(query, self.geometry.k_size),
             _heads_of(out, self.geometry.v_size),

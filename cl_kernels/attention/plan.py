@@ -159,7 +159,7 @@ class Plan:
         caps = self.device.caps
         if size > caps.max_buffer:
             raise CapacityError(
-                f"the plan's workspace needs {size:,} bytes; {caps.name} allows {caps.max_buffer:,} in one buffer"
+                f"a plan's workspace needs {size:,} bytes; {caps.name} allows {caps.max_buffer:,} at once"
             )
         try:
             return self.device.uploader.pool.allocate(size)

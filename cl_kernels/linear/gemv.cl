@@ -12,25 +12,36 @@
 
 INLINE int own_column(int held) { return work_item() % COLUMN_GROUPS + held * COLUMN_GROUPS; }
 
+// Eight values of x, times the norm's weight. Past the end they are zero, so any factor will do.
+INLINE float8 weighted_x(const Layer *layer, int row, int depth, float8 *squares) {
+    float8 x = read_x(layer->x, layer->size.x, min(row, layer->size.rows - 1), depth, layer->size.inputs);
+    if (!NORM) return x;
+    *squares += x * x;
+    return x * LOAD8(f32, layer->norm, depth < layer->size.inputs ? depth : 0);
+}
+
+// Codes are multiplied as they unpack. Their scale is applied to the sum over the parts that share it.
+#define SCALE_PARTS (GROUP_SIZE % PIECE_COLUMNS ? 2 : PACK)
+
 INLINE void add_piece(const Layer *layer, int first_column, int piece, const Piece *pieces, float8 sums[ROWS][HELD],
                       float8 *squares) {
-    UNROLL for (int part = 0; part < PACK; part++) {
-        int depth = piece * PIECE_COLUMNS + 8 * part;
-        int within = depth < layer->size.inputs ? depth : 0;  // past the end x is zero, so any factor will do
-        float8 x[ROWS];
-        UNROLL for (int row = 0; row < ROWS; row++) {
-            x[row] = read_x(layer->x, layer->size.x, min(row, layer->size.rows - 1), depth, layer->size.inputs);
-            if (NORM) {
-                squares[row] += x[row] * x[row];
-                x[row] *= LOAD8(f32, layer->norm, within);
-            }
+    UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int first = 0; first < PACK; first += SCALE_PARTS) {
+        const int depth = piece * PIECE_COLUMNS + 8 * first;
+        float8 x[SCALE_PARTS], total = 0;
+        UNROLL for (int part = 0; part < SCALE_PARTS; part++) {
+            x[part] = weighted_x(layer, row, depth + 8 * part, &squares[row]);
+            total = part ? total + x[part] : x[part];
         }
         UNROLL for (int held = 0; held < HELD; held++) {
-            Scale scale = {0, 0};
-            int scale_depth = GROUP_SIZE % PIECE_COLUMNS ? within : min(piece, layer->size.width - 1) * PIECE_COLUMNS;
-            if (QUANTISED) scale = *weight_scale(layer, first_column + own_column(held), scale_depth);
-            float8 weights = decode8(pieces[held], part, scale);
-            UNROLL for (int row = 0; row < ROWS; row++) sums[row][held] += x[row] * weights;
+            if (!QUANTISED) {
+                sums[row][held] += x[0] * WIDEN8(WORD, pieces[held]);
+                continue;
+            }
+            Scale scale = *weight_scale(layer, first_column + own_column(held), min(depth, layer->size.inputs - 1));
+            float8 unscaled = total * -WIDEN(OPERAND, scale.zero);
+            UNROLL for (int part = 0; part < SCALE_PARTS; part++)
+                unscaled += x[part] * WIDEN8(WORD, UNPACK(pieces[held], first + part));
+            sums[row][held] += unscaled * WIDEN(OPERAND, scale.step);
         }
     }
 }

@@ -68,8 +68,12 @@ def test_random_dense_calls(seed):
         int(rng.choice([1, rng.integers(1, 40)])),
         int(rng.integers(1, 300)),
     )
-    masking = [{}, {"causal": True}, {"mask": rng.random((batch, 1, queries, keys)) < 0.7},
-               {"mask": rng.standard_normal((variant["heads"], 1, keys), np.float32)}][rng.integers(4)]  # fmt: skip
+    masking = [
+        {},
+        {"causal": True},
+        {"mask": rng.random((batch, 1, queries, keys)) < 0.7},
+        {"mask": rng.standard_normal((variant["heads"], 1, keys), np.float32)},
+    ][rng.integers(4)]
     check_sdpa(batch, queries=queries, keys=keys, seed=seed, **masking, **variant)
 
 

@@ -96,7 +96,8 @@ def ones(*shape, dtype=np.float16):
 
 
 GOOD_STEP = {
-    "past_lens": [16, 0], "subsequence_begins": [0, 1, 3], "block_indices": [0, 1, 2], "block_indices_begins": [0, 2, 3],
+    "past_lens": [16, 0], "subsequence_begins": [0, 1, 3],
+    "block_indices": [0, 1, 2], "block_indices_begins": [0, 2, 3],
     "query": ones(3, 32), "key": ones(3, 16), "value": ones(3, 16), "out": None,
 }  # fmt: skip
 

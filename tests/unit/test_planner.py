@@ -30,9 +30,16 @@ def loads(planner, lengths):
 
 
 planners = st.builds(
-    Planner, st.integers(1, 9), st.integers(1, 4), st.sampled_from([1, 8, 16, 128]), st.sampled_from([16, 64]),
-    st.integers(1, 70), st.booleans(), st.booleans(), st.one_of(st.just(2**30), st.integers(1, 300)),
-)  # fmt: skip
+    Planner,
+    group=st.integers(1, 9),
+    kv_heads=st.integers(1, 4),
+    rows=st.sampled_from([1, 8, 16, 128]),
+    keys=st.sampled_from([16, 64]),
+    workers=st.integers(1, 70),
+    wide=st.booleans(),
+    causal=st.booleans(),
+    window=st.one_of(st.just(2**30), st.integers(1, 300)),
+)
 batches = st.lists(st.tuples(st.integers(0, 1500), st.integers(1, 40)), min_size=1, max_size=6)
 
 
