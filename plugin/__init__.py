@@ -24,6 +24,7 @@ _HOMES = {
     "list_devices": "pagedcl.cl_kernels",
     "merge_states": "pagedcl.cl_kernels.attention",
     "sdpa": "pagedcl.cl_kernels.attention",
+    "to_custom_gpu_ops": "pagedcl.custom_ops",
 }
 
 __all__ = ["CapacityError", "DeviceError", "Error", "InputError", "ModelError"]

@@ -44,7 +44,29 @@ class CustomOp(ov.Op):
         self.set_output_type(0, self.get_input_element_type(0), shape)
 
 
-class PagedAttention(CustomOp):
+class VersionedOp(CustomOp):
+    """An op that is saved with a model, and so has the attribute format_version."""
+
+    INPUTS: ClassVar[tuple[str, ...]]
+
+    def __init__(self, inputs: Sequence[ov.Output] | None = None, **attributes: Any) -> None:
+        # The IR reader passes nothing, so a file without a version keeps 0 and is refused.
+        if inputs is not None:
+            attributes.setdefault("format_version", FORMAT_VERSION)
+        super().__init__(inputs, **attributes)
+
+    def check_format(self) -> None:
+        name, version = type(self).__name__, self.attributes["format_version"]
+        if version != FORMAT_VERSION:
+            raise ModelError(
+                f"{name} has format version {version}, and this pagedcl reads version "
+                f"{FORMAT_VERSION}: transform the original model again"
+            )
+        if self.get_input_size() != len(self.INPUTS):
+            raise ModelError(f"{name} takes {len(self.INPUTS)} inputs, not {self.get_input_size()}")
+
+
+class PagedAttention(VersionedOp):
     """Appends the step's keys and values to a paged cache, then attends causally.
 
     query, key and value are [tokens, heads * size], and so is the output. The caches are opaque.
@@ -75,12 +97,6 @@ class PagedAttention(CustomOp):
         "softcap": 0.0,
     }
 
-    def __init__(self, inputs: Sequence[ov.Output] | None = None, **attributes: Any) -> None:
-        # The IR reader passes nothing, so a file without a version keeps 0 and is refused.
-        if inputs is not None:
-            attributes.setdefault("format_version", FORMAT_VERSION)
-        super().__init__(inputs, **attributes)
-
     @property
     def alibi_slopes(self) -> np.ndarray | None:
         return self._per_head("alibi_slopes")
@@ -90,14 +106,7 @@ class PagedAttention(CustomOp):
         return self._per_head("sinks")
 
     def validate_and_infer_types(self) -> None:
-        version = self.attributes["format_version"]
-        if version != FORMAT_VERSION:
-            raise ModelError(
-                f"PagedAttention has format version {version}, and this pagedcl reads version "
-                f"{FORMAT_VERSION}: transform the original model again"
-            )
-        if self.get_input_size() != len(self.INPUTS):
-            raise ModelError(f"PagedAttention takes {len(self.INPUTS)} inputs, not {self.get_input_size()}")
+        self.check_format()
         self._check_attributes()
         heads, kv_heads = self.attributes["num_heads"], self.attributes["num_kv_heads"]
         k_size, v_size = self.attributes["k_head_size"], self.attributes["v_head_size"]

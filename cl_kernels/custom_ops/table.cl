@@ -1,0 +1,22 @@
+// A step's sequences, as check_table.cl leaves them for every layer. Each has at least one new token.
+
+#include "custom_ops/ports.cl"
+
+typedef struct {
+    int first_token, tokens, past, first_block;
+} Sequence;
+
+typedef struct {
+    int count;
+    int tokens;  // of all sequences; INT_MAX if the block table is wrong
+    Sequence sequences[MAX_SEQUENCES];
+} Table;
+
+// Rows past the sequences' tokens are padding.
+INLINE bool is_valid(global const Table *table, int rows) { return table->tokens <= rows; }
+
+INLINE int sequence_of(global const Table *table, int token) {
+    int index = 0;
+    while (index + 1 < table->count && table->sequences[index + 1].first_token <= token) index++;
+    return index;
+}

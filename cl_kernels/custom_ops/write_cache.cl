@@ -1,0 +1,21 @@
+// Appends a step's keys and values to the caches. A work-item stores one piece (attention/store.cl).
+//
+//   key, value  [tokens, 1, 1, KV_HEADS * size]     keys, values  the caches (attention/strips.cl)
+//
+// The caches are inputs, and writing to an input is outside OpenVINO's contract: PagedRequest verifies it.
+// The output is never read. Its shape gives the work size, and attention takes it so as to run afterwards.
+
+#include "custom_ops/table.cl"
+#include "attention/store.cl"
+
+REQUIRE_F32(INPUT0);
+
+kernel void pagedcl_write_cache(global const float *key, global const float *value, global uchar *keys, global uchar *values,
+                                global const Table *table, global const int *blocks, global int *written) {
+    Job job = own_job();
+    if (!is_valid(table, EXTENT(INPUT0, 0)) || job.token >= table->tokens) return;
+    Sequence sequence = table->sequences[sequence_of(table, job.token)];
+    int position = sequence.past + job.token - sequence.first_token;
+    int slot = blocks[sequence.first_block + position / BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE;
+    write_piece(keys, values, key, value, (long4)(PITCH(INPUT0, 0), PITCH(INPUT1, 0), START(INPUT0), START(INPUT1)), job, slot);
+}

@@ -1,0 +1,81 @@
+"""Replacing a model's attention by custom ops."""
+
+import os
+import warnings
+from pathlib import Path
+
+import openvino as ov
+
+from pagedcl.cl_kernels import Device
+from pagedcl.custom_ops.dense import convert_sdpa
+from pagedcl.custom_ops.layers import Layers, write_files
+from pagedcl.custom_ops.paged import Capacities, PagedConverter
+from pagedcl.custom_ops.target import Target
+from pagedcl.errors import Error, InputError, ModelError
+from pagedcl.transformations import PagedAttention
+from pagedcl.transformations.adopt_paged import AdoptPagedAttention
+from pagedcl.transformations.align_causal import AlignCausalMask
+from pagedcl.transformations.graph import SDPA, convert, replace, run_passes
+from pagedcl.transformations.paged_interface import stored_context_limit
+
+
+def to_custom_gpu_ops(
+    model: ov.Model,
+    folder: str | os.PathLike[str],
+    *,
+    num_blocks: int = 256,
+    block_size: int = 16,
+    max_sequences: int = 16,
+    max_blocks: int | None = None,
+    device: Device | str | None = None,
+    name: str = "custom_layers",
+) -> tuple[ov.Model, dict[str, str]]:
+    """A copy of the model, and the config for `ov.Core().compile_model(model, "GPU", config)`.
+
+    SDPA and PagedAttention nodes become custom ops. `name`.xml and its `.cl` files go into the folder,
+    written for `device`. A paged model gets caches of `num_blocks`, and room in its block table for
+    `max_sequences` and `max_blocks` (by default `num_blocks`); run it with a PagedRequest.
+    See docs/custom-ops.md.
+    """
+    if not isinstance(model, ov.Model):
+        raise InputError(f"the model must be an ov.Model, not {type(model).__name__}: read it first")
+    folder = _checked_folder(folder, name)
+    capacities = Capacities(
+        num_blocks, block_size, max_sequences, num_blocks if max_blocks is None else max_blocks
+    )
+    layers = Layers(Target.choose(device))
+    paged = PagedConverter(layers, capacities, stored_context_limit(model))
+
+    converted = model.clone()
+    run_passes(converted, AdoptPagedAttention(), AlignCausalMask())
+    for node in converted.get_ordered_ops():
+        if isinstance(node, PagedAttention) or node.get_type_name() == SDPA:
+            try:
+                out = paged.convert(node) if isinstance(node, PagedAttention) else convert_sdpa(node, layers)
+            except Error as error:
+                raise type(error)(f"{node.get_friendly_name()!r} cannot be a custom op: {error}") from error
+            replace(node.output(0), convert(out, node.get_output_element_type(0)))
+    if not layers:
+        raise ModelError("the model has no ScaledDotProductAttention or PagedAttention node to replace")
+    converted.validate_nodes_and_infer_types()
+    if converted.get_variables():
+        warnings.warn(
+            "the GPU plugin compiles a custom op again for each length of the model's state; "
+            "page the model first, with pagedcl.transformations.sdpa_to_paged_attention",
+            stacklevel=2,
+        )
+    description = write_files(layers.files(name), folder)
+    return converted, {"CONFIG_FILE": str(description), "INFERENCE_PRECISION_HINT": "f32"}
+
+
+def _checked_folder(folder: str | os.PathLike[str], name: str) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(f"the folder must be a path, not {folder!r}")
+    if not isinstance(name, str) or not name or Path(name).name != name:
+        raise InputError(f"name must be a file name without a folder, not {name!r}")
+    if any(character < " " for character in f"{folder}{name}"):  # the plugin puts the path in a // comment
+        raise InputError(f"the path cannot hold control characters: {str(Path(folder, name))!r}")
+    path = Path(folder).resolve()
+    if any(each.is_file() for each in (path, *path.parents)):
+        raise InputError(f"{path} cannot be a folder: a file is in the way")
+    return path

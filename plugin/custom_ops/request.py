@@ -1,0 +1,123 @@
+"""Running a paged model on OpenVINO's GPU plugin: its caches, and the check that they persist."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from pagedcl.cl_kernels.arrays import integers
+from pagedcl.cl_kernels.attention.batch import read_batch
+from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
+from pagedcl.custom_ops.dense import F32
+from pagedcl.errors import CapacityError, DeviceError, InputError, ModelError
+from pagedcl.transformations.gpu_ops import PagedclCheckTable, PagedclWriteCache
+from pagedcl.transformations.graph import DYNAMIC, port_name, shape_of
+from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, stored_context_limit
+
+
+class PagedRequest:
+    """Compiles what `to_custom_gpu_ops` made of a paged model, and keeps its caches on the device.
+
+    The ops write to the caches, which are inputs. OpenVINO does not promise that such a write reaches the
+    caller's tensor, so the constructor runs one token and raises DeviceError unless every cache has changed.
+    """
+
+    def __init__(
+        self, model: ov.Model, config: Mapping[str, Any], device: str = "GPU", core: ov.Core | None = None
+    ) -> None:
+        nodes = model.get_ordered_ops()
+        writers = [node for node in nodes if node.get_type_name() == PagedclWriteCache.__name__]
+        tables = [node for node in nodes if node.get_type_name() == PagedclCheckTable.__name__]
+        if len(tables) != 1:
+            raise ModelError(
+                "a PagedRequest needs a paged model, with one block table, from to_custom_gpu_ops"
+            )
+        caches = {_name(port): shape_of(port) for node in writers for port in node.input_values()[2:4]}
+        self.num_blocks, _, self.block_size, _ = next(iter(caches.values()))
+        self.context_limit = stored_context_limit(model) or MAX_POSITION
+        self._table = {_name(port): shape_of(port)[0] for port in tables[0].input_values()}
+        ours = caches.keys() | self._table.keys()
+        self._token_inputs = {_name(port): port for port in model.inputs if _name(port) not in ours}
+
+        core = core or ov.Core()
+        try:
+            self.compiled = core.compile_model(model, device, dict(config))
+            self.request = self.compiled.create_infer_request()
+            context = core.get_default_context(device)
+            self.caches = {
+                name: context.create_tensor(ov.Type.f32, ov.Shape(shape), {})
+                for name, shape in caches.items()
+            }
+            self._verify_caches(device)
+        except RuntimeError as error:
+            raise DeviceError(f"OpenVINO's {device} plugin cannot run the model: {error}") from error
+
+    def infer(self, inputs: Mapping[str, Any]) -> Any:
+        """One step. The inputs are the paged model's, by name and without the caches.
+
+        Rows past the end of subsequence_begins are padding. Each new number of rows compiles the ops again.
+        """
+        if set(inputs) != (expected := self._token_inputs.keys() | self._table.keys()):
+            raise InputError(f"the inputs must be {sorted(expected)}, not {sorted(map(str, inputs))}")
+        tokens = {name: np.asarray(inputs[name]) for name in self._token_inputs}
+        for name, values in tokens.items():
+            wanted = self._token_inputs[name].get_partial_shape()
+            if not wanted.compatible(ov.PartialShape(list(values.shape))):
+                raise InputError(f"{name} must be of shape {wanted}, not {values.shape}")
+        rows = {len(values) for values in tokens.values() if values.ndim}
+        if len(rows) > 1 or 0 in rows:
+            raise InputError(f"{', '.join(tokens)} must have one number of rows, above 0, not {sorted(rows)}")
+        table = [integers(inputs[name], name) for name in self._table]
+        self._check_table(table, min(rows))
+        return self.request.infer(tokens | self._padded(table))
+
+    def _check_table(self, table: list[np.ndarray], rows: int) -> None:
+        batch = read_batch(Geometry(1, 1, 1, 1, "f32", F32, self.block_size), *table)
+        for name, values, room in zip(BLOCK_TABLE_INPUTS, table, self._table.values(), strict=True):
+            if len(values) > room:
+                raise CapacityError(f"{name} has {len(values)} entries, and the model has room for {room}")
+        if len(batch.slots) > rows:
+            raise InputError(f"subsequence_begins ends at {len(batch.slots)}, past the {rows} tokens")
+        if batch.largest_block >= self.num_blocks:
+            raise InputError(
+                f"block {batch.largest_block} is out of range: there are {self.num_blocks} blocks"
+            )
+        if len(np.unique(batch.slots)) < len(batch.slots):
+            raise InputError("two new tokens would be written to one slot: block_indices repeats a block")
+        if (longest := batch.sequences.keys.max(initial=0)) > self.context_limit:
+            raise CapacityError(
+                f"a sequence of {longest:,} tokens passes the limit of {self.context_limit:,}"
+            )
+
+    def _padded(self, table: list[np.ndarray]) -> dict[str, np.ndarray]:
+        """Repeating each list's last entry adds empty sequences."""
+        padded = {}
+        for (name, room), values in zip(self._table.items(), table, strict=True):
+            padded[name] = np.full(room, values[-1] if len(values) else 0, np.int32)
+            padded[name][: len(values)] = values
+        return padded
+
+    def _verify_caches(self, device: str) -> None:
+        for name, cache in self.caches.items():
+            cache.copy_from(ov.Tensor(np.full(cache.get_shape(), np.nan, np.float32)))
+            self.request.set_tensor(name, cache)
+        zeros = {
+            name: np.zeros(
+                [1 if size == DYNAMIC else size for size in shape_of(port)], port.element_type.to_dtype()
+            )
+            for name, port in self._token_inputs.items()
+        }
+        self.infer(zeros | dict(zip(self._table, ([0], [0, 1], [0], [0, 1]), strict=True)))
+        for name, cache in self.caches.items():
+            copy = ov.Tensor(ov.Type.f32, cache.get_shape())
+            cache.copy_to(copy)
+            if np.isnan(copy.data[0]).all():
+                raise DeviceError(
+                    f"OpenVINO's {device} plugin gives custom ops a copy of {name}, so the cache would not "
+                    "persist between steps: use the OCL device instead"
+                )
+
+
+def _name(port: ov.Output) -> str:
+    return port_name(port.get_node())

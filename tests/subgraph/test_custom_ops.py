@@ -1,0 +1,235 @@
+"""The custom ops compute attention, in OpenVINO's GPU plugin and in a stand-in for it."""
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pytest
+
+import pagedcl
+from pagedcl.custom_ops import PagedRequest
+from pagedcl.transformations import sdpa_to_paged_attention
+from pagedcl.transformations.graph import new_input
+from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, cache_inputs, paged_attention
+from tests.exports import model_path
+from tests.single_layer.attention_reference import TOLERANCE, assert_rows_close, attend
+from tests.subgraph.gpu_plugin import GpuPlugin
+from tests.subgraph.graphs import f32, oracle, step_inputs
+
+HEADS, KV_HEADS, BLOCKS = 6, 2, 48
+SDPA_OPS = {"PagedclSdpaOpt", "PagedclSdpaReduce"}
+PAGED_OPS = {"PagedclCheckTable", "PagedclWriteCache", "PagedclPagedAttention", "PagedclPagedReduce"}
+each_size = pytest.mark.parametrize("sizes", [(192, 128), (64, 128)], ids=str)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("stock", marks=pytest.mark.gpu)])
+def core(request, device):
+    return GpuPlugin(device) if request.param == "stand-in" else ov.Core()
+
+
+def profiled(request):
+    return {entry.node_type for entry in request.profiling_info}
+
+
+def run_sdpa(core, folder, arrays, *extras, causal=False, dynamic=False, device=None):
+    shapes = [
+        [-1 if dynamic and axis in (0, 2) else size for axis, size in enumerate(a.shape)] for a in arrays
+    ]
+    inputs = [new_input(f"in{i}", ov.Type(arrays[i].dtype), shape) for i, shape in enumerate(shapes)]
+    node = ops.scaled_dot_product_attention(*inputs[:3], causal=causal)
+    node.set_arguments([each.output(0) for each in (*inputs, *extras)])
+    model, config = pagedcl.to_custom_gpu_ops(ov.Model([node], inputs), folder, device=device)
+    request = core.compile_model(model, "GPU", config | {"PERF_COUNT": True}).create_infer_request()
+    out = request.infer({f"in{index}": array for index, array in enumerate(arrays)})[0]
+    assert profiled(request) >= SDPA_OPS
+    return out
+
+
+def random_arrays(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+@each_size
+@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (1, 700)], ids=["prefill", "decode"])
+def test_sdpa(core, tmp_path, sizes, queries, keys):
+    arrays = random_arrays((2, 3, queries, sizes[0]), (2, 3, keys, sizes[0]), (2, 3, keys, sizes[1]))
+    out = run_sdpa(core, tmp_path, arrays, causal=queries > 1)
+    for batch in range(2):
+        exact, _ = attend(*(array[batch] for array in arrays), causal=queries > 1)
+        assert_rows_close(out[batch], exact, TOLERANCE["f32"])
+
+
+def test_sdpa_with_a_boolean_mask_sinks_and_one_kv_head(core, tmp_path):
+    *arrays, mask, sinks = random_arrays(
+        (2, 3, 9, 20), (2, 1, 300, 20), (2, 1, 300, 44), (2, 1, 9, 300), (1, 3, 1, 1)
+    )
+    out = run_sdpa(core, tmp_path, [*arrays, mask > 0], f32(0.3), f32(sinks), dynamic=True)
+    for batch in range(2):
+        options = {"causal": False, "mask": mask[batch] > 0, "scale": 0.3, "sinks": sinks.ravel()}
+        assert_rows_close(
+            out[batch], attend(*(array[batch] for array in arrays), **options)[0], TOLERANCE["f32"]
+        )
+
+
+def test_sdpa_of_three_axes_with_a_view_and_a_scale_that_is_an_input(device, tmp_path):
+    *arrays, mask = random_arrays((3, 5, 16), (3, 40, 16), (3, 40, 24), (5, 40))
+    out = run_sdpa(
+        GpuPlugin(device, views=True), tmp_path, [*arrays, mask, np.array(-0.2, np.float32)], device=device
+    )
+    assert_rows_close(out, attend(*arrays, causal=False, mask=mask, scale=-0.2)[0], TOLERANCE["f32"])
+
+
+def paged_layer(sizes, tokens=-1, alibi_slopes=None, sinks=None, **attributes):
+    widths = {"query": HEADS * sizes[0], "key": KV_HEADS * sizes[0], "value": KV_HEADS * sizes[1]}
+    inputs = [new_input(name, ov.Type.f32, [tokens, width]) for name, width in widths.items()]
+    inputs += [*cache_inputs(0), *(new_input(name, ov.Type.i32, [-1]) for name in BLOCK_TABLE_INPUTS)]
+    attributes = {"scale": sizes[0] ** -0.5, "k_head_size": sizes[0], "v_head_size": sizes[1]} | attributes
+    tensors = [each.output(0) for each in inputs]
+    node = paged_attention(
+        "layer", tensors, alibi_slopes, sinks, num_heads=HEADS, num_kv_heads=KV_HEADS, **attributes
+    )
+    return ov.Model([node], inputs)
+
+
+def block_table(past, new):
+    """Up to three sequences on shuffled blocks, with room for 512, 128 and 128 tokens."""
+    values = (
+        past,
+        np.cumsum([0, *new]),
+        np.random.default_rng(0).permutation(BLOCKS),
+        [0, 32, 40, 48][: len(new) + 1],
+    )
+    return dict(zip(BLOCK_TABLE_INPUTS, values, strict=True))
+
+
+def checked_steps(request, sizes, steps, rows=None, **scoring):
+    """A step is the numbers of new tokens of three sequences. Yields once each has matched float64."""
+    shapes = [(3, 512, HEADS, sizes[0]), (3, 512, KV_HEADS, sizes[0]), (3, 512, KV_HEADS, sizes[1])]
+    tensors, past = (
+        dict(zip(("query", "key", "value"), random_arrays(*shapes), strict=True)),
+        np.zeros(3, int),
+    )
+    for new in steps:
+        inputs = {}
+        for name, tensor in tensors.items():
+            flat = np.concatenate([tensor[i, past[i] : past[i] + new[i]] for i in range(3)]).reshape(
+                sum(new), -1
+            )
+            inputs[name] = np.pad(flat, [(0, (rows or sum(new)) - sum(new)), (0, 0)], constant_values=np.nan)
+        out = request.infer(inputs | block_table(past, new))[0].reshape(-1, HEADS, sizes[1])
+        *results, padding = np.split(out, np.cumsum(new))
+        for i in np.flatnonzero(new):
+            query, key, value = (tensor[i, : past[i] + new[i]].swapaxes(0, 1) for tensor in tensors.values())
+            exact, _ = attend(query[:, past[i] :], key, value, past[i], **scoring)
+            assert_rows_close(results[i].swapaxes(0, 1), exact, TOLERANCE["f32"])
+        assert not padding.any()
+        past += new
+        yield
+
+
+def builds(core, folder):
+    """How often our kernels have been compiled. The stock plugin leaves each program in CACHE_DIR."""
+    if isinstance(core, GpuPlugin):
+        return len(core.programs)
+    return sum(b"pagedcl_" in path.read_bytes() for path in folder.glob("*.cl_cache"))
+
+
+@each_size
+def test_paged_prefill_and_decode_steps_that_compile_once(core, tmp_path, sizes):
+    model, config = pagedcl.to_custom_gpu_ops(
+        paged_layer(sizes), tmp_path, num_blocks=BLOCKS, max_sequences=4
+    )
+    request = PagedRequest(model, config | {"PERF_COUNT": True, "CACHE_DIR": str(tmp_path)}, core=core)
+    steps = [(270, 14, 1), *[(1, 1, 1)] * 5]  # two of them cross into a new block
+    prefill, *decode = (builds(core, tmp_path) for _ in checked_steps(request, sizes, steps))
+    assert 0 < prefill < decode[0] and decode == decode[:1] * 5
+    assert profiled(request.request) >= PAGED_OPS
+
+
+@pytest.mark.parametrize("tuned", [False, True], ids=["default", "subgroups"])
+def test_paged_scoring_and_padding_at_a_fixed_number_of_rows(core, device, tmp_path, tuned):
+    scoring = {
+        "sliding_window": 21,
+        "softcap": 3.0,
+        "alibi_slopes": np.arange(HEADS) / 9,
+        "sinks": np.arange(HEADS),
+    }
+    if tuned and "cl_intel_subgroups" in device.caps.extensions:
+        device = pagedcl.get_device(device, "subgroups-intel")
+    model = paged_layer((20, 44), tokens=50, **scoring)
+    converted = pagedcl.to_custom_gpu_ops(
+        model, tmp_path, num_blocks=BLOCKS, device=device if tuned else None
+    )
+    steps = [(23, 0, 27), (1, 45, 1), (0, 1, 0), (30, 1, 2)]
+    assert len(list(checked_steps(PagedRequest(*converted, core=core), (20, 44), steps, 50, **scoring))) == 4
+
+
+def test_a_whole_decoder_gives_the_originals_logits(core, tmp_path):
+    model = ov.Core().read_model(model_path("llama"))
+    converted = pagedcl.to_custom_gpu_ops(sdpa_to_paged_attention(model), tmp_path, num_blocks=BLOCKS)
+    request, original, rng, past = (
+        PagedRequest(*converted, core=core),
+        oracle(model),
+        np.random.default_rng(0),
+        0,
+    )
+    for new in (15, 1, 1, 1):
+        inputs = step_inputs(model, rng, np.ones((1, past + new), np.int64), new)
+        tokens = {name: inputs[name][0] for name in ("input_ids", "position_ids")}
+        expected = original.infer(inputs)[0][0]
+        logits = request.infer(tokens | block_table([past], [new]))[0]
+        np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
+        past += new
+
+
+@pytest.fixture(scope="module")
+def small_layer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    return pagedcl.to_custom_gpu_ops(
+        paged_layer((16, 16), tokens=4), folder, num_blocks=BLOCKS, max_sequences=2
+    )
+
+
+def test_a_plugin_that_copies_the_caches_is_refused(device, small_layer):
+    with pytest.raises(pagedcl.DeviceError, match=r"a copy of key_cache\.0"):
+        PagedRequest(*small_layer, core=GpuPlugin(device, copies_inputs=True))
+
+
+def small_step(**changes):
+    tokens = {name: np.ones((4, 16 * KV_HEADS), np.float32) for name in ("key", "value")}
+    return tokens | {"query": np.ones((4, 16 * HEADS), np.float32)} | block_table([0, 0], [2, 2]) | changes
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("past_lens", [0, 127], "too few blocks"),
+        ("past_lens", [-1, 0], "past_lens"),
+        ("subsequence_begins", [0, 2, 5], "past the 4 tokens"),
+        ("subsequence_begins", [0, 3, 2], "backwards"),
+        ("block_indices", [BLOCKS, *range(BLOCKS - 1)], "out of range"),
+        ("block_indices_begins", [0, 32, BLOCKS + 1], "past the 48"),
+    ],
+)
+def test_a_wrong_block_table_is_refused_and_changes_nothing(device, small_layer, name, values, message):
+    request = PagedRequest(*small_layer, core=GpuPlugin(device))
+    cache = request.caches["key_cache.0"]
+    before = device.download(cache.buffer, cache.shape, np.float32)
+    with pytest.raises(pagedcl.InputError, match=message):
+        request.infer(small_step(**{name: values}))
+    assert np.isnan(request.request.infer(small_step(**{name: values}))[0]).all()  # as a C++ caller would
+    np.testing.assert_array_equal(device.download(cache.buffer, cache.shape, np.float32), before)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (block_table([0, 0, 0], [1, 1, 1]), "room for 2"),
+        ({"block_indices": [0] * BLOCKS}, "one slot"),
+        ({"query": np.ones((3, 16 * HEADS))}, "must be of shape"),
+        ({"key_cache.0": 0}, "the inputs must be"),
+    ],
+)
+def test_a_wrong_step_is_refused(device, small_layer, changes, message):
+    with pytest.raises(pagedcl.Error, match=message):
+        PagedRequest(*small_layer, core=GpuPlugin(device)).infer(small_step(**changes))
