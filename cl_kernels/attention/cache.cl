@@ -6,8 +6,8 @@
 #include "attention/store.cl"
 
 // key, value: [tokens, kv heads * size], with rows `strides.x` and `.y` apart and starting at `.z` and `.w`.
-kernel void write_cache(global uchar *keys, global uchar *values, global const ELEMENT *key, global const ELEMENT *value,
-                        long4 strides, global const int *slots, int count) {
+kernel void write_cache(global uchar *keys, global uchar *values, global const ELEMENT *key,
+                        global const ELEMENT *value, long4 strides, global const int *slots, int count) {
     Job job = own_job();
     int slot = job.token < count ? slots[job.token] : -1;
     if (slot < 0) return;
@@ -43,5 +43,6 @@ kernel void copy_blocks(global const uchar *from_keys, global const uchar *from_
     *(global Piece *)(to + slot_piece(job.width, slot.y, job.head, job.piece)) =
         *(global const Piece *)(from + slot_piece(job.width, slot.x, job.head, job.piece));
     if (QUANTISED && job.piece == 0)
-        *(global Scale *)(to + slot_scale(job.width, slot.y, job.head)) = *(global const Scale *)(from + slot_scale(job.width, slot.x, job.head));
+        *(global Scale *)(to + slot_scale(job.width, slot.y, job.head)) =
+            *(global const Scale *)(from + slot_scale(job.width, slot.x, job.head));
 }

@@ -39,7 +39,8 @@ INLINE int own_v_tile(void) { return subgroup() / (KEY_GROUPS * ROW_GROUPS) % VA
 #define TURNS CEIL_DIV(KEYS * SLICES, WORK_GROUP)  // slices of a stage for each work-item
 
 INLINE void locate_step(const Tensors *t, const Item *item, int step, uint *places) {
-    EACH(turn, TURNS) places[turn] = locate(t, item, first_key(item) + step * KEYS + slice_row(turn * WORK_GROUP + work_item()));
+    EACH(turn, TURNS)
+        places[turn] = locate(t, item, first_key(item) + step * KEYS + slice_row(turn * WORK_GROUP + work_item()));
 }
 
 // Copies the keys at `places`, and looks up those of the next step, so that no copy waits for a look-up.
@@ -51,7 +52,9 @@ INLINE void start_stage(const Tensors *t, const Item *item, local Workspace *spa
             if (KEYS * SLICES % WORK_GROUP && slice >= KEYS * SLICES) break;
             int key = first_key(item) + step * KEYS + slice_row(slice);
             stage_key(t, item, key, places[turn], has_key(item, key), stage->keys, stage->key_scales, slice);
-            if (!V_IN_K) stage_value(t, item, key, places[turn], has_key(item, key), stage->values, stage->value_scales, slice);
+            if (!V_IN_K)
+                stage_value(t, item, key, places[turn], has_key(item, key), stage->values, stage->value_scales,
+                            slice);
         }
         locate_step(t, item, step + 1, places);
     }
@@ -152,7 +155,8 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
         ADVANCE_RING(start_stage(t, item, space, step + STAGES - 1, places));
         local const Stage *stage = &space->inputs.stages[step % STAGES];
         Panel keys = {stage->keys, stage->key_scales, K_WIDTH, DENSE};
-        Panel values = {V_IN_K ? stage->keys : stage->values, V_IN_K ? stage->key_scales : stage->value_scales, V_WIDTH, DENSE};
+        Panel values = {stage->values, stage->value_scales, V_WIDTH, DENSE};
+        if (V_IN_K) values = keys;
         ARRANGE_VALUES(values, KEYS, V_TILES);
         int key = first_key(item) + step * KEYS;
 

@@ -34,7 +34,7 @@ INLINE void publish(local Signals *signals) {
 }
 
 INLINE void locate_step(const Tensors *t, const Item *item, int first, uint *places) {
-    UNROLL for (int turn = 0; turn < TURNS; turn++) places[turn] = locate(t, item, first + turn * TURN_ROWS + slice_row(work_item()));
+    EACH(turn, TURNS) places[turn] = locate(t, item, first + turn * TURN_ROWS + slice_row(work_item()));
 }
 
 INLINE void fill_stage(const Tensors *t, const Item *item, int first, const uint *places, bool is_value,
@@ -42,9 +42,11 @@ INLINE void fill_stage(const Tensors *t, const Item *item, int first, const uint
     EACH(turn, TURNS) {
         int key = first + turn * TURN_ROWS + slice_row(work_item());
         if (is_value)
-            stage_value(t, item, key, places[turn], has_key(item, key), panel + turn * TURN_ROWS * V_WIDTH, 0, work_item());
+            stage_value(t, item, key, places[turn], has_key(item, key), panel + turn * TURN_ROWS * V_WIDTH, 0,
+                        work_item());
         else
-            stage_key(t, item, key, places[turn], has_key(item, key), panel + turn * TURN_ROWS * K_WIDTH, 0, work_item());
+            stage_key(t, item, key, places[turn], has_key(item, key), panel + turn * TURN_ROWS * K_WIDTH, 0,
+                      work_item());
     }
     publish(signals);
 }
@@ -68,7 +70,7 @@ INLINE void copy_item(const Tensors *t, const Item *item, local Workspace *space
         if (step == 0) fill_queries(t, item, space, items_done);  // free later than the keys
         await_free(space->value_ring, STAGES, use);
         fill_stage(t, item, first, places, true, space->values[stage], &space->value_ring[stage]);
-        UNROLL for (int turn = 0; turn < TURNS; turn++) places[turn] = next_places[turn];
+        EACH(turn, TURNS) places[turn] = next_places[turn];
     }
 }
 
@@ -106,8 +108,11 @@ INLINE void write_rows(const Tensors *t, const Item *item, const Softmax *softma
         State state = make_state(softmax->maximum[i] * t->settings.unit, row_sum(softmax->sum[i]), 1);
         if (item->part >= 0) {
             if (leads) *part_weights(t, item->part, row) = (float2)(state.maximum, state.sum);
-            EACH(v, V_TILES) UNROLL for (int j = 0; j < HELD_COLUMNS; j += 2)
-                if (exists) *(global float2 *)(part_values(t, item->part, row) + 16 * v + held_column(j)) = (float2)(output[v].at[i][j], output[v].at[i][j + 1]);
+            global float *sums = part_values(t, item->part, row) + held_column(0);
+            EACH(v, V_TILES) EACH(block, 2) {
+                const float *held = &output[v].at[i][2 * block];
+                if (exists) *(global float2 *)(sums + 16 * v + 8 * block) = (float2)(held[0], held[1]);
+            }
             continue;
         }
         state = add_sink(t, item, row, state);
@@ -115,8 +120,10 @@ INLINE void write_rows(const Tensors *t, const Item *item, const Softmax *softma
         float factor = state.values.s0 * normaliser(state);
         global ELEMENT *vector = t->out + row_start(t->settings.out, item, row);
         if (!ALIGNED) {
-            EACH(v, V_TILES) UNROLL for (int j = 0; j < HELD_COLUMNS; j++)
-                if (exists && 16 * v + held_column(j) < V_HEAD_SIZE) STORE(ELEMENT, vector, 16 * v + held_column(j), output[v].at[i][j] * factor);
+            EACH(v, V_TILES) EACH(j, HELD_COLUMNS) {
+                int column = 16 * v + held_column(j);
+                if (exists && column < V_HEAD_SIZE) STORE(ELEMENT, vector, column, output[v].at[i][j] * factor);
+            }
             continue;
         }
         UNROLL for (int v = 0; v < V_TILES; v += 2) {

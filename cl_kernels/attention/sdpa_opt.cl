@@ -18,7 +18,8 @@ INLINE uint locate(const Tensors *t, const Item *item, int key) { return 0; }
 
 INLINE global const ELEMENT *vector_at(global const uchar *tensor, Layout layout, const Item *item, int key) {
     // The host makes sure that the stride fits 32 bits, which makes this one instruction.
-    return (global const ELEMENT *)tensor + vector_start(layout, item->origin, item->kv_head, 0) + (long)key * (int)layout.token;
+    return (global const ELEMENT *)tensor + vector_start(layout, item->origin, item->kv_head, 0) +
+           (long)key * (int)layout.token;
 }
 
 INLINE void stage_key(const Tensors *t, const Item *item, int key, uint place, bool present,

@@ -37,7 +37,9 @@ INLINE bool is_edge(const Tensors *t, const Item *item, int key) {
 }
 
 // Masks filled with the most negative float must stay finite in any unit, as they are in the operator.
-INLINE float mask_bias(float mask, float unit) { return mask == -INFINITY ? mask : fmax(mask * (M_LOG2E_F / unit), -1e30f); }
+INLINE float mask_bias(float mask, float unit) {
+    return mask == -INFINITY ? mask : fmax(mask * (M_LOG2E_F / unit), -1e30f);
+}
 
 #define APPLY_MASK_none(score, mask, at, unit) (score)
 #define APPLY_MASK_bool(score, mask, at, unit) ((mask)[at] ? (score) : -INFINITY)

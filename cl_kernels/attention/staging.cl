@@ -20,7 +20,8 @@ INLINE void stage_vector(local OperandPiece *panel, int slice, global const ELEM
     global const OperandPiece *from = (global const OperandPiece *)vector + first;
     UNROLLED for (int skip = 0; skip < width; skip += 8) {
         if (ALIGNED && ELEMENT_IS_OPERAND)
-            copy_operand_piece(to + 8 * skip, from + skip, present && (skip + 8 <= size / 8 || first + skip < size / 8));
+            copy_operand_piece(to + 8 * skip, from + skip,
+                               present && (skip + 8 <= size / 8 || first + skip < size / 8));
         else
             to[8 * skip] = gather_piece(vector, 8 * (first + skip), size, present);
     }

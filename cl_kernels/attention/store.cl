@@ -51,16 +51,18 @@ INLINE uint8 encode8(float8 values, Scale scale) {
     float step = WIDEN(OPERAND, scale.step);
     float8 steps = step > 0 ? values / step : 0;
     if (INTEGER_CODES)
-        return convert_uint8(clamp(rint(steps) + (WIDEN(OPERAND, scale.zero) - INTEGER_BIAS), 0.0f, (1 << 16 / PACK) - 1.0f));
+        return convert_uint8(
+            clamp(rint(steps) + (WIDEN(OPERAND, scale.zero) - INTEGER_BIAS), 0.0f, (1 << 16 / PACK) - 1.0f));
     const int dropped = 10 - MANTISSA_BITS;
     uint8 bits = convert_uint8(as_ushort8(narrow8_f16(clamp(steps, -1.75f, 1.75f))));
     return (bits >> 8 & 0x80) | ((bits & 0x7fff) + (1 << (dropped - 1))) >> dropped;
 }
 
-INLINE void write_piece(global uchar *keys, global uchar *values, global const ELEMENT *key, global const ELEMENT *value,
-                        long4 strides, Job job, int slot) {
+INLINE void write_piece(global uchar *keys, global uchar *values, global const ELEMENT *key,
+                        global const ELEMENT *value, long4 strides, Job job, int slot) {
     global uchar *cache = job.is_value ? values : keys;
-    global const ELEMENT *vector = job.is_value ? value + strides.w + job.token * strides.y : key + strides.z + job.token * strides.x;
+    global const ELEMENT *vector =
+        job.is_value ? value + strides.w + job.token * strides.y : key + strides.z + job.token * strides.x;
     vector += job.head * job.size;
     global uchar *piece = cache + slot_piece(job.width, slot, job.head, job.piece);
     if (!QUANTISED) {
@@ -69,8 +71,10 @@ INLINE void write_piece(global uchar *keys, global uchar *values, global const E
     }
     Scale scale = choose_scale(vector, job.size);
     uint8 words = 0;
-    UNROLL for (int part = 0; part < PACK; part++)
-        words |= encode8(padded_values(vector, job.piece * PIECE_COLUMNS + 8 * part, job.size), scale) << (16 / PACK * part);
+    UNROLL for (int part = 0; part < PACK; part++) {
+        float8 eight = padded_values(vector, job.piece * PIECE_COLUMNS + 8 * part, job.size);
+        words |= encode8(eight, scale) << (16 / PACK * part);
+    }
     *(global uint4 *)piece = as_uint4(convert_ushort8(words));
     if (job.piece == 0) *(global Scale *)(cache + slot_scale(job.width, slot, job.head)) = scale;
 }

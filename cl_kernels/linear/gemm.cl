@@ -26,7 +26,9 @@ typedef union {
 
 // Work-groups that run together take the same columns, so that the weights are read once.
 INLINE int first_row(const Layer *layer) { return (uint)get_group_id(0) % CEIL_DIV(layer->size.rows, ROWS) * ROWS; }
-INLINE int first_column(const Layer *layer) { return (uint)get_group_id(0) / CEIL_DIV(layer->size.rows, ROWS) * COLUMNS; }
+INLINE int first_column(const Layer *layer) {
+    return (uint)get_group_id(0) / CEIL_DIV(layer->size.rows, ROWS) * COLUMNS;
+}
 
 // This subgroup's share.
 INLINE int depth_group(void) { return subgroup() % DEPTH_GROUPS; }
@@ -34,9 +36,10 @@ INLINE int own_column(void) { return subgroup() / DEPTH_GROUPS % COLUMN_GROUPS *
 INLINE int own_row(void) { return subgroup() / (DEPTH_GROUPS * COLUMN_GROUPS) % ROW_GROUPS * ROW_TILES * TILE_ROWS; }
 
 // Goes through a panel in the order of its memory.
-#define EACH_IN_PANEL(at, count) \
-    EACH(turn, CEIL_DIV(count, WORK_GROUP)) \
-    for (int at = turn * WORK_GROUP + work_item(), once = 1; once && ((count) % WORK_GROUP == 0 || at < (count)); once = 0)
+#define EACH_IN_PANEL(at, count)                                                                                     \
+    EACH(turn, CEIL_DIV(count, WORK_GROUP))                                                                          \
+        for (int at = turn * WORK_GROUP + work_item(), once = 1;                                                     \
+             once && ((count) % WORK_GROUP == 0 || at < (count)); once = 0)
 
 INLINE void start_stage(const Layer *layer, local Workspace *space, int step) {
     const Sizes size = layer->size;
@@ -50,10 +53,12 @@ INLINE void start_stage(const Layer *layer, local Workspace *space, int step) {
         EACH_IN_PANEL(at, ROWS * DEPTH / 8) {
             int row = first_row(layer) + at / (DEPTH / 8), depth = step * DEPTH + at % (DEPTH / 8) * 8;
             global const X *from = layer->x + size.x.offset + min(row, size.rows - 1) * size.x.stride + depth;
-            copy_operand_piece(stage->x + swizzled_index(X_WIDTH, at / (DEPTH / 8), at % (DEPTH / 8)), (global const OperandPiece *)from, row < size.rows && depth < size.inputs);
+            local OperandPiece *to = stage->x + swizzled_index(X_WIDTH, at / (DEPTH / 8), at % (DEPTH / 8));
+            copy_operand_piece(to, (global const OperandPiece *)from, row < size.rows && depth < size.inputs);
         }
         EACH_IN_PANEL(at, STAGE_SCALES) {
-            int column = min(first_column(layer) + at % COLUMNS, size.columns - 1), depth = step * DEPTH + at / COLUMNS * SCALE_DEPTH;
+            int column = min(first_column(layer) + at % COLUMNS, size.columns - 1);
+            int depth = step * DEPTH + at / COLUMNS * SCALE_DEPTH;
             copy_scale(stage->scales + at, weight_scale(layer, column, depth), depth < size.inputs);
         }
     }
@@ -86,7 +91,8 @@ INLINE void write_results(const Layer *layer, local Workspace *space, Sums sums[
         float8 bands[BANDS];
         UNROLL for (int band = 0; band < BANDS; band++) {
             bands[band] = 0;
-            EACH(group, DEPTH_GROUPS) bands[band] += *(local const float8 *)&space->sums[group * ROWS + row][column + 8 * band];
+            EACH(group, DEPTH_GROUPS)
+                bands[band] += *(local const float8 *)&space->sums[group * ROWS + row][column + 8 * band];
         }
         write_band(layer, first_row(layer) + row, first_column(layer) + column, bands);
     }

@@ -22,8 +22,10 @@ typedef struct {
 INLINE void copy_tile(const Layer *layer, local Workspace *space, int first_row, int first_column, uint *use) {
     const Sizes size = layer->size;
     const int row = first_row + work_item() / WIDTH, x_piece = work_item() % WIDTH;
-    const int column = first_column + work_item() / (8 * WIDTH) * 8 + work_item() % 8, weight_piece_at = work_item() / 8 % WIDTH;
-    global const OperandPiece *x = (global const OperandPiece *)(layer->x + size.x.offset + row * size.x.stride) + x_piece;
+    const int column = first_column + work_item() / (8 * WIDTH) * 8 + work_item() % 8;
+    const int weight_piece_at = work_item() / 8 % WIDTH;
+    global const OperandPiece *x =
+        (global const OperandPiece *)(layer->x + size.x.offset + row * size.x.stride) + x_piece;
     global const Piece *weights = weight_piece(layer, column, weight_piece_at);
     for (int piece = 0; 8 * piece < size.inputs; piece += WIDTH, ++*use) {
         local OperandPiece *x_stage = space->x[*use % STAGES] + swizzled_index(WIDTH, work_item() / WIDTH, x_piece);
@@ -64,7 +66,8 @@ INLINE void multiply_tile(const Layer *layer, local Workspace *space, int consum
         await_full(space->ring, STAGES, *use);
         begin_products();
         EACH(tile, DEPTH / 16)
-            multiply_panels(sums, COLUMN_TILES, describe(x, 0, 16 * tile), describe(weights, 0, 16 * tile), depth || tile);
+            multiply_panels(sums, COLUMN_TILES, describe(x, 0, 16 * tile), describe(weights, 0, 16 * tile),
+                            depth || tile);
         commit_products();
         await_products(1);
         if (depth) release(space->ring, STAGES, *use - 1);

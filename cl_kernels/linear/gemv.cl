@@ -61,14 +61,16 @@ kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) void gemv(LAYER_P
         Piece pieces[IN_FLIGHT][HELD];
         UNROLL for (int turn = 0; turn < IN_FLIGHT; turn++) UNROLL for (int held = 0; held < HELD; held++) {
             int piece = first + turn * DEPTH_GROUPS;
-            pieces[turn][held] = stream_piece(weight_piece(&layer, first_column + own_column(held), piece < size.width ? piece : first));
+            if (piece >= size.width) piece = first;
+            pieces[turn][held] = stream_piece(weight_piece(&layer, first_column + own_column(held), piece));
         }
         UNROLL for (int turn = 0; turn < IN_FLIGHT; turn++)
             add_piece(&layer, first_column, first + turn * DEPTH_GROUPS, pieces[turn], sums, squares);
     }
 
     UNROLL for (int row = 0; row < ROWS; row++) {
-        UNROLL for (int held = 0; held < HELD; held++) shares[depth_group][row][own_column(held)] = sum_of(sums[row][held]);
+        UNROLL for (int held = 0; held < HELD; held++)
+            shares[depth_group][row][own_column(held)] = sum_of(sums[row][held]);
         if (own_column(0) == 0) shares[depth_group][row][COLUMNS] = sum_of(squares[row]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);

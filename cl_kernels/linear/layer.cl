@@ -63,7 +63,9 @@ INLINE float8 activate_none(float8 x) { return x; }
 INLINE float8 activate_relu(float8 x) { return fmax(x, 0); }
 INLINE float8 activate_silu(float8 x) { return x / (1 + exp(fmin(-x, 80))); }
 INLINE float8 activate_gelu(float8 x) { return 0.5f * x * (1 + erf(x * M_SQRT1_2_F)); }
-INLINE float8 activate_gelu_tanh(float8 x) { return 0.5f * x * (1 + tanh(0.7978845608f * (x + 0.044715f * x * x * x))); }
+INLINE float8 activate_gelu_tanh(float8 x) {
+    return 0.5f * x * (1 + tanh(0.7978845608f * (x + 0.044715f * x * x * x)));
+}
 
 // Finishes one band of outputs. `sums` points at its BANDS bands of columns, from `column` on.
 INLINE void write_band(const Layer *layer, int row, int column, const float8 *sums) {
@@ -71,7 +73,9 @@ INLINE void write_band(const Layer *layer, int row, int column, const float8 *su
     if (row >= layer->size.rows || first >= outputs) return;
     float8 result = sums[0];
     if (layer->bias) result += LOAD8(f32, layer->bias, column);
-    if (GATED) result = PASTE(activate_, GATE)(result) * (sums[BANDS - 1] + (layer->bias ? LOAD8(f32, layer->bias, column + 8) : 0));
+    if (GATED)
+        result = PASTE(activate_, GATE)(result) *
+                 (sums[BANDS - 1] + (layer->bias ? LOAD8(f32, layer->bias, column + 8) : 0));
     if (layer->residual) result += read_residual(layer->residual, layer->size.residual, row, first, outputs);
 
     global OUT *to = layer->out + layer->size.out.offset + row * layer->size.out.stride;

@@ -26,13 +26,15 @@ kernel void pack_weights(global const SOURCE *source, global Piece *weights, int
             uint codes = 0;
             for (int part = 0; part < PACK; part++) {
                 int column = piece * PIECE_COLUMNS + 8 * part + word;
-                if (column < inputs) codes |= (code_at((global const uchar *)source, start + column) ^ sign_bit) << (16 / PACK * part);
+                if (column < inputs)
+                    codes |= (code_at((global const uchar *)source, start + column) ^ sign_bit) << (16 / PACK * part);
             }
             ((global ushort *)to)[word] = codes;
         }
     } else {
         float values[8];
-        UNROLL for (int i = 0; i < 8; i++) values[i] = 8 * piece + i < inputs ? LOAD(SOURCE, source, start + 8 * piece + i) : 0;
+        UNROLL for (int i = 0; i < 8; i++)
+            values[i] = 8 * piece + i < inputs ? LOAD(SOURCE, source, start + 8 * piece + i) : 0;
         *to = NARROW8(WORD, vload8(0, values));
     }
 }

@@ -57,8 +57,12 @@ INLINE void init_ring(local Signals *ring, int stages) {
 }
 
 // `use` counts the ring's fillings from the start of the kernel.
-INLINE void await_free(local Signals *ring, int stages, uint use) { await_signal(&ring[use % stages].free, use / stages); }
-INLINE void await_full(local Signals *ring, int stages, uint use) { await_signal(&ring[use % stages].full, use / stages + 1); }
+INLINE void await_free(local Signals *ring, int stages, uint use) {
+    await_signal(&ring[use % stages].free, use / stages);
+}
+INLINE void await_full(local Signals *ring, int stages, uint use) {
+    await_signal(&ring[use % stages].full, use / stages + 1);
+}
 
 INLINE void release(local Signals *ring, int stages, uint use) {
     if (lane() == 0) arrive(&ring[use % stages].free);
@@ -87,14 +91,16 @@ INLINE Operand rows_across_depth(local const void *panel, int width, bool swizzl
 }
 
 INLINE ulong describe(Operand operand, int row, int column) {
-    int start = operand.swizzled ? swizzled_index(operand.width, row, column / 8) : piece_index(operand.width, row, column / 8);
+    int start = operand.swizzled ? swizzled_index(operand.width, row, column / 8)
+                                 : piece_index(operand.width, row, column / 8);
     return as_ulong((uint2)(operand.start_and_leading + start, operand.stride));
 }
 
 // Products run in the background between these calls, in batches.
 INLINE void begin_products(void) { asm volatile(SM_90A("wgmma.fence.sync.aligned;") ::: "memory"); }
 INLINE void commit_products(void) { asm volatile(SM_90A("wgmma.commit_group.sync.aligned;") ::: "memory"); }
-#define await_products(batches_left) asm volatile(SM_90A("wgmma.wait_group.sync.aligned " #batches_left ";") ::: "memory")
+#define await_products(batches_left) \
+    asm volatile(SM_90A("wgmma.wait_group.sync.aligned " #batches_left ";") ::: "memory")
 
 #define SUMS_1(s)                                                                       \
     "+f"((s)->at[0][0]), "+f"((s)->at[0][1]), "+f"((s)->at[1][0]), "+f"((s)->at[1][1]), \
@@ -112,7 +118,8 @@ INLINE void commit_products(void) { asm volatile(SM_90A("wgmma.commit_group.sync
                          ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107" \
                          ", %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
                          ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define WGMMA(columns, names) "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." PTX_OPERAND "." PTX_OPERAND " {" names "}, "
+#define WGMMA(columns, names) \
+    "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." PTX_OPERAND "." PTX_OPERAND " {" names "}, "
 
 // Keeps the compiler from moving uses of these sums across the calls above.
 INLINE void pin_sums(Sums *sums, int tiles) {
@@ -122,13 +129,16 @@ INLINE void pin_sums(Sums *sums, int tiles) {
 // sums = left x right^T, or += if `add`; for 4, 8 or 16 tiles. Both are described rows_along_depth.
 INLINE void multiply_panels(Sums *sums, int tiles, ulong left, ulong right, bool add) {
     if (tiles == 16)
-        asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %130, 0;" WGMMA(256, NAMES_16) "%128, %129, add, 1, 1, 0, 0; }")
+        asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %130, 0;"
+                            WGMMA(256, NAMES_16) "%128, %129, add, 1, 1, 0, 0; }")
                      : SUMS_16(sums) : "l"(left), "l"(right), "r"((int)add));
     else if (tiles == 8)
-        asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %66, 0;" WGMMA(128, NAMES_8) "%64, %65, add, 1, 1, 0, 0; }")
+        asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %66, 0;"
+                            WGMMA(128, NAMES_8) "%64, %65, add, 1, 1, 0, 0; }")
                      : SUMS_8(sums) : "l"(left), "l"(right), "r"((int)add));
     else
-        asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %34, 0;" WGMMA(64, NAMES_4) "%32, %33, add, 1, 1, 0, 0; }")
+        asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %34, 0;"
+                            WGMMA(64, NAMES_4) "%32, %33, add, 1, 1, 0, 0; }")
                      : SUMS_4(sums) : "l"(left), "l"(right), "r"((int)add));
 }
 
@@ -136,11 +146,14 @@ INLINE void multiply_panels(Sums *sums, int tiles, ulong left, ulong right, bool
 INLINE void multiply_add_panel(Sums *sums, int tiles, Left left, Operand right, int row) {
 #define OPERANDS(tile) "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(describe(right, row, 16 * (tile)))
     UNROLL for (int tile = 0; tile < tiles / 8 * 8; tile += 8)
-        asm volatile(SM_90A(WGMMA(128, NAMES_8) "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;") : SUMS_8(sums + tile) : OPERANDS(tile));
+        asm volatile(SM_90A(WGMMA(128, NAMES_8) "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;")
+                     : SUMS_8(sums + tile) : OPERANDS(tile));
     UNROLL for (int tile = tiles / 8 * 8; tile < tiles / 4 * 4; tile += 4)
-        asm volatile(SM_90A(WGMMA(64, NAMES_4) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;") : SUMS_4(sums + tile) : OPERANDS(tile));
+        asm volatile(SM_90A(WGMMA(64, NAMES_4) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;")
+                     : SUMS_4(sums + tile) : OPERANDS(tile));
     UNROLL for (int tile = tiles / 4 * 4; tile < tiles; tile++)
-        asm volatile(SM_90A(WGMMA(16, NAMES_1) "{%8, %9, %10, %11}, %12, 1, 1, 1, 1;") : SUMS_1(sums + tile) : OPERANDS(tile));
+        asm volatile(SM_90A(WGMMA(16, NAMES_1) "{%8, %9, %10, %11}, %12, 1, 1, 1, 1;")
+                     : SUMS_1(sums + tile) : OPERANDS(tile));
 #undef OPERANDS
 }
 

@@ -44,13 +44,17 @@ INLINE uint2 dequantise(Panel panel, uint words, int column, int low, int high) 
     int part = column / 8 % PACK;
     uint first = *(local const uint *)(panel.scales + low), second = *(local const uint *)(panel.scales + high);
     uint steps = (first & 0xffff) | second << 16, zeros = first >> 16 | (second & 0xffff0000);
-    return (uint2)(rescale_pair(UNPACK(words, part), zeros, steps), rescale_pair(UNPACK(words, part + 1), zeros, steps));
+    return (uint2)(rescale_pair(UNPACK(words, part), zeros, steps),
+                   rescale_pair(UNPACK(words, part + 1), zeros, steps));
+}
+
+INLINE int right_piece(Panel panel, int row, int column, int lane_row, int lane_piece) {
+    return tile_piece(panel.width, panel.swizzled, row, column / PIECE_COLUMNS, lane_row, lane_piece);
 }
 
 INLINE Right load_right(Panel panel, int row, int column) {
-    int piece = column / PIECE_COLUMNS;
-    if (!QUANTISED) return load_blocks(panel.pieces, tile_piece(panel.width, panel.swizzled, row, piece, lane() & 15, lane() >> 4), true);
-    uint2 words = load_two_blocks(panel.pieces, tile_piece(panel.width, panel.swizzled, row, piece, lane() & 15, 0), true);
+    if (!QUANTISED) return load_blocks(panel.pieces, right_piece(panel, row, column, lane() & 15, lane() >> 4), true);
+    uint2 words = load_two_blocks(panel.pieces, right_piece(panel, row, column, lane() & 15, 0), true);
     int held = row + held_column(0);
     uint2 top = dequantise(panel, words.x, column, held, held + 1);
     uint2 bottom = dequantise(panel, words.y, column, held + 8, held + 9);
@@ -58,14 +62,15 @@ INLINE Right load_right(Panel panel, int row, int column) {
 }
 
 INLINE Right load_right_transposed(Panel panel, int row, int column) {
-    int piece = column / PIECE_COLUMNS;
     if (!QUANTISED) {
         int lane_row = (lane() & 7) + (lane() >> 4) * 8;
-        return load_blocks(panel.pieces, tile_piece(panel.width, panel.swizzled, row, piece, lane_row, lane() >> 3 & 1), false);
+        return load_blocks(panel.pieces, right_piece(panel, row, column, lane_row, lane() >> 3 & 1), false);
     }
-    uint2 words = load_two_blocks(panel.pieces, tile_piece(panel.width, panel.swizzled, row, piece, lane() & 15, 0), false);
+    uint2 words = load_two_blocks(panel.pieces, right_piece(panel, row, column, lane() & 15, 0), false);
     int held = row + held_row(0);
-    return (Right)(dequantise(panel, words.x, column, held, held), dequantise(panel, words.y, column, held + 8, held + 8));
+    uint2 left = dequantise(panel, words.x, column, held, held);
+    uint2 right = dequantise(panel, words.y, column, held + 8, held + 8);
+    return (Right)(left, right);
 }
 
 INLINE Left to_left(Sums s) {

@@ -7,13 +7,15 @@ static uint load_block(local const uint4 *pieces, int index, int block, bool tra
     int row = get_sub_group_local_id() / 4, pair = get_sub_group_local_id() % 4;
     if (!transpose) return ((local const uint *)(pieces + intel_sub_group_shuffle(index, 8 * block + row)))[pair];
     local const ushort *low = (local const ushort *)(pieces + intel_sub_group_shuffle(index, 8 * block + 2 * pair));
-    local const ushort *high = (local const ushort *)(pieces + intel_sub_group_shuffle(index, 8 * block + 2 * pair + 1));
+    local const ushort *high =
+        (local const ushort *)(pieces + intel_sub_group_shuffle(index, 8 * block + 2 * pair + 1));
     return low[row] | (uint)high[row] << 16;
 }
 
 INLINE uint4 load_blocks(local const uint4 *pieces, int index, bool transpose) {
     uint blocks[4];
-    _Pragma("nounroll") for (int block = 0; block < 4; block++) blocks[block] = load_block(pieces, index, block, transpose);
+    _Pragma("nounroll") for (int block = 0; block < 4; block++)
+        blocks[block] = load_block(pieces, index, block, transpose);
     return vload4(0, blocks);
 }
 

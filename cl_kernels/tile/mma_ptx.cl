@@ -18,7 +18,9 @@ INLINE uint4 load_blocks(local const uint4 *pieces, int index, bool transpose) {
 INLINE uint2 load_two_blocks(local const uint4 *pieces, int index, bool transpose) {
     uint a, b, address = local_address(pieces + index);
     if (transpose)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];" : "=r"(a), "=r"(b) : "r"(address));
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                     : "=r"(a), "=r"(b)
+                     : "r"(address));
     else
         asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(a), "=r"(b) : "r"(address));
     return (uint2)(a, b);

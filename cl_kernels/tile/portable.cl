@@ -35,7 +35,8 @@ INLINE Left load_left(local const OperandPiece *pieces, int width, int row, int 
 
 INLINE Right load_right(Panel panel, int row, int column) {
     Right right;
-    EACH(k, 16) right.rows[k] = (float16)(panel_values(panel, row + k, column), panel_values(panel, row + k, column + 8));
+    EACH(k, 16)
+        right.rows[k] = (float16)(panel_values(panel, row + k, column), panel_values(panel, row + k, column + 8));
     return right;
 }
 
