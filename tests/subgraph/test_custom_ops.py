@@ -157,11 +157,13 @@ def test_paged_scoring_and_padding_at_a_fixed_number_of_rows(core, device, tmp_p
     if tuned and "cl_intel_subgroups" in device.caps.extensions:
         device = pagedcl.get_device(device, "subgroups-intel")
     model = paged_layer((20, 44), tokens=50, **scoring)
-    converted = pagedcl.to_custom_gpu_ops(
+    model, config = pagedcl.to_custom_gpu_ops(
         model, tmp_path, num_blocks=BLOCKS, device=device if tuned else None
     )
-    steps = [(23, 0, 27), (1, 45, 1), (0, 1, 0), (30, 1, 2)]
-    assert len(list(checked_steps(PagedRequest(*converted, core=core), (20, 44), steps, 50, **scoring))) == 4
+    request = PagedRequest(model, config | {"CACHE_DIR": str(tmp_path)}, core=core)
+    at_first, steps = builds(core, tmp_path), [(23, 0, 27), (1, 45, 1), (0, 1, 0), (30, 1, 2)]
+    counts = [builds(core, tmp_path) for _ in checked_steps(request, (20, 44), steps, 50, **scoring)]
+    assert counts == [at_first] * len(steps)
 
 
 def test_a_whole_decoder_gives_the_originals_logits(core, tmp_path):
