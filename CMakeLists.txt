@@ -28,7 +28,7 @@ if(NOT OpenVINO_FOUND)
                         "package, or OpenVINO_DIR to the folder of OpenVINOConfig.cmake.")
 endif()
 
-add_library(pagedcl_extension MODULE extension/extension.cpp extension/paged_attention.cpp)
+add_library(pagedcl_extension MODULE extension/extension.cpp extension/gpu_ops.cpp extension/paged_attention.cpp)
 target_compile_definitions(pagedcl_extension PRIVATE IMPLEMENT_OPENVINO_EXTENSION_API)
 target_link_libraries(pagedcl_extension PRIVATE openvino::runtime)
 

@@ -3,8 +3,15 @@
 #include <openvino/core/extension.hpp>
 #include <openvino/core/op_extension.hpp>
 
+#include "gpu_ops.hpp"
 #include "paged_attention.hpp"
 
 OPENVINO_CREATE_EXTENSIONS(std::vector<ov::Extension::Ptr>({
     std::make_shared<ov::OpExtension<pagedcl::PagedAttention>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaOpt>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaReduce>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclCheckTable>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclWriteCache>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclPagedAttention>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclPagedReduce>>(),
 }));

@@ -10,11 +10,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 import pytest
 
+from pagedcl.cli import main
+from pagedcl.custom_ops import register_gpu_ops
 from pagedcl.transformations import register_ops, sdpa_to_paged_attention
 from tests.exports import model_path
-from tests.subgraph.graphs import EXACT, oracle, stateful_attention, step_inputs
+from tests.subgraph.graphs import EXACT, AttentionGraph, oracle, stateful_attention, step_inputs
 
 BLOCK_SIZE, BLOCKS = 4, 12
 
@@ -118,6 +121,46 @@ def test_both_definitions_of_the_op_save_the_same_ir(built, tmp_path):
         ov.save_model(core.read_model(path), tmp_path / "again.xml", compress_to_fp16=False)
         files.append([(tmp_path / name).read_bytes() for name in ("again.xml", "again.bin")])
     assert files[0] == files[1]
+
+
+def described(model):
+    """Each custom op's attributes and output."""
+    return [
+        (
+            node.get_type_name(),
+            node.get_attributes(),
+            str(node.output(0).partial_shape),
+            node.get_element_type(),
+        )
+        for node in model.get_ordered_ops()
+        if node.get_type_name().startswith("Pagedcl")
+    ]
+
+
+@pytest.mark.parametrize(("kind", "count"), [("paged", 4), ("sdpa", 2)])
+def test_both_definitions_of_the_gpu_ops_infer_the_same_shapes(built, tmp_path, kind, count):
+    graph = AttentionGraph(kv_heads=4, sizes=(24, 8), beam=False, padding=False)
+    sdpa = ov.Model([ops.scaled_dot_product_attention(graph.query, graph.key, graph.value)], graph.inputs)
+    ov.save_model(
+        sdpa if kind == "sdpa" else stateful_attention("boolean", sizes=(24, 8)), tmp_path / "in.xml"
+    )
+    assert main(["transform", str(tmp_path / "in.xml"), "-o", str(tmp_path / "out.xml"), "--custom-ops"]) == 0
+    python_core = ov.Core()
+    register_gpu_ops(python_core)
+    models = [core.read_model(tmp_path / "out.xml") for core in (python_core, stock_core(built))]
+    assert len(described(models[0])) == count
+    for length in (-1, 1, 5, 40, 700, 100_000):
+        for model in models:
+            ports = [model.input(name) for name in ("query", "key", "value")]
+            shapes = [list(port.partial_shape) for port in ports]
+            if kind == "sdpa":
+                shapes = [
+                    [2, 4, size, shape[3]] for size, shape in zip((3, length, length), shapes, strict=True)
+                ]
+            else:
+                shapes = [[length, *shape[1:]] for shape in shapes]
+            model.reshape({port: ov.PartialShape(shape) for port, shape in zip(ports, shapes, strict=True)})
+        assert described(models[0]) == described(models[1])
 
 
 def test_a_newer_format_is_refused(built, tmp_path):

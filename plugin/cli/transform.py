@@ -1,6 +1,7 @@
 """Rewrite a model's attention as PagedAttention, and report on each layer.
 
-What cannot be proved right is left as it was, and the report says why.
+What cannot be proved right is left as it was, and the report says why. With --custom-ops the
+attention then becomes custom ops of OpenVINO's GPU plugin, and their files are saved beside the model.
 """
 
 import argparse
@@ -10,8 +11,16 @@ from pathlib import Path
 import openvino as ov
 
 from pagedcl.core import Core
+from pagedcl.custom_ops import to_custom_gpu_ops
 from pagedcl.errors import InputError
 from pagedcl.transformations import LayerReport, Rewrite, page_attention
+
+_CUSTOM_OPTIONS = {
+    "num_blocks": "blocks in each cache (default: 256)",
+    "block_size": "tokens in a block (default: 16)",
+    "max_sequences": "sequences in one step (default: 16)",
+    "max_blocks": "entries in block_indices (default: as many as there are blocks)",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,24 +28,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="OUT.xml", help="where to save the result (default: only report)"
     )
+    custom = parser.add_argument_group("for OpenVINO's GPU plugin")
+    custom.add_argument(
+        "--custom-ops", action="store_true", help="also write OUT.layers.xml and its .cl files"
+    )
+    for name, meaning in _CUSTOM_OPTIONS.items():
+        custom.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
+    custom.add_argument(
+        "--device", help="the OpenCL device to write the kernels for (default: the fastest GPU)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
+    given = {name: getattr(arguments, name) for name in (*_CUSTOM_OPTIONS, "device")}
+    options = {name: value for name, value in given.items() if value is not None}
+    if options and not arguments.custom_ops:
+        raise InputError(f"--{next(iter(options)).replace('_', '-')} needs --custom-ops")
+    if arguments.custom_ops and not arguments.output:
+        raise InputError("--custom-ops needs -o OUT.xml")
     if arguments.output:
         _check_output(arguments.model, arguments.output)
     rewrite = page_attention(Core().read_model(arguments.model))
     for index, layer in enumerate(rewrite.layers):
         print(f"layer {index}: {_describe(layer)}")
     print(_summary(rewrite))
-    if arguments.output:
-        _save(rewrite.model, arguments.output)
-        print(f"saved {arguments.output}")
+    model, target = rewrite.model, arguments.output
+    if arguments.custom_ops:
+        model, config = to_custom_gpu_ops(model, target.parent, name=_layers_file(target).stem, **options)
+    if target:
+        _save(model, target)
+        print(f"saved {target}")
+    if arguments.custom_ops:
+        print("compile it for GPU with " + " and ".join(f"{key}={value}" for key, value in config.items()))
+
+
+def _layers_file(target: Path) -> Path:
+    return target.with_suffix(".layers.xml")
 
 
 def _check_output(source: Path, target: Path) -> None:
     if target.suffix != ".xml" or target.is_dir():
         raise InputError(f"the output must be a file whose name ends in .xml, not {target}")
-    if source.suffix != ".onnx" and target.resolve().with_suffix("") == source.resolve().with_suffix(""):
+    taken = {path.resolve().with_suffix("") for path in (target, _layers_file(target))}
+    if source.suffix != ".onnx" and source.resolve().with_suffix("") in taken:
         raise InputError(f"the output would overwrite the input, {source}")
 
 
