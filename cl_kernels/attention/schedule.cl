@@ -45,7 +45,7 @@ INLINE void locate_step(const Tensors *t, const Item *item, int step, uint *plac
 
 // Copies the keys at `places`, and looks up those of the next step, so that no copy waits for a look-up.
 INLINE void start_stage(const Tensors *t, const Item *item, local Workspace *space, int step, uint *places) {
-    local Stage *stage = &space->inputs.stages[step % STAGES];
+    local Stage *stage = &space->inputs.stages[RING_SLOT(step)];
     if (step < step_count(item)) {
         EACH(turn, TURNS) {
             int slice = turn * WORK_GROUP + work_item();
@@ -153,7 +153,7 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
 
     for (int step = 0; step < step_count(item); step++) {
         ADVANCE_RING(start_stage(t, item, space, step + STAGES - 1, places));
-        local const Stage *stage = &space->inputs.stages[step % STAGES];
+        local const Stage *stage = &space->inputs.stages[RING_SLOT(step)];
         Panel keys = {stage->keys, stage->key_scales, K_WIDTH, DENSE};
         Panel values = {stage->values, stage->value_scales, V_WIDTH, DENSE};
         if (V_IN_K) values = keys;
