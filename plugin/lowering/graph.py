@@ -4,15 +4,16 @@ import math
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import openvino as ov
 
 from pagedcl.cl_kernels.device import Device
 from pagedcl.errors import CapacityError, ModelError
-from pagedcl.lowering import host
+from pagedcl.lowering import host, movement
 from pagedcl.lowering.elements import C_TYPES, NIBBLES, is_float
 from pagedcl.lowering.nodes import RULES, Node, Rule, Value, is_ours
 from pagedcl.lowering.ops import DECODE, FALLBACK
-from pagedcl.lowering.tensors import Known
+from pagedcl.lowering.tensors import Known, Storage, Tensor, View
 
 Progress = Callable[[int, int], None]
 
@@ -44,6 +45,7 @@ class Graph:
 
     def __init__(self, model: ov.Model, cpu_fallback: bool) -> None:
         self.nodes: list[Node] = []
+        self.in_slabs: dict[Value, Tensor] = {}  # the constants that no one buffer can hold
         self.producers: dict[Value, Node] = {}
         self._values: dict[int, list[Value]] = {}  # by the node's instance id
         self._seen: dict[object, list[Value]] = {}
@@ -56,9 +58,14 @@ class Graph:
 
     def load(self, device: Device, precision: str, progress: Progress | None = None) -> int:
         """Put the weights on the device, and return the bytes that they take."""
-        used = [value for node in self.nodes for value in node.inputs if value.readers]
-        tables = [value.known for value in used if value.known and not _is_small(value)]
-        sizes: dict[Known | Node, int] = {table: table.array.nbytes for table in tables}
+        storages = []
+        for value in dict.fromkeys(value for node in self.nodes for value in node.inputs if value.readers):
+            if value.known and not _is_small(value):
+                slabs = _slabs(value.known, device.caps.max_buffer)
+                storages += [slab.storage for slab in slabs]
+                if len(slabs) > 1:
+                    self.in_slabs[value] = movement.concatenate(slabs, 0)
+        sizes: dict[Storage | Node, int] = {s: s.content.nbytes for s in storages if s.content is not None}
         sizes.update((node, _packed_bytes(node, precision)) for node in self.nodes if node.rule.prepare)
         done, total, taken = 0, sum(sizes.values()), 0
         if total > device.caps.global_memory:
@@ -66,8 +73,8 @@ class Graph:
             raise CapacityError(f"the model's weights need {total:,} bytes; {name} has {memory:,}")
         # Largest first: the host pages that it is read from then never come on top of a full device.
         for item in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            if isinstance(item, Known):
-                taken += item.storage.upload(device).size
+            if isinstance(item, Storage):
+                taken += item.upload(device).size
             elif item.rule.prepare:
                 item.prepared = item.rule.prepare(item, device, precision)
                 taken += getattr(item.prepared, "nbytes", 0)
@@ -175,6 +182,25 @@ def _live_ops(model: ov.Model) -> list[tuple[ov.Node, Rule, list[ov.Output]]]:
             live.update(port.get_node().get_instance_id() for port in operands)
             found.append((op, rule, operands))
     return found[::-1]
+
+
+def _slabs(table: Known, most_bytes: int) -> list[View]:
+    """The constant cut along its first axis into pieces of at most this size, where that is possible."""
+    content, count = table.storage.content, table.shape[0]
+    if (
+        content is None
+        or content.nbytes <= most_bytes
+        or content.nbytes % count
+        or table.dtype not in C_TYPES
+    ):
+        return [table]
+    rows = content.view(np.uint8).reshape(count, -1)
+    step, slabs = max(1, most_bytes // rows.shape[1]), []
+    for start in range(0, count, step):
+        shape = (min(step, count - start), *table.shape[1:])
+        storage = Storage(table.storage.element, math.prod(shape), content=rows[start : start + step])
+        slabs.append(View(storage, shape, table.dtype, constant=True))
+    return slabs
 
 
 def _packed_bytes(node: Node, precision: str) -> int:

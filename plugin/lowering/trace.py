@@ -57,17 +57,18 @@ class Trace:
     def walk(self, graph: "Graph", inputs: Mapping[int, View]) -> list[View]:
         """The graph's outputs, contiguous, and with floats in f32."""
         tensors: dict[Value, Tensor] = {graph.inputs[position]: view for position, view in inputs.items()}
+        tensors |= graph.in_slabs
         for self._node in graph.nodes:
             node = self._node
             try:
-                results = self._lower(node, [value.known or tensors[value] for value in node.inputs])
+                results = self._lower(node, [_find(value, tensors) for value in node.inputs])
             except InputError as error:
                 raise InputError(f"the inputs do not fit {node.type} {node.name!r}: {error}") from error
             for value, result in zip(node.outputs, results, strict=True):
                 tensors[value] = self._settle(value, result)
         outputs = []
         for value in graph.outputs:
-            self._node, tensor = graph.producers.get(value), value.known or tensors[value]
+            self._node, tensor = graph.producers.get(value), _find(value, tensors)
             outputs.append(self.contiguous(tensor, full_type(tensor.dtype)))
         return outputs
 
@@ -170,6 +171,10 @@ class Trace:
         if value.readers < 2 or not isinstance(tensor, Computed):
             return tensor
         return self.copy([tensor], self.precision)[0] if value.narrow else self.reusable(tensor)
+
+
+def _find(value: Value, tensors: Mapping[Value, Tensor]) -> Tensor:
+    return value.known if value.known and value not in tensors else tensors[value]
 
 
 def download(device: Device, view: View, rows: int | None = None) -> np.ndarray:

@@ -266,6 +266,18 @@ def test_a_compressed_table_stays_compressed(name):
     assert on_device(model_of(CASES[name])).executable.weight_bytes == 6 * 64 // 2
 
 
+@pytest.mark.parametrize("element", [ov.Type.i4, ov.Type.f16])
+def test_a_table_larger_than_a_buffer_is_cut_into_slabs(element, device, monkeypatch):
+    table = ov.Tensor(element, [1000, 64])
+    table.data.view(np.uint8)[...] = np.random.default_rng(0).integers(0, 64, table.data.view(np.uint8).shape)
+    ids = op.parameter([-1], np.int64)
+    model = ov.Model([op.gather(op.convert(ov.op.Constant(table), "f32"), ids, ints(0))], [ids])
+    wanted = np.array([0, 383, 384, 767, 768, 999])
+    expected = on_cpu(model)(wanted)[0]
+    monkeypatch.setattr(device, "caps", replace(device.caps, max_buffer=12 * 1024))
+    np.testing.assert_array_equal(on_device(model)(wanted)[0], expected)
+
+
 def test_a_shape_may_depend_on_the_values_of_an_input():
     x, shape = op.parameter([-1], np.float32), op.parameter([2], np.int64)
     compiled = on_device(ov.Model([op.softmax(op.reshape(op.exp(x), shape + shape, False), 1)], [x, shape]))
