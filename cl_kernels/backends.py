@@ -7,6 +7,9 @@ from pagedcl.cl_kernels.capabilities import Capabilities
 from pagedcl.cl_kernels.source import Defines
 from pagedcl.errors import DeviceError
 
+MATRIX_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
+_BLOCK_EXTENSIONS = {"cl_intel_subgroup_local_block_io", "cl_intel_subgroups_short", "cl_khr_fp16"}
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -27,7 +30,9 @@ class Backend:
         return BACKENDS[self.for_f32] if operand == "f32" and self.for_f32 else self
 
     def tiling_family(self, caps: Capabilities) -> str:
-        """On a processor, one work-item is a whole core."""
+        """On a processor, one work-item is a whole core. XMX has twice the registers at 16 lanes."""
+        if self.family == "xmx":
+            return f"xmx{self.lanes}"
         return "processor" if caps.is_cpu and self.family == "portable" else self.family
 
     def defines(self, caps: Capabilities) -> Defines:
@@ -35,11 +40,14 @@ class Backend:
         return {
             "LANES": self.lanes,
             "UNROLL_TILES": unroll,
+            "CHECK_LANES": caps.is_cpu and self.lanes > 1,
             "UNROLL_DEPTH": 16 if unroll and self.for_f32 else 1,
         }
 
-    def options(self, caps: Capabilities) -> tuple[str, ...]:
-        options = []
+    def options(self, caps: Capabilities, large_registers: bool = False) -> tuple[str, ...]:
+        options = (
+            ["-cl-intel-256-GRF-per-thread"] if large_registers and self.machine == "xmx_builtin" else []
+        )
         if self.machine == "machine_khronos":  # its functions are declared only from OpenCL C 2.0 on
             options.append("-cl-std=CL2.0" if caps.opencl_c == (2, 0) else "-cl-std=CL3.0")
         if caps.is_cpu and self.lanes > 1:  # only tests ask for this, and vectorising takes 15 s a kernel
@@ -59,13 +67,24 @@ def _has_intel_subgroups(caps: Capabilities) -> bool:
     return {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= caps.extensions
 
 
+def _has_block_reads(caps: Capabilities) -> bool:
+    return _has_intel_subgroups(caps) and caps.extensions >= _BLOCK_EXTENSIONS and 16 in caps.subgroup_sizes
+
+
+def _has_xmx(lanes: int) -> Callable[[Capabilities], bool]:
+    """The matrix built-ins are defined at the device's smallest subgroup size only."""
+    return lambda caps: (
+        _has_block_reads(caps) and MATRIX_EXTENSION in caps.extensions and caps.smallest_subgroup == lanes
+    )
+
+
 def _has_khronos_subgroups(caps: Capabilities) -> bool:
     wide_enough = "cl_intel_required_subgroup_size" in caps.extensions or caps.simd_width in (16, 32, 64, 128)
     return "cl_khr_subgroup_shuffle" in caps.extensions and wide_enough
 
 
 def _can_emulate(caps: Capabilities) -> bool:
-    return caps.is_cpu and _has_intel_subgroups(caps)
+    return caps.is_cpu and _has_block_reads(caps)
 
 
 # In a GPU's order of preference. The emulations are for tests: nothing chooses them.
@@ -75,7 +94,9 @@ BACKENDS = {
         Backend("wgmma", "mma", "mma_ptx", 32, _is_hopper, "subgroups-nvidia", True, warpgroups=True),
         Backend("mma", "mma", "mma_ptx", 32, _has_mma, "subgroups-nvidia", sees_other_groups=True),
         Backend("subgroups-nvidia", "subgroups", "machine_nvidia", 16, _has_mma, sees_other_groups=True),
-        Backend("subgroups-intel", "subgroups", "machine_intel", 16, _has_intel_subgroups),
+        Backend("xmx16", "xmx", "xmx_builtin", 16, _has_xmx(16), "subgroups-intel"),
+        Backend("xmx8", "xmx", "xmx_builtin", 8, _has_xmx(8), "subgroups-intel"),
+        Backend("subgroups-intel", "subgroups_intel", "machine_intel_blocks", 16, _has_block_reads),
         Backend("subgroups-khronos", "subgroups", "machine_khronos", 16, _has_khronos_subgroups),
         Backend("portable", "portable", "machine_standard", 1, lambda caps: True),
         Backend(
@@ -91,11 +112,17 @@ def usable_backends(caps: Capabilities) -> list[str]:
     return [name for name, backend in BACKENDS.items() if backend.runs_on(caps)]
 
 
+def preferred_backends(caps: Capabilities) -> list[Backend]:
+    """From the best down to the portable one. A processor prefers vectors to subgroups."""
+    usable = usable_backends(caps) if caps.is_gpu else ["portable"]
+    return [BACKENDS[name] for name in usable[: usable.index("portable") + 1]]
+
+
 def choose_backend(caps: Capabilities, name: str | None = None) -> Backend:
     """The named back end, or the best one that the device can run."""
-    usable = usable_backends(caps)
     if name is None:
-        name = usable[0] if caps.is_gpu else "portable"  # a processor prefers vectors to subgroups
+        return preferred_backends(caps)[0]
+    usable = usable_backends(caps)
     if name not in usable:
         raise DeviceError(f"{caps.name} has no back end {name!r}; it can run: {', '.join(usable)}")
     return BACKENDS[name]

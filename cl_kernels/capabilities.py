@@ -1,5 +1,7 @@
 """What a device can do, as plain data: every choice of kernel is made from this, never from a name."""
 
+import ctypes
+import ctypes.util
 import re
 from dataclasses import dataclass
 
@@ -7,6 +9,7 @@ import pyopencl as cl
 
 # NVIDIA reports 48 KB, yet a kernel's static arrays may use all that the multiprocessor has.
 _NVIDIA_LOCAL_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
+_SUB_GROUP_SIZES_INTEL = 0x4108
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Capabilities:
     opencl_c: tuple[int, int] = (1, 2)
     simd_width: int = 0  # the multiple that work-groups should be of; 0 if the driver does not say
     nvidia_arch: int = 0  # compute capability, as in sm_90; 0 for other vendors
+    subgroup_sizes: tuple[int, ...] = ()  # that a kernel may require, on Intel's devices
 
     @classmethod
     def query(cls, device: cl.Device) -> "Capabilities":
@@ -53,13 +57,23 @@ class Capabilities:
             opencl_c=(int(major), int(minor)),
             simd_width=_simd_width(device),
             nvidia_arch=nvidia_arch,
+            subgroup_sizes=_subgroup_sizes(device) if "cl_intel_required_subgroup_size" in extensions else (),
         )
+
+    @property
+    def is_intel_gpu(self) -> bool:
+        return self.is_gpu and "cl_intel_subgroups" in self.extensions
+
+    @property
+    def smallest_subgroup(self) -> int:
+        return min(self.subgroup_sizes, default=0)
 
     @property
     def cores(self) -> int:
         """Units with a local memory of their own. Intel's GPUs count each of a core's vector engines."""
-        in_engines = self.is_gpu and "cl_intel_subgroups" in self.extensions
-        return max(1, self.compute_units // 16) if in_engines else self.compute_units
+        if not self.is_intel_gpu:
+            return self.compute_units
+        return max(1, self.compute_units // (8 if self.smallest_subgroup == 16 else 16))
 
     @property
     def speed_rank(self) -> tuple[bool, bool, int, bool]:
@@ -71,6 +85,18 @@ class Capabilities:
             self.cores * clock,
             "cl_intel_subgroups" in self.extensions,
         )
+
+
+def _subgroup_sizes(device: cl.Device) -> tuple[int, ...]:
+    """pyopencl does not know this query, so it goes to the loader. Windows finds that by name only."""
+    query = getattr(ctypes.CDLL(cl._cl.__file__), "clGetDeviceInfo", None)
+    if query is None and (loader := ctypes.util.find_library("OpenCL")):
+        query = ctypes.CDLL(loader).clGetDeviceInfo
+    sizes = (ctypes.c_size_t * 16)()
+    if query is not None:  # a refusal leaves the zeros
+        room = ctypes.c_size_t(ctypes.sizeof(sizes))
+        query(ctypes.c_void_p(device.int_ptr), _SUB_GROUP_SIZES_INTEL, room, sizes, None)
+    return tuple(size for size in sizes if size)
 
 
 def _simd_width(device: cl.Device) -> int:

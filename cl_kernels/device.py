@@ -3,18 +3,20 @@
 import os
 import re
 import threading
-import warnings
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
 
-from pagedcl.cl_kernels.backends import BACKENDS, Backend, choose_backend
+from pagedcl.cl_kernels.backends import Backend, choose_backend, preferred_backends
 from pagedcl.cl_kernels.capabilities import Capabilities
 from pagedcl.cl_kernels.drivers import NO_DEVICE_HELP
 from pagedcl.cl_kernels.program_cache import ProgramCache, default_cache_dir
+from pagedcl.cl_kernels.records import Record
 from pagedcl.cl_kernels.source import Defines, assemble
+from pagedcl.cl_kernels.tuning import Tuning
 from pagedcl.cl_kernels.uploader import Uploader
 from pagedcl.errors import CapacityError, DeviceError
 
@@ -31,19 +33,27 @@ class Device:
         self.backend = backend
         self.uploader = _uploader(id)
         self.programs = ProgramCache(self.context, self.caps, cache_dir)
+        self.tuning = Tuning(self.record("tuning"))
 
     def __repr__(self) -> str:
         return f"<{self.id}: {self.caps.name}, {self.backend.name}>"
 
     def build(self, *parts: str, defines: Defines | None = None) -> cl.Program:
         """The program made of these `.cl` files or generated texts, built at most once."""
-        return self.programs.get(assemble(*parts, defines=defines))
+        return self._program(assemble(*parts, defines=defines))
 
     def build_tiled(self, *parts: str, operand: str, defines: Defines) -> cl.Program:
         """Like `build`, after the back end of the tile layer that multiplies this type."""
         backend = self.backend.for_operand(operand)
         source = assemble(*backend.headers, *parts, defines={**backend.defines(self.caps), **defines})
-        return self.programs.get(source, backend.options(self.caps))
+        return self._program(source, backend.options(self.caps, bool(defines.get("LARGE_REGISTERS"))))
+
+    def _program(self, source: str, options: tuple[str, ...] = ()) -> cl.Program:
+        return self.programs.get(source, options)
+
+    def record(self, topic: str) -> Record:
+        """What is remembered of this device and back end, whichever folder holds its programs."""
+        return Record(default_cache_dir() / topic, self.caps, self.backend.name)
 
     def allocate(self, size: int, what: str = "a buffer") -> cl.Buffer:
         """`size` uninitialised bytes. `what` names them if the device has no room."""
@@ -95,7 +105,7 @@ def get_device(
     """Open a device by its id, or by part of its name or its driver's.
 
     `None` and "OCL" mean the one that PAGEDCL_DEVICE names, or else the fastest. The back end is the one
-    that PAGEDCL_BACKEND names, or else the best that the device can run.
+    that PAGEDCL_BACKEND names, or else the best that passes the check at first use.
     """
     if isinstance(device, Device):
         if backend is None and cache_dir is None:
@@ -103,19 +113,31 @@ def get_device(
         return get_device(device.id, backend or device.backend.name, cache_dir)
     if device is None or device == "OCL":
         device = os.environ.get("PAGEDCL_DEVICE") or "OCL"
+    if not isinstance(device, str):
+        raise DeviceError(f"a device is named by a string such as 'OCL.0', not by {device!r}")
     backend = backend or os.environ.get("PAGEDCL_BACKEND") or None
     with _opening:
-        id = _find(device)
-        chosen = choose_backend(_discover()[id][1], backend)
-        return _open(id, chosen, Path(cache_dir or default_cache_dir()))
+        return _resolve(device, backend, cache_dir or os.environ.get("PAGEDCL_CACHE_DIR"))
+
+
+def open_backends(device: str = "OCL") -> Iterator[Device]:
+    """The device with each back end that may be chosen for it, best first, and none of them checked."""
+    id = get_device(device, "portable").id
+    return (get_device(id, backend.name) for backend in preferred_backends(_discover()[id][1]))
+
+
+@cache
+def _resolve(wanted: str, backend: str | None, cache_dir: Path | str | None) -> Device:
+    id, folder = _find(wanted), Path(cache_dir or default_cache_dir())
+    if backend is None:
+        return _open_best(id, folder)
+    return _open(id, choose_backend(_discover()[id][1], backend), folder)
 
 
 def _find(wanted: str) -> str:
     devices = list_devices()
     if not devices:
         raise DeviceError(NO_DEVICE_HELP)
-    if not isinstance(wanted, str):
-        raise DeviceError(f"a device is named by a string such as 'OCL.0', not by {wanted!r}")
     if by_number := re.fullmatch(r"OCL|(?:OCL\.)?(\d{1,2})", wanted):
         matches = [id for id in devices if id == f"OCL.{by_number[1] or 0}"]
     else:
@@ -147,14 +169,18 @@ def _discover() -> dict[str, tuple[cl.Device, Capabilities]]:
 
 @cache
 def _open(id: str, backend: Backend, cache_dir: Path) -> Device:
-    device = Device(id, backend, cache_dir)
-    if backend.warpgroups:
-        try:
-            device.build("tile/hopper_probe.cl")
-        except DeviceError:
-            warnings.warn(f"the driver of {device.caps.name} refuses sm_90a; using mma.sync", stacklevel=3)
-            return _open(id, BACKENDS["mma"], cache_dir)
-    return device
+    return Device(id, backend, cache_dir)
+
+
+@cache
+def _open_best(id: str, cache_dir: Path) -> Device:
+    *tuned, portable = preferred_backends(_discover()[id][1])
+    for backend in tuned:
+        from pagedcl.cl_kernels.checks.first_use import is_trusted  # the kernels import this module
+
+        if is_trusted(_open(id, backend, cache_dir), _open(id, portable, cache_dir)):
+            return _open(id, backend, cache_dir)
+    return _open(id, portable, cache_dir)
 
 
 @cache

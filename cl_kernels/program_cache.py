@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
 import threading
 import warnings
 from pathlib import Path
@@ -13,6 +12,7 @@ import platformdirs
 import pyopencl as cl
 
 from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.records import write_atomically
 from pagedcl.errors import DeviceError
 
 _FORMAT = b"pagedcl program 1\n"  # then the binary's SHA-256, then the binary
@@ -89,7 +89,4 @@ def _read_binary(path: Path) -> bytes | None:
 
 def _write_binary(path: Path, binary: bytes) -> None:
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(_FORMAT + hashlib.sha256(binary).digest() + binary)
-        Path(file.name).replace(path)  # atomic, so that other processes never see half a file
+        write_atomically(path, _FORMAT + hashlib.sha256(binary).digest() + binary)

@@ -1,6 +1,7 @@
 """How attention is divided among subgroups (see schedule.cl): preferred shapes, shrunk until they fit."""
 
 from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.backends import Backend
@@ -20,6 +21,7 @@ class Tiling:
     value_groups: int = 1
     stages: int = 1
     asynchronous: bool = False  # schedule_hopper.cl, in which four more subgroups do the copying
+    large_registers: bool = False  # Intel's 256 a thread
 
     @property
     def rows(self) -> int:
@@ -49,15 +51,35 @@ class Tiling:
         return {**fields, "ROWS": self.rows, "KEYS": self.keys}
 
 
+class AttentionProblem(NamedTuple):
+    """What a tuned tiling holds for."""
+
+    geometry: Geometry
+    wide: bool
+
+    def __str__(self) -> str:
+        each = self.geometry
+        storage = f"blocks of {each.block_size}" if each.block_size else "dense"
+        heads = f"{each.heads}/{each.kv_heads} heads of {each.k_size}/{each.v_size}{' latent' * each.v_in_k}"
+        phase = "prefill" if self.wide else "decode"
+        return f"{phase} attention, {heads}, {each.dtype} over {each.format.name}, {storage}"
+
+
 # By family of back ends: the tiling for a token or two (narrow), and for many (wide).
 PREFERRED = {
     "mma": (Tiling(16, key_groups=4, stages=2), Tiling(16, row_groups=4, row_tiles=2, key_tiles=4, stages=2)),
-    "xmx": (Tiling(8, key_groups=4), Tiling(8, row_groups=8, key_tiles=2)),
+    "xmx8": (
+        Tiling(8, key_groups=4, large_registers=True),
+        Tiling(8, row_groups=16, key_tiles=2, large_registers=True),
+    ),
+    "xmx16": (Tiling(8, key_groups=4), Tiling(8, row_groups=16, key_tiles=4, large_registers=True)),
+    "subgroups_intel": (Tiling(4, key_groups=4), Tiling(4, row_groups=16, key_tiles=1)),
     "subgroups": (Tiling(8, key_groups=4), Tiling(8, row_groups=8, key_tiles=2)),
     "portable": (Tiling(1, key_groups=4), Tiling(1, row_groups=32)),
     "processor": (Tiling(4, key_tiles=2), Tiling(4, row_tiles=8, key_tiles=2)),
 }
-_OUTPUT_REGISTERS = {"mma": 128, "xmx": 128, "subgroups": 64}  # that a lane can spare for its results
+# Floats that a lane can spare for its results.
+_OUTPUT_REGISTERS = {"mma": 128, "xmx8": 128, "xmx16": 64, "subgroups": 64, "subgroups_intel": 32}
 _MAX_NARROW_TILES = 4
 
 
@@ -101,7 +123,7 @@ def count_workers(caps: Capabilities, work_group: int, local_bytes: int) -> int:
 
 def _cover_group(tiling: Tiling, family: str, geometry: Geometry) -> Tiling:
     """Give a narrow tiling the rows of one token's heads, so that their keys are read once."""
-    if family not in ("mma", "xmx"):  # matrix units cannot use fewer rows
+    if family not in ("mma", "xmx8", "xmx16"):  # matrix units cannot use fewer rows
         tiling = replace(tiling, tile_rows=min(tiling.tile_rows, 1 << (geometry.group - 1).bit_length()))
     tiles = min(ceil_div(geometry.group, tiling.tile_rows), max(_MAX_NARROW_TILES, 16 // tiling.tile_rows))
     if family == "processor":
@@ -133,7 +155,8 @@ def _fit_local_memory(tiling: Tiling, caps: Capabilities, geometry: Geometry) ->
         if smaller == tiling:
             raise CapacityError(
                 f"heads of {geometry.k_size} and {geometry.v_size} in {geometry.dtype} need "
-                f"{tiling.local_bytes(geometry):,} bytes of local memory; {caps.name} has {caps.local_memory:,}"
+                f"{tiling.local_bytes(geometry):,} bytes of local memory; "
+                f"{caps.name} has {caps.local_memory:,}"
             )
         tiling = smaller
     return tiling

@@ -35,15 +35,19 @@ INLINE int depth_group(void) { return subgroup() % DEPTH_GROUPS; }
 INLINE int own_column(void) { return subgroup() / DEPTH_GROUPS % COLUMN_GROUPS * COLUMN_TILES * 16; }
 INLINE int own_row(void) { return subgroup() / (DEPTH_GROUPS * COLUMN_GROUPS) % ROW_GROUPS * ROW_TILES * TILE_ROWS; }
 
+#ifndef EACH_COPY  // Intel's back ends lack the registers for every turn's address
+#define EACH_COPY EACH
+#endif
+
 // Goes through a panel in the order of its memory.
 #define EACH_IN_PANEL(at, count)                                                                                     \
-    EACH(turn, CEIL_DIV(count, WORK_GROUP))                                                                          \
+    EACH_COPY(turn, CEIL_DIV(count, WORK_GROUP))                                                                     \
         for (int at = turn * WORK_GROUP + work_item(), once = 1;                                                     \
              once && ((count) % WORK_GROUP == 0 || at < (count)); once = 0)
 
 INLINE void start_stage(const Layer *layer, local Workspace *space, int step) {
     const Sizes size = layer->size;
-    local Stage *stage = &space->stages[step % STAGES];
+    local Stage *stage = &space->stages[RING_SLOT(step)];
     if (step * DEPTH < size.inputs) {
         EACH_IN_PANEL(at, COLUMNS * WEIGHT_WIDTH) {
             int column = min(first_column(layer) + at / (8 * WEIGHT_WIDTH) * 8 + (at & 7), size.columns - 1);
@@ -107,7 +111,7 @@ TILE_KERNEL void gemm(LAYER_PARAMETERS) {
     EACH(step, STAGES - 1) start_stage(&layer, &space, step);
     for (int step = 0; step * DEPTH < size.inputs; step++) {
         ADVANCE_RING(start_stage(&layer, &space, step + STAGES - 1));
-        multiply_stage(sums, &space.stages[step % STAGES]);
+        multiply_stage(sums, &space.stages[RING_SLOT(step)]);
     }
     write_results(&layer, &space, sums);
 }

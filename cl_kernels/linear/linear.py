@@ -1,19 +1,19 @@
 """A linear layer on the device, with what is fused around it: a norm before, a gate or residual after."""
 
-import math
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.launch import Launch, Rows
-from pagedcl.cl_kernels.linear.tiling import MAX_GEMV_ROWS, choose_gemm, choose_gemv
-from pagedcl.cl_kernels.linear.weights import Matrix, PackedWeights
+from pagedcl.cl_kernels.launch import Argument, Launch, Rows
+from pagedcl.cl_kernels.linear.programs import Variant, gemm_program, gemv_program, prepare_program
+from pagedcl.cl_kernels.linear.tiling import MAX_GEMV_ROWS, LinearProblem, choose_gemm, choose_gemv
+from pagedcl.cl_kernels.linear.weights import Matrix, PackedWeights, pack_slabs
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
-from pagedcl.cl_kernels.source import Defines
+from pagedcl.cl_kernels.watchdog import rows_per_launch
 from pagedcl.errors import InputError
 
 GATES = ("silu", "gelu", "gelu_tanh", "relu")
@@ -40,13 +40,17 @@ class Linear:
             raise InputError(f"gate must be one of {', '.join(GATES)}, not {gate!r}")
         self._device = device
         self._gate = gate
-        self._weights = weights = PackedWeights(device, matrices, dtype, gate is not None)
-        self.inputs = weights.inputs
-        self.outputs = weights.stacked // 2 if gate else weights.stacked
-        self.nbytes = weights.nbytes
-        self._bias = (
-            None if bias is None else device.upload(weights.arrange(_vector(bias, weights.stacked, "bias")))
-        )
+        slabs = pack_slabs(device, matrices, dtype, gate is not None)
+        self._format = slabs[0].format
+        self.inputs = slabs[0].inputs
+        self.outputs = sum(slab.outputs for slab in slabs)
+        self.nbytes = sum(slab.nbytes for slab in slabs)
+        self._biases: dict[PackedWeights, cl.Buffer | None] = dict.fromkeys(slabs)
+        if bias is not None:
+            bias = _vector(bias, sum(slab.stacked for slab in slabs), "bias")
+            for slab in slabs:
+                self._biases[slab] = device.upload(slab.arrange(np.concatenate([bias[r] for r in slab.rows])))
+        self._slabs = slabs
         self._norm, self._epsilon = None, 0.0
         if norm is not None:
             self._norm = device.upload(
@@ -57,96 +61,76 @@ class Linear:
     def scratch_bytes(self, rows: int) -> int:
         if rows <= MAX_GEMV_ROWS:
             return 0
-        return rows * round_up(self.inputs, 8) * self._weights.format.operand_bytes
+        return rows * round_up(self.inputs, 8) * self._format.operand_bytes
 
     def bind(
         self, rows: int, x: Rows, out: Rows, scratch: cl.Buffer | None, residual: Rows | None = None
     ) -> list[Launch]:
         """Each tensor may be of any float type. `out` must not overlap `x`."""
-        caps, weights = self._device.caps, self._weights
         if not rows:
             return []
-        if rows <= MAX_GEMV_ROWS:
-            bands = 2 if self._gate else 1
-            gemv = choose_gemv(caps, weights.format, rows, bands)
-            return [
-                self._launch(
-                    "gemv", "gemv", ceil_div(self.outputs, 8), gemv.defines(), rows, x, out, residual
-                )
-            ]
-
-        launches = []
-        operand = weights.format.operand
-        if self._norm or x.dtype != operand or (self.inputs | x.offset | x.stride) % 8:
+        launches, operand = [], self._format.operand
+        if rows > MAX_GEMV_ROWS and (
+            self._norm or x.dtype != operand or (self.inputs | x.offset | x.stride) % 8
+        ):
             prepared = Rows(scratch, operand, round_up(self.inputs, 8))
-            defines = {"WORK_GROUP": 1 if caps.is_cpu else min(128, caps.max_work_group)}
-            launches.append(self._launch("prepare", "prepare_rows", rows, defines, rows, x, prepared, None))
+            launches.append(self._bind_prepare(rows, x, prepared))
             x = prepared
-        backend = self._device.backend.for_operand(operand)
-        gemm = choose_gemm(caps, backend, weights.format, rows, weights.columns)
-        work_groups = ceil_div(rows, gemm.rows) * ceil_div(weights.columns, gemm.columns)
-        if gemm.asynchronous:
-            work_groups = min(work_groups, caps.cores)
-        file = "gemm_hopper" if gemm.asynchronous else "gemm"
-        tiling = {
-            **gemm.defines(),
-            "WORK_GROUP": gemm.subgroups * backend.lanes,
-            "SCALE_DEPTH": math.gcd(weights.group_size, gemm.depth),
-            "NORM": False,
-        }
-        return [*launches, self._launch(file, "gemm", work_groups, tiling, rows, x, out, residual)]
+        for slab in self._slabs:
+            step = rows_per_launch(self._device, operand, 2 * slab.inputs * slab.stacked)
+            for row in range(0, rows, step):
+                added = residual and _from(residual, row, slab.first_output)
+                places = (_from(x, row, 0), _from(out, row, slab.first_output), added)
+                bind = self._bind_gemv if rows <= MAX_GEMV_ROWS else self._bind_gemm
+                launches.append(bind(slab, min(step, rows - row), *places))
+        return launches
 
-    def _launch(
-        self,
-        file: str,
-        name: str,
-        work_groups: int,
-        tiling: Defines,
-        rows: int,
-        x: Rows,
-        out: Rows,
-        residual: Rows | None,
-    ) -> Launch:
-        weights = self._weights
+    def _bind_prepare(self, rows: int, x: Rows, prepared: Rows) -> Launch:
+        caps = self._device.caps
+        work_group = 1 if caps.is_cpu else min(128, caps.max_work_group)
+        variant, arguments = self._describe(self._slabs[0], rows, x, prepared, None)
+        program = prepare_program(self._device, variant, work_group)
+        return Launch(program, "prepare_rows", arguments, (rows * work_group,), (work_group,))
+
+    def _bind_gemv(self, slab: PackedWeights, rows: int, x: Rows, out: Rows, residual: Rows | None) -> Launch:
+        device = self._device
+        built_in = choose_gemv(device.caps, slab.format, rows, 2 if self._gate else 1)
+        tiling = device.tuning.choose(self._problem(slab, rows), built_in)
+        variant, arguments = self._describe(slab, rows, x, out, residual)
+        size = ceil_div(slab.outputs, 8) * tiling.work_group
+        return Launch(gemv_program(device, variant, tiling), "gemv", arguments, (size,), (tiling.work_group,))
+
+    def _bind_gemm(self, slab: PackedWeights, rows: int, x: Rows, out: Rows, residual: Rows | None) -> Launch:
+        device = self._device
+        backend = device.backend.for_operand(slab.format.operand)
+        built_in = choose_gemm(device.caps, backend, slab.format, rows, slab.columns)
+        tiling = device.tuning.choose(self._problem(slab, rows), built_in)
+        work_groups = ceil_div(rows, tiling.rows) * ceil_div(slab.columns, tiling.columns)
+        if tiling.asynchronous:
+            work_groups = min(work_groups, device.caps.cores)
+        variant, arguments = self._describe(slab, rows, x, out, residual)
+        program, work_group = gemm_program(device, variant, tiling), tiling.subgroups * backend.lanes
+        return Launch(program, "gemm", arguments, (work_groups * work_group,), (work_group,))
+
+    def _problem(self, slab: PackedWeights, rows: int) -> LinearProblem:
+        return LinearProblem(slab.format, slab.group_size, slab.inputs, slab.stacked, bool(self._gate), rows)
+
+    def _describe(
+        self, slab: PackedWeights, rows: int, x: Rows, out: Rows, residual: Rows | None
+    ) -> tuple[Variant, list[Argument]]:
+        """What a kernel is compiled for, and layer.cl's LAYER_PARAMETERS."""
         added = residual or out
         places = (x.offset, x.stride, out.offset, out.stride, added.offset, added.stride)
-        sizes = _SIZES.pack(
-            *places, rows, self.inputs, self.outputs, weights.columns, weights.width, self._epsilon
-        )
-        defines = {
-            **weights.format.defines(),
-            "X": x.dtype,
-            "OUT": out.dtype,
-            "RESIDUAL": added.dtype,
-            "ALIGNED": not any(extent % 8 for extent in (*places, self.inputs, self.outputs)),
-            "GROUP_SIZE": weights.group_size,
-            "NORM": self._norm is not None,
-            "GATED": self._gate is not None,
-            "GATE": self._gate or "none",
-            "TILE_ROWS": 8,
-            **tiling,
-        }
-        program = _program(self._device, file, tuple(defines.items()))
-        added_buffer = residual.buffer if residual else None
-        arguments = [
-            x.buffer,
-            weights.pieces,
-            weights.scales,
-            self._bias,
-            self._norm,
-            added_buffer,
-            out.buffer,
-            sizes,
-        ]
-        work_group = int(tiling["WORK_GROUP"])
-        return Launch(program, name, arguments, (work_groups * work_group,), (work_group,))
+        aligned = not any(extent % 8 for extent in (*places, slab.inputs, slab.outputs))
+        types = (x.dtype, out.dtype, added.dtype)
+        variant = Variant(slab.format, slab.group_size, *types, aligned, self._norm is not None, self._gate)
+        sizes = _SIZES.pack(*places, rows, slab.inputs, slab.outputs, slab.columns, slab.width, self._epsilon)
+        weights = (slab.pieces, slab.scales, self._biases[slab], self._norm)
+        return variant, [x.buffer, *weights, residual.buffer if residual else None, out.buffer, sizes]
 
 
-@lru_cache(maxsize=1024)  # spares each layer of a model the assembling of the same text
-def _program(device: Device, file: str, defines: tuple[tuple[str, int | float | str], ...]) -> cl.Program:
-    return device.build_tiled(
-        f"linear/{file}.cl", operand=str(dict(defines)["OPERAND"]), defines=dict(defines)
-    )
+def _from(rows: Rows, row: int, column: int) -> Rows:
+    return replace(rows, offset=rows.offset + row * rows.stride + column) if row or column else rows
 
 
 def _vector(values: np.ndarray, size: int, name: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """How a linear layer is divided among work-items (gemv.cl) or subgroups (gemm.cl)."""
 
 from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 from pagedcl.cl_kernels.backends import Backend
 from pagedcl.cl_kernels.capabilities import Capabilities
@@ -8,6 +9,24 @@ from pagedcl.cl_kernels.pieces import PieceFormat, ceil_div, round_up
 from pagedcl.cl_kernels.source import Defines
 
 MAX_GEMV_ROWS = 4
+
+
+class LinearProblem(NamedTuple):
+    """What a tuned tiling holds for."""
+
+    format: PieceFormat
+    group_size: int
+    inputs: int
+    stacked: int
+    gated: bool
+    rows: int
+
+    def __str__(self) -> str:
+        groups = f" in groups of {self.group_size}" if self.group_size else ""
+        return (
+            f"{'gated' if self.gated else 'linear'} layer, {self.rows} x {self.inputs} x {self.stacked}, "
+            f"{self.format.operand} over {self.format.name}{groups}"
+        )
 
 
 @dataclass(frozen=True)
@@ -32,6 +51,7 @@ class GemmTiling:
     depth_tiles: int = 2  # even, since a piece of 4-bit codes is two tiles deep
     stages: int = 1
     asynchronous: bool = False  # gemm_hopper.cl, in which four more subgroups do the copying
+    large_registers: bool = False  # Intel's 256 a thread
 
     @property
     def rows(self) -> int:
@@ -72,9 +92,19 @@ GEMM_TILINGS = {
         GemmTiling(16, row_tiles=4, column_groups=4, column_tiles=2, depth_groups=2, stages=4),
         GemmTiling(16, row_groups=2, row_tiles=4, column_groups=2, column_tiles=4, depth_tiles=4, stages=3),
     ),
-    "xmx": (
-        GemmTiling(8, row_tiles=2, column_groups=2, depth_groups=4),
-        GemmTiling(8, row_groups=2, row_tiles=4, column_groups=4, column_tiles=2),
+    "xmx8": (
+        GemmTiling(8, row_tiles=2, column_groups=4, depth_groups=4),
+        GemmTiling(
+            8, row_groups=2, row_tiles=4, column_groups=4, column_tiles=2, depth_tiles=4, large_registers=True
+        ),
+    ),
+    "xmx16": (
+        GemmTiling(8, row_tiles=2, column_groups=4, depth_groups=4),
+        GemmTiling(8, row_groups=4, row_tiles=4, column_groups=4, column_tiles=2, depth_tiles=4),
+    ),
+    "subgroups_intel": (
+        GemmTiling(8, row_tiles=2, column_groups=4, depth_groups=2),
+        GemmTiling(8, row_groups=4, row_tiles=2, column_groups=4, column_tiles=1),
     ),
     "subgroups": (
         GemmTiling(8, row_tiles=2, column_groups=2, depth_groups=4),

@@ -1,7 +1,7 @@
 """Weights on their way to the device. They travel a few rows at a time, and are packed there."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyopencl as cl
@@ -9,7 +9,7 @@ import pyopencl as cl
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES, float_type_name
 from pagedcl.cl_kernels.launch import Launch, replay
-from pagedcl.cl_kernels.pieces import INTEGER_BIAS, PieceFormat, round_up
+from pagedcl.cl_kernels.pieces import INTEGER_BIAS, PieceFormat, ceil_div, round_up
 from pagedcl.errors import InputError
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -54,6 +54,15 @@ class Matrix:
         zeros = np.broadcast_to(0 if self.zero_points is None else self.zero_points, shape)
         return steps[rows].astype(np.float32), zeros[rows].astype(np.float32) + self.sign_bit
 
+    def select(self, rows: slice | np.ndarray) -> "Matrix":
+        """Some of the outputs. A slice makes no copy."""
+        shape = (self.outputs, self.groups)
+        scales, zero_points = (
+            None if each is None else np.broadcast_to(each, shape)[rows]
+            for each in (self.scales, self.zero_points)
+        )
+        return replace(self, values=self.values[rows], scales=scales, zero_points=zero_points)
+
     def floats(self, rows: slice) -> np.ndarray:
         values = self.values[rows]
         if self.bits:
@@ -68,20 +77,48 @@ class Matrix:
         return ((grouped - zeros[:, :, None]) * steps[:, :, None]).reshape(len(steps), -1)
 
 
-class PackedWeights:
-    """Matrices stacked along their outputs, in the layout of layer.cl."""
+def pack_slabs(device: Device, matrices: Sequence[Matrix], dtype: str, gated: bool) -> list["PackedWeights"]:
+    """Matrices stacked along their outputs, and cut along them where the device's largest buffer is full."""
+    if not matrices or any(each.values.ndim != 2 or not each.values.size for each in matrices):
+        raise InputError("a linear layer needs matrices with two axes, neither of them empty")
+    inputs, stacked, halves = matrices[0].inputs, sum(each.outputs for each in matrices), 1 + gated
+    if any(each.inputs != inputs for each in matrices) or stacked % halves:
+        shapes = ", ".join(f"{each.outputs} x {each.inputs}" for each in matrices)
+        raise InputError(f"matrices of {shapes} cannot be stacked into one layer")
+    format, outputs = _choose_format(matrices, dtype), stacked // halves
+    tile_bytes = 16 * halves * format.width(inputs) * format.piece_bytes
+    slab_count = ceil_div(ceil_div(outputs, 16), max(1, device.caps.max_buffer // tile_bytes))
+    step = round_up(ceil_div(outputs, slab_count), 16)
+    slabs = []
+    for first in range(0, outputs, step):
+        count = min(step, outputs - first)
+        rows = tuple(slice(half * outputs + first, half * outputs + first + count) for half in range(halves))
+        slabs.append(PackedWeights(device, matrices, format, rows))
+    return slabs
 
-    def __init__(self, device: Device, matrices: Sequence[Matrix], dtype: str, gated: bool) -> None:
-        if not matrices or any(each.values.ndim != 2 or not each.values.size for each in matrices):
-            raise InputError("a linear layer needs matrices with two axes, neither of them empty")
+
+def _select(matrices: Sequence[Matrix], rows: slice) -> Iterator[Matrix]:
+    """These rows of the stack."""
+    first = 0
+    for matrix in matrices:
+        if rows.start < first + matrix.outputs and first < rows.stop:
+            yield matrix.select(slice(max(rows.start - first, 0), rows.stop - first))
+        first += matrix.outputs
+
+
+class PackedWeights:
+    """One slab in the layout of layer.cl: a range of the stack's rows, or of each half if gated."""
+
+    def __init__(
+        self, device: Device, stack: Sequence[Matrix], format: PieceFormat, rows: tuple[slice, ...]
+    ) -> None:
+        matrices, gated = [matrix for each in rows for matrix in _select(stack, each)], len(rows) == 2
+        self.format, self.rows = format, rows
         self.inputs = matrices[0].inputs
-        self.stacked = sum(each.outputs for each in matrices)
-        if any(each.inputs != self.inputs for each in matrices) or (gated and self.stacked % 2):
-            shapes = ", ".join(f"{each.outputs} x {each.inputs}" for each in matrices)
-            raise InputError(f"matrices of {shapes} cannot be stacked into one layer")
+        self.first_output, self.outputs = rows[0].start, rows[0].stop - rows[0].start
+        self.stacked = self.outputs * len(rows)
         self._half = self.stacked // 2 if gated else 0
         self.columns = 2 * round_up(self._half, 8) if gated else round_up(self.stacked, 16)
-        self.format = _choose_format(matrices, dtype)
         self.width = self.format.width(self.inputs)
         size = self.columns * self.width * self.format.piece_bytes
         self.pieces = device.zeros(size, f"a weight of {self.stacked:,} x {self.inputs:,}")
@@ -109,7 +146,7 @@ class PackedWeights:
         return arranged
 
     def _pack(self, device: Device, matrices: Sequence[Matrix]) -> None:
-        chunk_rows = max(1, _CHUNK_ELEMENTS // self.inputs)
+        chunk_rows = max(1, min(_CHUNK_ELEMENTS, device.caps.max_buffer // 8) // self.inputs)
         staging = device.uploader.pool.allocate(4 * self.inputs * min(chunk_rows, self.stacked))
         first = 0
         for matrix in matrices:

@@ -28,35 +28,49 @@ INLINE local const void *left_tile(local const OperandPiece *pieces, int width, 
     as_uint4((as_half8(UNPACK(piece, part)) - as_half((scale).zero)) * as_half((scale).step))
 #define DECODE_PIECE_bf16(piece, part, scale) (piece)
 #define DECODE_PIECE_f32(piece, part, scale) decode8(piece, part, scale)
+#define DECODE_PIECE PASTE(DECODE_PIECE_, OPERAND)
 
-INLINE OperandPiece operand_piece(Panel panel, int row, int column) {
-    const int index = panel_index(panel, row, column / PIECE_COLUMNS);
-    if (STORED_AS_OPERAND) return ((local const OperandPiece *)panel.pieces)[index];
-    return PASTE(DECODE_PIECE_, OPERAND)(panel.pieces[index], column / 8 % PACK, scale_of(panel, row));
+// A piece's place is a sum of what its tile adds and what it adds within the tile.
+INLINE local const Piece *tile_start(Panel panel, int row, int column) {
+    return panel.pieces + (panel_index(panel, row, column / PIECE_COLUMNS) + hidden_zero());
 }
 
 INLINE Right load_right_transposed(Panel panel, int row, int column) {
+    local const Piece *first = tile_start(panel, row, column) + panel_index(panel, held_column(0), 0);
     Right right;
-    EACH(j, HELD_COLUMNS) EACH(h, 2) right.halves[j][h] = operand_piece(panel, row + held_column(j), column + 8 * h);
+    EACH(j, HELD_COLUMNS) EACH(h, 2) {
+        local const Piece *piece = first + panel_index(panel, j, QUANTISED ? 0 : h);
+        if (STORED_AS_OPERAND)
+            right.halves[j][h] = *(local const OperandPiece *)piece;
+        else
+            right.halves[j][h] = DECODE_PIECE(*piece, column / 8 % PACK + h, scale_of(panel, row + held_column(j)));
+    }
     return right;
 }
 
-#define JOIN_f16(values) as_uint4(values)
-#define JOIN_bf16(values) as_uint4(values)
-#define JOIN_f32(values) (values)
+#define JOIN_f16(...) as_uint4((ushort8)(__VA_ARGS__))
+#define JOIN_bf16 JOIN_f16
+#define JOIN_f32(...) (float8)(__VA_ARGS__)
 
-INLINE OPERAND operand_value(Panel panel, int row, int column) {
-    if (!STORED_AS_OPERAND) return NARROW(OPERAND, panel_value(panel, row, column));
-    return ((local const OPERAND *)(panel.pieces + panel_index(panel, row, column >> 3)))[column & 7];
+// Row k of the lane's column j. `words` is at its first column in row 0, and `part` counts as in pieces.cl.
+INLINE OPERAND column_value(Panel panel, local const WORD *words, int row, int k, int j, int part) {
+    words += 8 * panel_index(panel, k, 0);
+    const WORD word = HELD_COLUMNS == 2 ? *(local const uint *)words >> 16 * j : *words;  // one gather for both
+    if (STORED_AS_OPERAND) return word;
+    const Scale scale = scale_of(panel, row + k);
+    const float value = WIDEN(WORD, (WORD)UNPACK(word, part));
+    return NARROW(OPERAND, QUANTISED ? (value - WIDEN(OPERAND, scale.zero)) * WIDEN(OPERAND, scale.step) : value);
 }
 
 INLINE Right gather_right(Panel panel, int row, int column) {
+    const int own = held_column(0), part = (column + own) / 8 % PACK;
+    local const Piece *piece = tile_start(panel, row, column) + panel_index(panel, 0, own / PIECE_COLUMNS);
+    local const WORD *words = (local const WORD *)piece + own % 8;
     Right right;
-    EACH(h, 2) {
-        OPERAND values[HELD_COLUMNS][8];
-        EACH(k, 8) EACH(j, HELD_COLUMNS) values[j][k] = operand_value(panel, row + 8 * h + k, column + held_column(j));
-        EACH(j, HELD_COLUMNS) right.halves[j][h] = PASTE(JOIN_, OPERAND)(vload8(0, values[j]));
-    }
+#define AT(k) column_value(panel, words, row, 8 * h + k, j, part)
+    EACH(j, HELD_COLUMNS) EACH(h, 2)
+        right.halves[j][h] = PASTE(JOIN_, OPERAND)(AT(0), AT(1), AT(2), AT(3), AT(4), AT(5), AT(6), AT(7));
+#undef AT
     return right;
 }
 

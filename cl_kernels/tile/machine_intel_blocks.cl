@@ -5,8 +5,31 @@
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #define BLOCK_READS 1
 #define SUBGROUP_ID ((int)get_sub_group_id())
+#define EACH_COPY(i, count) _Pragma("nounroll") for (int i = 0; i < (count); i++)
+#define PARTS_AT_ONCE 4
+// A ring of one stage is always at slot 0. A compiler that knew it would compute every address in the stage
+// before the loop, and spill them.
+#define RING_SLOT(step) (STAGES > 1 ? (step) % STAGES : (step) >> 30)
+
+#include "include/elements.cl"
+
+// Intel's compiler (22.43) loses the unroll pragmas of a function that it reads after its caller, and the
+// tiles then land in memory. It reads annotated functions first, then external ones, and static ones last.
+#if !CHECK_LANES
+#undef INLINE
+#if LARGE_REGISTERS  // annotates the kernel, in xmx_builtin.cl
+#define INLINE __attribute__((always_inline, annotate("before the kernel")))
+#else
+#define INLINE __attribute__((always_inline))
+#endif
+#endif
 
 #include "tile/machine_intel.cl"
+
+// Zero, though the compiler cannot tell. What is computed from it stays inside its loop: left alone, the
+// compiler works out a hundred addresses beforehand, and spills them. All lanes must call it together.
+INLINE int hidden_zero(void) { return CHECK_LANES ? 0 : sub_group_broadcast(get_sub_group_local_id(), 0); }
+#define FIRST_HELD_ROW hidden_zero()
 
 // A reduction works on halves of a register, where a shuffle would go through the address register.
 INLINE float row_max(float x) { return sub_group_reduce_max(x); }

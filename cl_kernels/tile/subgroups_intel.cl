@@ -5,12 +5,13 @@
 
 typedef Sums Left;
 
-#define READ_ROWS_f16 PASTE(read_shorts, TILE_ROWS)
-#define READ_ROWS_bf16 PASTE(read_shorts, TILE_ROWS)
-#define READ_ROWS_f32 PASTE(read_ints, TILE_ROWS)
+#define READ_f16 read_shorts
+#define READ_bf16 read_shorts
+#define READ_f32 read_ints
+#define read_rows PASTE(PASTE(READ_, OPERAND), TILE_ROWS)
 
 INLINE Left load_left(local const OperandPiece *pieces, int width, int row, int column) {
-    __typeof__(PASTE(READ_ROWS_, OPERAND)(pieces)) rows = PASTE(READ_ROWS_, OPERAND)(left_tile(pieces, width, row, column));
+    __typeof__(read_rows(pieces)) rows = read_rows(left_tile(pieces, width, row, column));
     Left left;
     EACH(i, TILE_ROWS) left.at[i][0] = WIDEN(OPERAND, ((const OPERAND *)&rows)[i]);
     return left;

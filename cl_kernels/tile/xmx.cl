@@ -3,49 +3,37 @@
 // The instruction multiplies 8 x 16 by 16 x LANES. With 8 lanes it runs twice, for the even and the odd
 // columns: a lane then holds the same two neighbours in Sums as it must in Left, and to_left moves nothing.
 
-#include "tile/columns.cl"
+#include "tile/intel_operands.cl"
 
-typedef union {
-    OPERAND at[8][HELD_COLUMNS];
-    XmxLeft packed;
-} Left;
-typedef struct {
-    int8 columns[HELD_COLUMNS];
-} Right;
+typedef XmxLeft Left;
 
-INLINE int8 pack_column(Column column) {
-    return as_int8((uint8)(NARROW8(OPERAND, column.all.lo), NARROW8(OPERAND, column.all.hi)));
+// Intel's compiler keeps tiles in registers only while such helpers stay free of arrays and loops.
+#define COLUMN(sums, j) \
+    (float8)((sums).at[0][j], (sums).at[1][j], (sums).at[2][j], (sums).at[3][j], (sums).at[4][j], (sums).at[5][j], (sums).at[6][j], (sums).at[7][j])
+#define NARROW_COLUMN_f16(column) as_uint4(convert_half8(column))
+#define NARROW_COLUMN_bf16 narrow8_bf16
+#define narrow_column(sums, j) PASTE(NARROW_COLUMN_, OPERAND)(COLUMN(sums, j))
+
+#if LANES == 8
+#define READ_LEFT(tile) as_int8(read_ints8(tile))
+INLINE Left to_left(Sums sums) {
+    uint8 even = convert_uint8(as_ushort8(narrow_column(sums, 0))), odd = convert_uint8(as_ushort8(narrow_column(sums, 1)));
+    return as_int8(even | odd << 16);
 }
+#else
+#define READ_LEFT(tile) as_short8(read_shorts8(tile))
+INLINE Left to_left(Sums sums) { return as_short8(narrow_column(sums, 0)); }
+#endif
 
 INLINE Left load_left(local const OperandPiece *pieces, int width, int row, int column) {
-    Left left;
-    EACH_HELD(i, j) left.at[i][j] = operand_at(pieces, width, row + i, column + held_column(j));
-    return left;
-}
-
-INLINE Right load_right(Panel panel, int row, int column) {
-    Right right;
-    EACH(j, HELD_COLUMNS) right.columns[j] = pack_column(load_column(panel, row, column + held_column(j)));
-    return right;
-}
-
-INLINE Right load_right_transposed(Panel panel, int row, int column) {
-    Right right;
-    EACH(j, HELD_COLUMNS) right.columns[j] = pack_column(load_row_as_column(panel, row + held_column(j), column));
-    return right;
-}
-
-INLINE Left to_left(Sums sums) {
-    Left left;
-    EACH_HELD(i, j) left.at[i][j] = NARROW(OPERAND, sums.at[i][j]);
-    return left;
+    return READ_LEFT(left_tile(pieces, width, row, column));
 }
 
 INLINE void multiply_add(Sums *sums, const Left *left, const Right *right) {
     EACH(j, HELD_COLUMNS) {
-        float column[8];
-        EACH(i, 8) column[i] = sums->at[i][j];
-        vstore8(xmx_multiply_add(left->packed, right->columns[j], vload8(0, column)), 0, column);
-        EACH(i, 8) sums->at[i][j] = column[i];
+        int8 packed = as_int8((uint8)(right->halves[j][0], right->halves[j][1]));
+        float8 column = xmx_multiply_add(*left, packed, COLUMN(*sums, j));
+        sums->at[0][j] = column.s0, sums->at[1][j] = column.s1, sums->at[2][j] = column.s2, sums->at[3][j] = column.s3;
+        sums->at[4][j] = column.s4, sums->at[5][j] = column.s5, sums->at[6][j] = column.s6, sums->at[7][j] = column.s7;
     }
 }

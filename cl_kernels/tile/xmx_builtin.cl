@@ -3,7 +3,8 @@
 
 #include "tile/machine_intel_blocks.cl"
 
-// Half as many threads, with 256 registers each. Unlike the build option, this holds for one kernel only.
+// Half as many threads, with 256 registers each. Device.build_tiled asks by the build option as well; this
+// way, the text needs no options to build as it is meant to.
 #if LARGE_REGISTERS
 #undef SUBGROUP_ATTRIBUTE
 #define SUBGROUP_ATTRIBUTE __attribute__((intel_reqd_sub_group_size(LANES), annotate("num-thread-per-eu 4")))

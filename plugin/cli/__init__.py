@@ -21,6 +21,9 @@ COMMANDS = {
     "bench": "measure a model's prefill and decode speed",
     "transform": "rewrite an IR's attention as PagedAttention",
     "devices": "list the OpenCL devices",
+    "selftest": "check the kernels on a device, and print a report",
+    "tune": "search for the fastest tilings on a device",
+    "kernels": "write the kernels that an Intel GPU would build",
 }
 
 

@@ -1,0 +1,85 @@
+"""Single layers on random inputs: a few for a back end's first use, and more for `pagedcl selftest`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pagedcl.cl_kernels.attention import sdpa
+from pagedcl.cl_kernels.checks.layer import RandomLayer
+from pagedcl.cl_kernels.checks.paged_step import PagedStep
+from pagedcl.cl_kernels.checks.reference import TOLERANCE, attend, random_tensor, row_error
+from pagedcl.cl_kernels.device import Device
+
+# Cached and new tokens: decode, prefill, and prefill over cached blocks. Five workers split the long ones.
+RAGGED = ((599, 1), (0, 35), (150, 19), (16, 1))
+
+
+class Outcome(NamedTuple):
+    result: np.ndarray
+    exact: np.ndarray
+    tolerance: float
+
+    @property
+    def error(self) -> float:
+        return row_error(self.result, self.exact)
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+Case = Callable[[Device], Outcome]
+
+
+def paged(device: Device, sizes: tuple[int, int], dtype: str = "f16", **options: Any) -> Outcome:
+    step = PagedStep(device, RAGGED, 4, 2, *sizes, dtype, workers=5, **options)
+    result, exact = step.run()[0], step.exact(from_cache="kv_dtype" in options)[0]
+    return Outcome(result.reshape(exact.shape), exact, TOLERANCE[dtype])
+
+
+def dense(device: Device, sizes: tuple[int, int], queries: int, masked: bool = False) -> Outcome:
+    rng, keys = np.random.default_rng(0), 300
+    shapes = [(1, 4, queries, sizes[0]), (1, 2, keys, sizes[0]), (1, 2, keys, sizes[1])]
+    query, key, value = (random_tensor(rng, shape, "f16") for shape in shapes)
+    mask = rng.random((queries, keys)) < 0.7 if masked else None
+    exact, _ = attend(query[0], key[0], value[0], causal=False, mask=mask)
+    return Outcome(sdpa(query, key, value, mask, device=device, workers=5)[0], exact, TOLERANCE["f16"])
+
+
+def linear(device: Device, rows: int, kind: str, dtype: str = "f16", **options: Any) -> Outcome:
+    result, exact = RandomLayer(device, 288, [104, 104], kind, dtype, **options).run(rows)
+    return Outcome(result[:rows], exact, TOLERANCE[dtype])
+
+
+# Between them they use every operation of the tile layer, and the back end that stands in for f32.
+FIRST_USE: dict[str, Case] = {
+    "paged attention, heads of 64/64": partial(paged, sizes=(64, 64)),
+    "GEMM, 4-bit weights": partial(linear, rows=21, kind="u4", groups=3),
+    "GEMM in f32": partial(linear, rows=21, kind="f32", dtype="f32"),
+}
+SELFTEST: dict[str, Case] = {
+    **FIRST_USE,
+    **{
+        f"paged attention, heads of {k_size}/{v_size}": partial(paged, sizes=(k_size, v_size))
+        for k_size, v_size in [(128, 128), (192, 128), (64, 128), (80, 96)]
+    },
+    "paged attention in bf16": partial(paged, sizes=(64, 64), dtype="bf16"),
+    "paged attention in f32": partial(paged, sizes=(64, 64), dtype="f32"),
+    "paged attention, 8-bit cache": partial(paged, sizes=(64, 64), kv_dtype="i8"),
+    "paged attention, window, ALiBi, cap and sinks": partial(
+        paged,
+        sizes=(64, 64),
+        sliding_window=250,
+        alibi_slopes=[0.1, 0.05, 0.02, 0.01],
+        softcap=20,
+        sinks=[1, 0, -1, 2],
+    ),
+    "sdpa, one query": partial(dense, sizes=(192, 128), queries=1),
+    "sdpa, many queries and a mask": partial(dense, sizes=(64, 128), queries=35, masked=True),
+    "GEMV, f16 weights": partial(linear, rows=1, kind="f16"),
+    "GEMV, 4-bit weights, fused": partial(linear, rows=3, kind="u4", groups=3, fused=True, gate="silu"),
+    "GEMM, f16 weights": partial(linear, rows=2000, kind="f16"),
+    "GEMM, 8-bit weights, fused": partial(linear, rows=150, kind="i8", fused=True, gate="silu"),
+}

@@ -1,0 +1,149 @@
+"""Searching for faster tilings: from the built-in one, one parameter at a time, while that helps."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import pyopencl as cl
+
+from pagedcl.cl_kernels.attention.tiling import AttentionProblem, Tiling
+from pagedcl.cl_kernels.checks.workloads import AttentionWorkload, LinearWorkload, Workload
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.launch import Launch, replay
+from pagedcl.cl_kernels.linear.tiling import HOPPER_TILINGS, GemmTiling, GemvTiling, LinearProblem
+from pagedcl.errors import CapacityError, DeviceError
+
+Problem: TypeAlias = AttentionProblem | LinearProblem
+AnyTiling: TypeAlias = Tiling | GemmTiling | GemvTiling
+
+MARGIN = 1.03  # a smaller gain may be noise
+_ROUNDS = 7
+_SAMPLE_SECONDS = 0.005
+_MAX_WORK_GROUP = 256
+_DOUBLED = {
+    Tiling: ("key_tiles", "key_groups", "row_groups", "row_tiles", "value_groups"),
+    GemmTiling: ("depth_tiles", "row_tiles", "column_tiles", "row_groups", "column_groups", "depth_groups"),
+    GemvTiling: ("in_flight", "work_group", "held"),
+}
+
+
+class Finding(NamedTuple):
+    changes: dict[str, int]  # to the built-in tiling; none if it won
+    speedup: float
+    tried: int
+    wrong: int  # tilings that failed to build, to run or to give the right result
+
+
+def tune(device: Device, problem: Problem, deadline: float) -> Finding:
+    """Search until `time.monotonic()` passes the deadline, and leave the winner in `device.tuning`.
+
+    An earlier winner has to win again.
+    """
+    winners, name = device.tuning.winners, str(problem)
+    earlier = winners.pop(name, None)
+    try:
+        finding = _search(device, problem, earlier, deadline)
+    finally:
+        winners.pop(name, None)
+    if finding.changes:
+        winners[name] = finding.changes
+    return finding
+
+
+def _search(device: Device, problem: Problem, earlier: dict[str, int] | None, deadline: float) -> Finding:
+    workload = _make_workload(device, problem)
+    baseline = best_launches = workload.bind()
+    if not workload.is_right(baseline):
+        raise DeviceError(f"the built-in tiling is wrong for {problem}; please report `pagedcl selftest`")
+    best = built_in = device.tuning.asked[problem]
+    waiting = [replace(built_in, **(earlier or {})), *_neighbours(device, problem, best)]
+    seen, wrong = {built_in}, 0
+    while waiting := [tiling for tiling in waiting if tiling not in seen]:
+        if len(seen) > 1 and time.monotonic() > deadline:
+            break
+        seen.add(tiling := waiting[0])
+        device.tuning.winners[str(problem)] = _changes(built_in, tiling)
+        launches = _checked_launches(workload)
+        if launches is None:
+            wrong += 1
+        elif measure_speedup(device, best_launches, launches) > MARGIN:
+            best, best_launches = tiling, launches
+            waiting = list(_neighbours(device, problem, best))
+    # The best of many may have been lucky, so it is measured afresh.
+    speedup = measure_speedup(device, baseline, best_launches) if best != built_in else 1
+    changes = _changes(built_in, best) if speedup > MARGIN else {}
+    return Finding(changes, speedup if changes else 1, len(seen) - 1, wrong)
+
+
+def measure_speedup(device: Device, old: list[Launch], new: list[Launch]) -> float:
+    """The two take turns, so that a change of clock or load hits both. This is the second worst round."""
+    _seconds(device, [*old, *new, *old, *new])
+    repeats = min(math.ceil(_SAMPLE_SECONDS / _seconds(device, old)), 200)
+    ratios: list[float] = []
+    while len(ratios) < _ROUNDS:
+        ratios.append(_seconds(device, old * repeats) / _seconds(device, new * repeats))
+        if len(ratios) > 1 and statistics.median_high(ratios) < 1:
+            break
+    return sorted(ratios)[1]
+
+
+def _seconds(device: Device, launches: list[Launch]) -> float:
+    start = time.perf_counter()
+    replay(device.queue, launches)
+    device.queue.finish()
+    return time.perf_counter() - start
+
+
+def _make_workload(device: Device, problem: Problem) -> Workload:
+    if isinstance(problem, AttentionProblem):
+        return AttentionWorkload(device, problem)
+    return LinearWorkload(device, problem)
+
+
+def _checked_launches(workload: Workload) -> list[Launch] | None:
+    with contextlib.suppress(CapacityError, DeviceError, cl.Error):
+        if workload.is_right(launches := workload.bind()):
+            return launches
+    return None
+
+
+def _changes(old: AnyTiling, new: AnyTiling) -> dict[str, int]:
+    return {name: value for name, value in asdict(new).items() if value != getattr(old, name)}
+
+
+def _neighbours(device: Device, problem: Problem, tiling: Any) -> Iterator[AnyTiling]:
+    if getattr(tiling, "asynchronous", False):  # Hopper's schedules have a few fixed shapes
+        is_gemm = isinstance(tiling, GemmTiling)
+        yield from HOPPER_TILINGS if is_gemm else [replace(tiling, key_tiles=4)]
+        return
+    fields = asdict(tiling)
+    options = [
+        (name, value) for name in _DOUBLED[type(tiling)] for value in (2 * fields[name], fields[name] // 2)
+    ]
+    if "stages" in fields:
+        options[2:2] = [("stages", tiling.stages + 1), ("stages", tiling.stages - 1)]
+    changed = [replace(tiling, **{name: value}) for name, value in options if value]
+    if "large_registers" in fields and device.backend.family == "xmx":
+        changed.append(replace(tiling, large_registers=not tiling.large_registers))
+    yield from (each for each in changed if _fits(device, problem, each))
+
+
+def _fits(device: Device, problem: Any, tiling: AnyTiling) -> bool:
+    """Whether the kernel's text allows the tiling, and the device has room for it."""
+    caps = device.caps
+    most = min(caps.max_work_group, _MAX_WORK_GROUP)
+    if isinstance(tiling, GemvTiling):
+        sharers = (16 if problem.gated else 8) // tiling.held
+        return 0 < sharers <= tiling.work_group <= most and tiling.in_flight <= 16
+    if isinstance(tiling, GemmTiling):
+        format, size = problem.format, tiling.local_bytes(problem.format)
+        allowed = tiling.depth_tiles % 2 == 0 and tiling.rows % 8 == 0
+    else:  # a decode tiling's rows also decide which sequences it gets, so they stay
+        format, size = problem.geometry.format, tiling.local_bytes(problem.geometry)
+        allowed = problem.wide or tiling.rows == device.tuning.asked[problem].rows
+    lanes = device.backend.for_operand(format.operand).lanes
+    return allowed and size <= caps.local_memory and tiling.subgroups * lanes <= most

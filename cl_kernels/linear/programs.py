@@ -1,0 +1,66 @@
+"""The programs of a linear layer. Sizes are arguments, so a model's layers share a few of them."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.linear.tiling import GemmTiling, GemvTiling
+from pagedcl.cl_kernels.pieces import PieceFormat
+from pagedcl.cl_kernels.source import Defines
+
+_remembered = lru_cache(maxsize=512)  # spares each layer of a model the assembling of the same text
+
+
+class Variant(NamedTuple):
+    """What layer.cl is compiled for."""
+
+    format: PieceFormat
+    group_size: int
+    x: str
+    out: str
+    residual: str
+    aligned: bool
+    norm: bool = False
+    gate: str | None = None
+
+
+@_remembered
+def gemv_program(device: Device, variant: Variant, tiling: GemvTiling) -> cl.Program:
+    return _build(device, "gemv", variant, tiling.defines())
+
+
+@_remembered
+def prepare_program(device: Device, variant: Variant, work_group: int) -> cl.Program:
+    return _build(device, "prepare", variant, {"WORK_GROUP": work_group})
+
+
+@_remembered
+def gemm_program(device: Device, variant: Variant, tiling: GemmTiling) -> cl.Program:
+    defines = {
+        **tiling.defines(),
+        "WORK_GROUP": tiling.subgroups * device.backend.for_operand(variant.format.operand).lanes,
+        "SCALE_DEPTH": math.gcd(variant.group_size, tiling.depth),
+    }
+    return _build(
+        device, "gemm_hopper" if tiling.asynchronous else "gemm", variant._replace(norm=False), defines
+    )
+
+
+def _build(device: Device, file: str, variant: Variant, tiling: Defines) -> cl.Program:
+    defines = {
+        **variant.format.defines(),
+        "X": variant.x,
+        "OUT": variant.out,
+        "RESIDUAL": variant.residual,
+        "ALIGNED": variant.aligned,
+        "GROUP_SIZE": variant.group_size,
+        "NORM": variant.norm,
+        "GATED": variant.gate is not None,
+        "GATE": variant.gate or "none",
+        "TILE_ROWS": 8,
+        **tiling,
+    }
+    return device.build_tiled(f"linear/{file}.cl", operand=variant.format.operand, defines=defines)

@@ -1,0 +1,66 @@
+"""Intel's GPU generations as capabilities, and the kernels that they would build. No device is needed."""
+
+from dataclasses import replace
+
+from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.kernel import AttentionKernel, Operand, Operands, Sections
+from pagedcl.cl_kernels.attention.scoring import Scoring
+from pagedcl.cl_kernels.backends import MATRIX_EXTENSION, choose_backend
+from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.linear.programs import Variant, gemm_program, gemv_program
+from pagedcl.cl_kernels.linear.tiling import choose_gemm, choose_gemv
+from pagedcl.cl_kernels.pieces import PieceFormat
+from pagedcl.cl_kernels.tuning import Tuning
+
+_XE_LP = Capabilities(
+    name="Xe-LP", driver="simulated", is_gpu=True, is_cpu=False, compute_units=96, clock_mhz=1300,
+    max_work_group=512, local_memory=64 << 10, global_memory=12 << 30, max_buffer=1 << 30,
+    buffer_alignment=128, shares_host_memory=True, subgroup_sizes=(8, 16, 32),
+    extensions=frozenset({
+        "cl_khr_fp16", "cl_khr_subgroup_shuffle", "cl_intel_subgroups", "cl_intel_subgroups_short",
+        "cl_intel_required_subgroup_size", "cl_intel_subgroup_local_block_io",
+    }),
+)  # fmt: skip
+_XE_HPG = replace(
+    _XE_LP, name="Xe-HPG", compute_units=512, clock_mhz=2100, max_work_group=1024, global_memory=16 << 30,
+    max_buffer=4 << 30, shares_host_memory=False, extensions=_XE_LP.extensions | {MATRIX_EXTENSION},
+)  # fmt: skip
+_XE_HPC = replace(
+    _XE_HPG, name="Xe-HPC", compute_units=448, clock_mhz=1550, local_memory=128 << 10, subgroup_sizes=(16, 32)
+)
+TARGETS = {"xe-lp": _XE_LP, "xe-hpg": _XE_HPG, "xe-hpc": _XE_HPC}
+
+_LAYER_COLUMNS, _WEIGHT_GROUP = 4096, 128
+_GEMM_ROWS = {"batch": 16, "prefill": 2048}
+
+
+class _Transcriber(Device):
+    """Gives the text of each program where a device would build it."""
+
+    def __init__(self, caps: Capabilities) -> None:
+        self.id, self.caps, self.backend, self.tuning = caps.name, caps, choose_backend(caps), Tuning()
+
+    def _program(self, source: str, options: tuple[str, ...] = ()) -> str:
+        return source
+
+
+def kernel_sources(caps: Capabilities, paged: Geometry) -> dict[str, str]:
+    """Self-contained programs by name: attention for these heads, and linear layers of each weight format."""
+    device, dtype, sources = _Transcriber(caps), paged.dtype, {}
+    no_buffers, no_plan = Operands(*[Operand()] * 5), Sections(*[1] * len(Sections._fields))
+    for geometry in (paged, replace(paged, format=PieceFormat(dtype, dtype), block_size=None)):
+        scoring = Scoring(device, geometry, causal=True)
+        for phase in ("decode", "prefill"):
+            kernel = AttentionKernel(device, geometry, wide=phase == "prefill")
+            (launch,) = kernel.launches(scoring, no_buffers, None, None, no_plan, 1, None)
+            sources[f"{kernel.name}_{phase}"] = launch.program
+    for name in (dtype, "u8", "u4"):
+        format = PieceFormat.choose(name, dtype)
+        variant = Variant(format, _WEIGHT_GROUP * (name == "u4"), format.operand, dtype, dtype, aligned=True)
+        sources[f"gemv_{name}"] = gemv_program(device, variant, choose_gemv(caps, format, 1, 1))
+        backend = device.backend.for_operand(format.operand)
+        for phase, rows in _GEMM_ROWS.items():
+            tiling = choose_gemm(caps, backend, format, rows, _LAYER_COLUMNS)
+            sources[f"gemm_{name}_{phase}"] = gemm_program(device, variant, tiling)
+    return sources

@@ -1,0 +1,76 @@
+"""Search for the fastest tilings of a model's layers on a device, and store them for every later run."""
+
+import argparse
+import time
+
+from pagedcl.cl_kernels import Device, get_device
+from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.tiling import AttentionProblem
+from pagedcl.cl_kernels.checks.search import Finding, Problem, tune
+from pagedcl.cl_kernels.linear.tiling import LinearProblem
+from pagedcl.cl_kernels.pieces import PieceFormat
+from pagedcl.cli import llm_arguments
+from pagedcl.engine.options import checked_number
+from pagedcl.engine.speed import random_prompts
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    llm_arguments.add_model_arguments(parser)
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=120,
+        metavar="N",
+        help="start nothing new after this long (default: 120)",
+    )
+    parser.add_argument(
+        "--prompt-tokens", type=int, default=512, metavar="N", help="the prompt to tune for (default: 512)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    seconds = checked_number("seconds", arguments.seconds, float, 0)
+    tokens = checked_number("prompt_tokens", arguments.prompt_tokens, int, 1)
+    device, problems = (_of_model if arguments.model else _typical)(arguments, tokens)
+    record, end = device.record("tuning"), time.monotonic() + seconds
+    record.write(device.tuning.winners)  # an unwritable folder should fail now, not after the search
+    print(f"{device.caps.name} ({device.backend.name})")
+    with llm_arguments.progress_bar() as bar:
+        task = bar.add_task("Tuning", total=len(problems))
+        for done, problem in enumerate(problems):
+            now = time.monotonic()
+            if done and now > end:
+                print(f"{problem}: out of time")
+                continue
+            finding = tune(device, problem, now + (end - now) / (len(problems) - done))
+            record.write(device.tuning.winners)
+            print(f"{problem}: {_describe(finding)}", flush=True)
+            bar.advance(task)
+    print(f"stored in {record.path}")
+
+
+def _of_model(arguments: argparse.Namespace, tokens: int) -> tuple[Device, list[Problem]]:
+    """The problems that a prompt and a decode step meet, those of decoding first."""
+    llm = llm_arguments.open_llm(arguments)
+    prompts = random_prompts(llm, 1, max(1, min(tokens, llm.context_limit - 2)))
+    llm.generate(prompts, 2, temperature=0, ignore_eos=True)
+    asked = llm.device.tuning.asked
+    paged = [each for each in asked if isinstance(each, AttentionProblem) and each.geometry.block_size]
+    layers = sorted((each for each in asked if isinstance(each, LinearProblem)), key=lambda each: each.rows)
+    return llm.device, [*paged, *layers]
+
+
+def _typical(arguments: argparse.Namespace, tokens: int) -> tuple[Device, list[Problem]]:
+    device = get_device(arguments.device)
+    dtype = arguments.precision or ("f16" if device.caps.is_gpu else "f32")
+    geometry = Geometry(32, 8, 64, 64, dtype, PieceFormat(dtype, dtype), block_size=16)
+    layers = [LinearProblem(PieceFormat("f16", dtype), 0, 2048, 16384, True, rows) for rows in (1, tokens)]
+    return device, [AttentionProblem(geometry, wide=False), AttentionProblem(geometry, wide=True), *layers]
+
+
+def _describe(finding: Finding) -> str:
+    changes = ", ".join(f"{name}={value}" for name, value in finding.changes.items())
+    verdict = (
+        f"{finding.speedup:.2f} times as fast with {changes}" if changes else "the built-in tiling stays"
+    )
+    return f"{verdict} ({finding.tried} tried{f', {finding.wrong} rejected' if finding.wrong else ''})"
