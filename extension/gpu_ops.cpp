@@ -61,27 +61,32 @@ bool GpuOp::agree(int64_t first, int64_t second) {
 GpuOp::Axes GpuOp::divide(int64_t tiles, int64_t keys) const {
     if (tiles == DYNAMIC) return {DYNAMIC, DYNAMIC, attribute("work_group")};
     const int64_t jobs = tiles * attribute("kv_heads");
-    const int64_t parts =
-        std::min({attribute("workers") / std::max<int64_t>(jobs, 1), ceil_div(keys, KEYS_WORTH_A_PART), MAX_PARTS});
+    const int64_t workers_each = attribute("workers") / std::max<int64_t>(jobs, 1);
+    const int64_t parts = std::min({workers_each, ceil_div(keys, KEYS_WORTH_A_PART), MAX_PARTS});
     return {jobs, std::max<int64_t>(parts, 1), attribute("work_group")};
 }
 
 // Inputs: query, key, value, mask, per_head.
-PagedclSdpaOpt::PagedclSdpaOpt() : GpuOp(5, ov::element::f32, {"kv_heads", "tile_rows", "work_group", "workers"}) {}
+PagedclSdpaOpt::PagedclSdpaOpt()
+    : GpuOp(5, ov::element::f32, {"kv_heads", "tile_rows", "work_group", "workers"}) {}
 
 GpuOp::Axes PagedclSdpaOpt::leading_axes() const {
     const auto [batch, heads, queries] = query_axes();
     const int64_t keys = extent(1, 2);
-    const auto broadcasts = [&](size_t port, size_t axis, int64_t to) {
-        return extent(port, axis) == 1 || agree(extent(port, axis), to);
+    const auto broadcasts = [this](size_t port, std::initializer_list<int64_t> to) {
+        size_t axis = 0;
+        return std::all_of(to.begin(), to.end(), [&](int64_t wanted) {
+            const int64_t size = extent(port, axis++);
+            return size == 1 || agree(size, wanted);
+        });
     };
+    const int64_t kv_heads = attribute("kv_heads");
     NODE_VALIDATION_CHECK(this,
-                          agree(keys, extent(2, 2)) && broadcasts(1, 0, batch) && broadcasts(2, 0, batch) &&
-                              broadcasts(3, 0, batch) && broadcasts(3, 1, heads) && broadcasts(3, 2, queries) &&
-                              broadcasts(3, 3, keys),
+                          agree(keys, extent(2, 2)) && broadcasts(1, {batch, kv_heads}) &&
+                              broadcasts(2, {batch, kv_heads}) && broadcasts(3, {batch, heads, queries, keys}),
                           "query, key, value and mask do not match");
     if (std::min({batch, queries, keys}) == DYNAMIC) return divide(DYNAMIC, keys);
-    return divide(batch * ceil_div(queries * heads / attribute("kv_heads"), attribute("tile_rows")), keys);
+    return divide(batch * ceil_div(queries * heads / kv_heads, attribute("tile_rows")), keys);
 }
 
 // Inputs: query, parts, per_head.
@@ -104,7 +109,8 @@ GpuOp::Axes PagedclWriteCache::leading_axes() const {
 
 // Inputs: query, key_cache, value_cache, table, block_indices, written, per_head.
 PagedclPagedAttention::PagedclPagedAttention()
-    : GpuOp(7, ov::element::f32, {"kv_heads", "tile_rows", "work_group", "workers", "max_sequences", "max_keys"}) {}
+    : GpuOp(7, ov::element::f32,
+            {"kv_heads", "tile_rows", "work_group", "workers", "max_sequences", "max_keys"}) {}
 
 GpuOp::Axes PagedclPagedAttention::leading_axes() const {
     const int64_t tokens = extent(0, 0), tile_rows = attribute("tile_rows");

@@ -190,6 +190,17 @@ def test_a_wrong_block_table_changes_nothing(built, tmp_path, name, values):
 
 def test_ctest_and_the_installed_sample(built):
     assert "100% tests passed" in call("ctest", "--test-dir", built.folder, "-C", "Release")
+    check_sample(built, built.folder / "tiny-llama" / "paged.xml")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("GPU" not in " ".join(ov.Core().available_devices), reason="needs a real GPU")
+def test_the_sample_on_the_gpu_plugin(built, tmp_path):
+    assert main(["transform", str(model_path("llama")), "-o", str(tmp_path / "gpu.xml"), "--custom-ops"]) == 0
+    check_sample(built, tmp_path / "gpu.xml")
+
+
+def check_sample(built, path):
     original, tokens = oracle(ov.Core().read_model(model_path("llama"))), [5, 6, 7]
     past = 0
     while len(tokens) < 23:
@@ -199,5 +210,5 @@ def test_ctest_and_the_installed_sample(built):
         tokens.append(
             original.infer({name: np.array(value) for name, value in inputs.items()})[0][0, -1].argmax()
         )
-    printed = call(built.sample, built.library, built.folder / "tiny-llama" / "paged.xml", 20, *tokens[:3])
+    printed = call(built.sample, built.library, path, 20, *tokens[:3])
     assert list(map(int, printed.split())) == tokens[3:]

@@ -1,11 +1,15 @@
-// Greedy generation from C++, on stock OpenVINO's CPU plugin, with a model that `pagedcl transform` wrote.
+// Greedy generation from C++, on stock OpenVINO, with a model that `pagedcl transform` wrote. It runs on the
+// CPU plugin, or on the GPU plugin if it was written with --custom-ops.
 //
 //     pagedcl_generate libpagedcl_extension.so paged.xml NEW_TOKENS PROMPT_ID...
 
 #include <algorithm>
+#include <cmath>
+#include <filesystem>
 #include <iostream>
 #include <numeric>
 #include <openvino/openvino.hpp>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -39,14 +43,27 @@ void allocate_caches(const ov::Model& model, ov::InferRequest& request, size_t b
     }
 }
 
+// The custom ops' lists have a fixed length. Repeating the last entry adds empty sequences.
+void set_list(ov::InferRequest& request, const char* name, std::vector<int32_t> values) {
+    const ov::PartialShape shape = request.get_compiled_model().input(name).get_partial_shape();
+    if (shape.is_static()) values.resize(shape[0].get_length(), int32_t{values.back()});
+    request.set_tensor(name, tensor_of(values));
+}
+
+// The custom ops' caches are [blocks, heads, block size, size]. On the CPU the block size is ours to choose.
+size_t block_size(ov::InferRequest& request) {
+    const ov::PartialShape shape = request.get_compiled_model().input("key_cache.0").get_partial_shape();
+    return shape.is_static() ? shape[2].get_length() : BLOCK_SIZE;
+}
+
 // Runs `tokens` after `past` cached ones, and returns the likeliest next token.
 int64_t step(ov::InferRequest& request, const std::vector<int64_t>& tokens, size_t past) {
-    const size_t blocks = (past + tokens.size() + BLOCK_SIZE - 1) / BLOCK_SIZE;
+    const size_t blocks = (past + tokens.size() - 1) / block_size(request) + 1;
     request.set_tensor("input_ids", tensor_of(tokens));
-    request.set_tensor("past_lens", tensor_of<int32_t>({static_cast<int32_t>(past)}));
-    request.set_tensor("subsequence_begins", tensor_of<int32_t>({0, static_cast<int32_t>(tokens.size())}));
-    request.set_tensor("block_indices", tensor_of(count_from<int32_t>(0, blocks)));
-    request.set_tensor("block_indices_begins", tensor_of<int32_t>({0, static_cast<int32_t>(blocks)}));
+    set_list(request, "past_lens", {static_cast<int32_t>(past)});
+    set_list(request, "subsequence_begins", {0, static_cast<int32_t>(tokens.size())});
+    set_list(request, "block_indices", count_from<int32_t>(0, blocks));
+    set_list(request, "block_indices_begins", {0, static_cast<int32_t>(blocks)});
     for (const auto& input : request.get_compiled_model().inputs()) {
         for (const char* name : {"position_ids", "token_positions", "padded_positions"}) {
             if (input.get_names().count(name))
@@ -58,7 +75,49 @@ int64_t step(ov::InferRequest& request, const std::vector<int64_t>& tokens, size
     const ov::Tensor logits = request.get_output_tensor(0);
     const size_t vocabulary = logits.get_shape().back();
     const float* last = logits.data<const float>() + logits.get_size() - vocabulary;
+    if (std::isnan(*last)) throw std::runtime_error("the logits are NaN: the sequence may not fit the cache");
     return std::max_element(last, last + vocabulary) - last;
+}
+
+ov::InferRequest start_on_cpu(ov::Core& core, const std::shared_ptr<ov::Model>& model, size_t tokens) {
+    auto request = core.compile_model(model, "CPU", ov::hint::inference_precision(ov::element::f32))
+                       .create_infer_request();
+    allocate_caches(*model, request, tokens / BLOCK_SIZE + 1);
+    return request;
+}
+
+// The custom ops write to the caches, which are inputs. OpenVINO does not promise that this reaches our
+// tensors, so run one token and look.
+ov::InferRequest start_on_gpu(ov::Core& core, const std::shared_ptr<ov::Model>& model,
+                              const std::string& layers) {
+    const ov::AnyMap config{{"CONFIG_FILE", layers}, ov::hint::inference_precision(ov::element::f32)};
+    auto request = core.compile_model(model, "GPU", config).create_infer_request();
+    ov::RemoteContext context = core.get_default_context("GPU");
+    std::vector<ov::RemoteTensor> caches;
+    for (const auto& node : model->get_ops()) {
+        if (node->get_type_name() != std::string("PagedclWriteCache")) continue;
+        for (const size_t port : {2, 3}) {
+            ov::Tensor unwritten(ov::element::f32, node->get_input_shape(port));
+            *unwritten.data<float>() = NAN;
+            caches.push_back(context.create_tensor(ov::element::f32, unwritten.get_shape()));
+            caches.back().copy_from(unwritten);
+            request.set_tensor(node->input_value(port).get_any_name(), caches.back());
+        }
+    }
+    step(request, {0}, 0);
+    for (const ov::RemoteTensor& cache : caches) {
+        ov::Tensor copy(ov::element::f32, cache.get_shape());
+        cache.copy_to(copy);
+        if (std::isnan(*copy.data<float>())) throw std::runtime_error("the GPU plugin copies the caches");
+    }
+    return request;
+}
+
+bool has_custom_ops(const ov::Model& model) {
+    const auto nodes = model.get_ops();
+    return std::any_of(nodes.begin(), nodes.end(), [](const auto& node) {
+        return node->get_type_name() == std::string("PagedclWriteCache");
+    });
 }
 
 }  // namespace
@@ -75,9 +134,9 @@ int main(int argc, char** argv) try {
     ov::Core core;
     core.add_extension(argv[1]);
     const auto model = core.read_model(argv[2]);
-    auto request = core.compile_model(model, "CPU", ov::hint::inference_precision(ov::element::f32))
-                       .create_infer_request();
-    allocate_caches(*model, request, (tokens.size() + std::max(new_tokens, 0)) / BLOCK_SIZE + 1);
+    const std::string layers = std::filesystem::path(argv[2]).replace_extension(".layers.xml").string();
+    auto request = has_custom_ops(*model) ? start_on_gpu(core, model, layers)
+                                          : start_on_cpu(core, model, tokens.size() + std::max(new_tokens, 0));
 
     size_t past = 0;
     for (int count = 0; count < new_tokens; ++count) {

@@ -79,7 +79,8 @@ class PagedclSdpaOpt(AttentionParts):
     def leading_axes(self, inputs: Sequence[Shape]) -> Shape:
         query, key, value, mask = inputs[:4]
         (batch, heads, queries), keys = query[:3], key[2]
-        broadcast = [(key[0], batch), (value[0], batch), *zip(mask, (*query[:3], keys), strict=True)]
+        outer = (batch, self.attributes["kv_heads"])
+        broadcast = zip((*key[:2], *value[:2], *mask), (*outer, *outer, *query[:3], keys), strict=True)
         if not _agree(keys, value[2]) or not all(size == 1 or _agree(size, to) for size, to in broadcast):
             raise ModelError(f"query {query}, key {key}, value {value} and mask {mask} do not match")
         if DYNAMIC in (batch, queries, keys):

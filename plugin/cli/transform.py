@@ -5,6 +5,7 @@ attention then becomes custom ops of OpenVINO's GPU plugin, and their files are 
 """
 
 import argparse
+import json
 import tempfile
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
         _save(model, target)
         print(f"saved {target}")
     if arguments.custom_ops:
-        print("compile it for GPU with " + " and ".join(f"{key}={value}" for key, value in config.items()))
+        print(f"compile it for GPU with {json.dumps(config, ensure_ascii=False)}")
 
 
 def _layers_file(target: Path) -> Path:

@@ -64,8 +64,10 @@ def to_custom_gpu_ops(
             "page the model first, with pagedcl.transformations.sdpa_to_paged_attention",
             stacklevel=2,
         )
-    description = write_files(layers.files(name), folder)
-    return converted, {"CONFIG_FILE": str(description), "INFERENCE_PRECISION_HINT": "f32"}
+    config = {"CONFIG_FILE": str(write_files(layers.files(name), folder)), "INFERENCE_PRECISION_HINT": "f32"}
+    if converted.is_dynamic():
+        config["CACHE_DIR"] = ""  # loaded from the model cache, a dynamic custom op crashes the plugin
+    return converted, config
 
 
 def _checked_folder(folder: str | os.PathLike[str], name: str) -> Path:

@@ -55,10 +55,11 @@ def _four_axes(tensor: ov.Output) -> ov.Output:
 
 def _measure(*query_key_value: ov.Output) -> Geometry:
     query, key, value = map(shape_of, query_key_value)
-    kv_heads, k_size = max(key[1], value[1]), max(query[3], key[3])
-    if DYNAMIC in (query[3], key[3], value[3]):
-        raise ModelError(f"its head sizes must be static: query is {query}, key {key} and value {value}")
-    return Geometry(query[1], kv_heads, k_size, value[3], "f32", F32)
+    if DYNAMIC in (query[1], query[3], key[3], value[3]):
+        shapes = ", ".join(str(tensor.get_partial_shape()) for tensor in query_key_value)
+        raise ModelError(f"its heads must have a static number and sizes, and its inputs are {shapes}")
+    kv_heads = 1 if key[1] == value[1] == 1 else max(query[1], key[1], value[1])
+    return Geometry(query[1], kv_heads, key[3], value[3], "f32", F32)
 
 
 def _sinks(tensor: ov.Output, heads: int) -> np.ndarray:

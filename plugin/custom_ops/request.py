@@ -12,8 +12,10 @@ from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.custom_ops.dense import F32
 from pagedcl.errors import CapacityError, DeviceError, InputError, ModelError
 from pagedcl.transformations.gpu_ops import PagedclCheckTable, PagedclWriteCache
-from pagedcl.transformations.graph import DYNAMIC, port_name, shape_of
+from pagedcl.transformations.graph import DYNAMIC, port_name, shape_of, upstream
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, stored_context_limit
+
+_UNWRITTEN = -1  # the bits of a NaN that arithmetic does not produce
 
 
 class PagedRequest:
@@ -33,12 +35,18 @@ class PagedRequest:
             raise ModelError(
                 "a PagedRequest needs a paged model, with one block table, from to_custom_gpu_ops"
             )
+        if model.is_dynamic() and config.get("CACHE_DIR"):
+            raise InputError(
+                "CACHE_DIR must be empty: the plugin crashes on a cached model with dynamic custom ops"
+            )
         caches = {_name(port): shape_of(port) for node in writers for port in node.input_values()[2:4]}
         self.num_blocks, _, self.block_size, _ = next(iter(caches.values()))
         self.context_limit = stored_context_limit(model) or MAX_POSITION
         self._table = {_name(port): shape_of(port)[0] for port in tables[0].input_values()}
         ours = caches.keys() | self._table.keys()
-        self._token_inputs = {_name(port): port for port in model.inputs if _name(port) not in ours}
+        self._other_inputs = {_name(port): port for port in model.inputs if _name(port) not in ours}
+        feeding = upstream(port for node in writers for port in node.input_values()[:2])
+        self._row_inputs = {port_name(node) for node in feeding if node.get_type_name() == "Parameter"} - ours
 
         core = core or ov.Core()
         try:
@@ -58,16 +66,16 @@ class PagedRequest:
 
         Rows past the end of subsequence_begins are padding. Each new number of rows compiles the ops again.
         """
-        if set(inputs) != (expected := self._token_inputs.keys() | self._table.keys()):
+        if set(inputs) != (expected := self._other_inputs.keys() | self._table.keys()):
             raise InputError(f"the inputs must be {sorted(expected)}, not {sorted(map(str, inputs))}")
-        tokens = {name: np.asarray(inputs[name]) for name in self._token_inputs}
+        tokens = {name: np.asarray(inputs[name]) for name in self._other_inputs}
         for name, values in tokens.items():
-            wanted = self._token_inputs[name].get_partial_shape()
+            wanted = self._other_inputs[name].get_partial_shape()
             if not wanted.compatible(ov.PartialShape(list(values.shape))):
                 raise InputError(f"{name} must be of shape {wanted}, not {values.shape}")
-        rows = {len(values) for values in tokens.values() if values.ndim}
+        rows = {len(values) for name, values in tokens.items() if name in self._row_inputs and values.ndim}
         if len(rows) > 1 or 0 in rows:
-            raise InputError(f"{', '.join(tokens)} must have one number of rows, above 0, not {sorted(rows)}")
+            raise InputError(f"{sorted(self._row_inputs)} must have one length, above 0, not {sorted(rows)}")
         table = [integers(inputs[name], name) for name in self._table]
         self._check_table(table, min(rows))
         return self.request.infer(tokens | self._padded(table))
@@ -100,19 +108,19 @@ class PagedRequest:
 
     def _verify_caches(self, device: str) -> None:
         for name, cache in self.caches.items():
-            cache.copy_from(ov.Tensor(np.full(cache.get_shape(), np.nan, np.float32)))
+            cache.copy_from(ov.Tensor(np.full(cache.get_shape(), _UNWRITTEN, np.int32).view(np.float32)))
             self.request.set_tensor(name, cache)
         zeros = {
             name: np.zeros(
                 [1 if size == DYNAMIC else size for size in shape_of(port)], port.element_type.to_dtype()
             )
-            for name, port in self._token_inputs.items()
+            for name, port in self._other_inputs.items()
         }
         self.infer(zeros | dict(zip(self._table, ([0], [0, 1], [0], [0, 1]), strict=True)))
         for name, cache in self.caches.items():
             copy = ov.Tensor(ov.Type.f32, cache.get_shape())
             cache.copy_to(copy)
-            if np.isnan(copy.data[0]).all():
+            if (copy.data[0].view(np.int32) == _UNWRITTEN).all():
                 raise DeviceError(
                     f"OpenVINO's {device} plugin gives custom ops a copy of {name}, so the cache would not "
                     "persist between steps: use the OCL device instead"

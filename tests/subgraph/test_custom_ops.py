@@ -21,9 +21,24 @@ PAGED_OPS = {"PagedclCheckTable", "PagedclWriteCache", "PagedclPagedAttention", 
 each_size = pytest.mark.parametrize("sizes", [(192, 128), (64, 128)], ids=str)
 
 
+class StockCore(ov.Core):
+    """Keeps each program that the plugin builds in a folder, so that they can be counted."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def compile_model(self, model, device_name, config):
+        return super().compile_model(model, device_name, config | {"CACHE_DIR": str(self.folder)})
+
+    @property
+    def programs(self):
+        return [path for path in self.folder.iterdir() if b"pagedcl_" in path.read_bytes()]
+
+
 @pytest.fixture(params=["stand-in", pytest.param("stock", marks=pytest.mark.gpu)])
-def core(request, device):
-    return GpuPlugin(device) if request.param == "stand-in" else ov.Core()
+def core(request, device, tmp_path):
+    return GpuPlugin(device) if request.param == "stand-in" else StockCore(tmp_path / "cache")
 
 
 def profiled(request):
@@ -127,21 +142,14 @@ def checked_steps(request, sizes, steps, rows=None, **scoring):
         yield
 
 
-def builds(core, folder):
-    """How often our kernels have been compiled. The stock plugin leaves each program in CACHE_DIR."""
-    if isinstance(core, GpuPlugin):
-        return len(core.programs)
-    return sum(b"pagedcl_" in path.read_bytes() for path in folder.glob("*.cl_cache"))
-
-
 @each_size
 def test_paged_prefill_and_decode_steps_that_compile_once(core, tmp_path, sizes):
     model, config = pagedcl.to_custom_gpu_ops(
         paged_layer(sizes), tmp_path, num_blocks=BLOCKS, max_sequences=4
     )
-    request = PagedRequest(model, config | {"PERF_COUNT": True, "CACHE_DIR": str(tmp_path)}, core=core)
+    request = PagedRequest(model, config | {"PERF_COUNT": True}, core=core)
     steps = [(270, 14, 1), *[(1, 1, 1)] * 5]  # two of them cross into a new block
-    prefill, *decode = (builds(core, tmp_path) for _ in checked_steps(request, sizes, steps))
+    prefill, *decode = (len(core.programs) for _ in checked_steps(request, sizes, steps))
     assert 0 < prefill < decode[0] and decode == decode[:1] * 5
     assert profiled(request.request) >= PAGED_OPS
 
@@ -160,9 +168,9 @@ def test_paged_scoring_and_padding_at_a_fixed_number_of_rows(core, device, tmp_p
     model, config = pagedcl.to_custom_gpu_ops(
         model, tmp_path, num_blocks=BLOCKS, device=device if tuned else None
     )
-    request = PagedRequest(model, config | {"CACHE_DIR": str(tmp_path)}, core=core)
-    at_first, steps = builds(core, tmp_path), [(23, 0, 27), (1, 45, 1), (0, 1, 0), (30, 1, 2)]
-    counts = [builds(core, tmp_path) for _ in checked_steps(request, (20, 44), steps, 50, **scoring)]
+    request = PagedRequest(model, config, core=core)
+    at_first, steps = len(core.programs), [(23, 0, 27), (1, 45, 1), (0, 1, 0), (30, 1, 2)]
+    counts = [len(core.programs) for _ in checked_steps(request, (20, 44), steps, 50, **scoring)]
     assert counts == [at_first] * len(steps)
 
 

@@ -1,13 +1,17 @@
 """pagedcl transform"""
 
+import json
 import shutil
+from pathlib import Path
 
 import openvino as ov
 import pytest
 
 import pagedcl
 from pagedcl.cli import main
+from pagedcl.custom_ops import register_gpu_ops
 from tests.exports import model_path, unpack
+from tests.subgraph.gpu_plugin import read_layers
 from tests.subgraph.graphs import stateful_attention
 
 
@@ -61,3 +65,36 @@ def test_bad_paths_change_nothing(capsys, tmp_path, source, target, message):
     status, lines = transform(capsys, folder / source, "-o", folder / target)
     assert status == 1 and message in lines[0]
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_custom_ops_are_saved_with_their_files(capsys, tmp_path):
+    target = tmp_path / "new földer" / "a&b 'v1.2'.xml"
+    status, lines = transform(
+        capsys, model_path("deepseek_v3"), "-o", target, "--custom-ops", "--num-blocks", 7
+    )
+    assert status == 0
+    config = json.loads(lines[-1].removeprefix("compile it for GPU with "))
+    assert Path(config["CONFIG_FILE"]) == target.with_name("a&b 'v1.2'.layers.xml")
+    core = ov.Core()
+    register_gpu_ops(core)
+    model, layers = core.read_model(target), read_layers(Path(config["CONFIG_FILE"]))
+    assert model.input("key_cache.1").shape[0] == 7
+    custom = [node for node in model.get_ops() if node.get_type_name() in layers]
+    assert len(custom) == 1 + 2 * 3
+    for node in custom:
+        source = target.with_name(layers[node.get_type_name()].find("Kernel/Source").get("filename"))
+        assert f"VARIANT == {node.attributes['variant']}\n" in source.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--num-blocks", 4], "needs --custom-ops"),
+        (["--custom-ops", "--block-size", 24], "power of two"),
+        (["--custom-ops", "--device", "no such device"], "no OpenCL device"),
+    ],
+)
+def test_bad_custom_options_write_nothing(capsys, tmp_path, options, message):
+    status, lines = transform(capsys, model_path("gpt2"), "-o", tmp_path / "new" / "out.xml", *options)
+    assert status == 1 and message in lines[-1]
+    assert not list(tmp_path.iterdir())

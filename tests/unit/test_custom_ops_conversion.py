@@ -1,0 +1,107 @@
+"""What to_custom_gpu_ops makes, and what it refuses. tests/subgraph/test_custom_ops.py runs the kernels."""
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pytest
+
+import pagedcl
+from pagedcl.custom_ops import PagedRequest
+from pagedcl.transformations import sdpa_to_paged_attention
+from pagedcl.transformations.graph import new_input
+from tests.subgraph.gpu_plugin import GpuPlugin
+from tests.subgraph.graphs import stateful_attention
+
+NAMES = ("query", "key", "value")
+
+
+def sdpa_model(shape=(1, 2, 3, 16), element_type=ov.Type.f32):
+    inputs = [new_input(name, element_type, shape) for name in NAMES]
+    node = ops.scaled_dot_product_attention(*inputs)
+    node.set_friendly_name("attention\n#error from a name")
+    node.output(0).set_names({"out"})
+    return ov.Model([node], inputs)
+
+
+def kinds(model):
+    return [node.get_type_name() for node in model.get_ordered_ops()]
+
+
+def test_the_interface_is_kept_and_the_argument_is_unchanged(tmp_path):
+    model = sdpa_model((2, 3, 16), ov.Type.f16)
+    converted, config = pagedcl.to_custom_gpu_ops(model, str(tmp_path / "new"))
+    assert "ScaledDotProductAttention" in set(kinds(model)) - set(kinds(converted))
+    for old, new in zip(model.inputs + model.outputs, converted.inputs + converted.outputs, strict=True):
+        assert (new.names, new.shape, new.element_type) == (old.names, old.shape, old.element_type)
+    assert config.keys() == {"CONFIG_FILE", "INFERENCE_PRECISION_HINT"}
+    assert not any(
+        "\n" in node.get_friendly_name() for node in converted.get_ops()
+    )  # it goes into the source
+
+
+def test_a_paged_model_has_fixed_capacities(tmp_path):
+    paged = sdpa_to_paged_attention(stateful_attention(sizes=(24, 8)))
+    room = {"num_blocks": 5, "block_size": 32, "max_sequences": 3, "max_blocks": 9}
+    model, config = pagedcl.to_custom_gpu_ops(paged, tmp_path, **room)
+    assert {port.any_name: list(port.shape) for port in model.inputs if port.any_name not in NAMES} == {
+        "past_lens": [3],
+        "subsequence_begins": [4],
+        "block_indices": [9],
+        "block_indices_begins": [4],
+        "key_cache.0": [5, 2, 32, 32],
+        "value_cache.0": [5, 2, 32, 16],
+    }
+    assert paged.input("past_lens").partial_shape.is_dynamic
+    assert config["CACHE_DIR"] == ""
+    with pytest.raises(pagedcl.InputError, match="CACHE_DIR"):
+        PagedRequest(model, config | {"CACHE_DIR": str(tmp_path)})
+    with pytest.raises(pagedcl.ModelError, match="to_custom_gpu_ops"):
+        PagedRequest(paged, config)
+    with pytest.raises(pagedcl.CapacityError, match="in one buffer"):
+        pagedcl.to_custom_gpu_ops(paged, tmp_path, num_blocks=2**26)
+
+
+def test_a_model_with_state_is_warned_of_recompiling(tmp_path):
+    with pytest.warns(UserWarning, match="page the model first"):
+        assert "PagedclSdpaOpt" in kinds(pagedcl.to_custom_gpu_ops(stateful_attention(), tmp_path)[0])
+
+
+def test_lengths_that_disagree_at_run_time_are_refused(device, tmp_path):
+    model, config = pagedcl.to_custom_gpu_ops(sdpa_model((1, 2, -1, 16)), tmp_path)
+    inputs = {name: np.ones((1, 2, length, 16)) for name, length in zip(NAMES, (1, 5, 4), strict=True)}
+    with pytest.raises(pagedcl.ModelError, match="do not match"):
+        GpuPlugin(device).compile_model(model, "GPU", config).infer(inputs)
+
+
+def test_the_files_of_another_model_do_not_build(device, tmp_path):
+    model, config = pagedcl.to_custom_gpu_ops(sdpa_model(), tmp_path)
+    pagedcl.to_custom_gpu_ops(sdpa_model((1, 2, 3, 32)), tmp_path)
+    with pytest.raises(pagedcl.DeviceError, match="written for another model"):
+        GpuPlugin(device).compile_model(model, "GPU", config).infer(
+            dict.fromkeys(NAMES, np.ones((1, 2, 3, 16)))
+        )
+
+
+def without_attention():
+    value = new_input("value", ov.Type.f32, [4])
+    return ov.Model([ops.relu(value)], [value])
+
+
+@pytest.mark.parametrize(
+    ("model", "folder", "options", "message"),
+    [
+        (without_attention, "new", {}, "no ScaledDotProductAttention"),
+        (lambda: "model.xml", "new", {}, "read it first"),
+        (lambda: sdpa_model((1, -1, 3, 16)), "new", {}, "static number"),
+        (lambda: sdpa_model((1, 1, 2, 3, 16)), "new", {}, "four axes"),
+        (lambda: sdpa_model((1, 2, 3, 600)), "new", {}, "k_head_size"),
+        (sdpa_model, "line\nbreak", {}, "control characters"),
+        (sdpa_model, "new", {"name": "../up"}, "file name"),
+        (sdpa_model, "new", {"block_size": 8}, "block_size"),
+        (sdpa_model, "new", {"max_sequences": 0}, "max_sequences"),
+    ],
+)
+def test_a_refusal_writes_nothing(tmp_path, model, folder, options, message):
+    with pytest.raises(pagedcl.Error, match=message):
+        pagedcl.to_custom_gpu_ops(model(), tmp_path / folder, **options)
+    assert not list(tmp_path.iterdir())
