@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import openvino as ov
 
+from pagedcl.cl_kernels.watchdog import tokens_per_step
 from pagedcl.errors import InputError
 from pagedcl.lowering.elements import NUMPY_TYPES
 from pagedcl.lowering.trace import download
@@ -47,7 +48,8 @@ class StatefulModel:
         ]
         widest = max(int(np.prod(row)) for row in self.output_rows)
         fitting = max(1, executable.device.caps.max_buffer // (4 * widest or 1))
-        self.most_tokens = min(_MOST_TOKENS, 1 << fitting.bit_length() - 1)
+        in_time = tokens_per_step(executable.device, executable.precision)
+        self.most_tokens = min(_MOST_TOKENS, in_time, 1 << fitting.bit_length() - 1)
         self.abandoned: deque[list[BlockList]] = deque()  # the collector may run while the lock is held
 
     def new_session(self) -> "StatefulSession":
