@@ -107,7 +107,7 @@ GpuOp::Axes PagedclWriteCache::leading_axes() const {
     return {extent(0, 0), 1, 1};
 }
 
-// Inputs: query, key_cache, value_cache, table, block_indices, written, per_head.
+// Inputs: query, key_cache, value_cache, table, block_indices, kept, per_head.
 PagedclPagedAttention::PagedclPagedAttention()
     : GpuOp(7, ov::element::f32,
             {"kv_heads", "tile_rows", "work_group", "workers", "max_sequences", "max_keys"}) {}
@@ -120,8 +120,8 @@ GpuOp::Axes PagedclPagedAttention::leading_axes() const {
     return divide(tokens == DYNAMIC ? DYNAMIC : rows / tile_rows, attribute("max_keys"));
 }
 
-// Inputs: query, parts, per_head, table.
-PagedclPagedReduce::PagedclPagedReduce() : GpuOp(4, ov::element::f32, {}) {}
+// Inputs: query, parts, per_head, table, kept.
+PagedclPagedReduce::PagedclPagedReduce() : GpuOp(5, ov::element::f32, {}) {}
 
 GpuOp::Axes PagedclPagedReduce::leading_axes() const { return query_axes(); }
 

@@ -90,7 +90,7 @@ class PagedclSdpaOpt(AttentionParts):
 
 
 class PagedclPagedAttention(AttentionParts):
-    INPUTS = ("query", "key_cache", "value_cache", "table", "block_indices", "written", "per_head")
+    INPUTS = ("query", "key_cache", "value_cache", "table", "block_indices", "kept", "per_head")
     DEFAULTS: ClassVar[dict[str, Any]] = AttentionParts.DEFAULTS | {"max_sequences": 0, "max_keys": 0}
 
     def leading_axes(self, inputs: Sequence[Shape]) -> Shape:
@@ -114,7 +114,7 @@ class PagedclSdpaReduce(Reduction):
 
 
 class PagedclPagedReduce(Reduction):
-    INPUTS = ("query", "parts", "per_head", "table")
+    INPUTS = ("query", "parts", "per_head", "table", "kept")
 
 
 GPU_OPS: tuple[type[GpuOp], ...] = (

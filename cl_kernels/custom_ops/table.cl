@@ -8,7 +8,8 @@ typedef struct {
 
 typedef struct {
     int count;
-    int tokens;  // of all sequences; INT_MAX if the block table is wrong
+    int tokens;    // of all sequences; INT_MAX if the block table is wrong
+    int has_past;  // whether any of them reads what an earlier step cached
     Sequence sequences[MAX_SEQUENCES];
 } Table;
 

@@ -2,16 +2,24 @@
 //
 //   key, value  [tokens, 1, 1, KV_HEADS * size]     keys, values  the caches (attention/strips.cl)
 //
-// The caches are inputs, and writing to an input is outside OpenVINO's contract: PagedRequest verifies it.
-// The output is never read. Its shape gives the work size, and attention takes it so as to run afterwards.
+// The caches are inputs, and writing to an input is outside OpenVINO's contract. So each step stamps a spare
+// block at their end, and `kept[0]` tells whether the stamps of an earlier step were still there.
+// The rest of `kept` only gives the work size. Attention takes it so as to run afterwards.
 
 #include "custom_ops/table.cl"
 #include "attention/store.cl"
 
 REQUIRE_F32(INPUT0);
 
+#define STAMP 0x50434c31
+#define STAMP_OF(cache, port) ((global int *)(cache) + (EXTENT(port, 0) - 1L) * EXTENT(port, 1) * EXTENT(port, 2) * EXTENT(port, 3))
+
 kernel void pagedcl_write_cache(global const float *key, global const float *value, global uchar *keys, global uchar *values,
-                                global const Table *table, global const int *blocks, global int *written) {
+                                global const Table *table, global const int *blocks, global int *kept) {
+    if (get_global_id(0) == 0) {
+        kept[0] = *STAMP_OF(keys, INPUT2) == STAMP && *STAMP_OF(values, INPUT3) == STAMP;
+        *STAMP_OF(keys, INPUT2) = *STAMP_OF(values, INPUT3) = STAMP;
+    }
     Job job = own_job();
     if (!is_valid(table, EXTENT(INPUT0, 0)) || job.token >= table->tokens) return;
     Sequence sequence = table->sequences[sequence_of(table, job.token)];

@@ -3,6 +3,7 @@
 A fourth checks the block table for all layers. Inputs get fixed capacities, so that lengths are only data.
 """
 
+import math
 from dataclasses import dataclass
 
 import openvino as ov
@@ -56,7 +57,7 @@ class PagedConverter:
         shared = {**geometry.defines(), "MAX_SEQUENCES": room.max_sequences}
         pieces = round_up(kv_heads * (F32.width(k_size) + F32.width(v_size)), SMALL_GROUP)
         inputs = [*new, *caches, table, blocks]
-        written = layers.add(gpu_ops.PagedclWriteCache, inputs, shared | _NO_CODES, width=pieces)
+        kept = layers.add(gpu_ops.PagedclWriteCache, inputs, shared | _NO_CODES, width=pieces)
 
         query = _as_f32(query, (-1, heads, 1, k_size))
         slopes, sinks = node.alibi_slopes, node.sinks
@@ -68,17 +69,19 @@ class PagedConverter:
         defines = {**defines, **shared}
         attributes |= {"max_sequences": room.max_sequences, "max_keys": self.max_keys}
         per_head = per_head_constant(heads, slopes, sinks)
-        inputs = [query, *caches, table, blocks, written, per_head]
+        inputs = [query, *caches, table, blocks, kept, per_head]
         parts = layers.add(gpu_ops.PagedclPagedAttention, inputs, defines, **attributes)
-        out = layers.add(gpu_ops.PagedclPagedReduce, [query, parts, per_head, table], defines, width=v_size)
+        inputs = [query, parts, per_head, table, kept]
+        out = layers.add(gpu_ops.PagedclPagedReduce, inputs, defines, width=v_size)
         return reshape(out, (-1, heads * v_size))
 
     def _cache(self, cache: ov.Output, kv_heads: int, size: int) -> ov.Output:
-        shape = (self.capacities.num_blocks, kv_heads, self.capacities.block_size, round_up(size, 16))
-        needed, caps = 4 * shape[0] * shape[1] * shape[2] * shape[3], self.layers.target.caps
+        blocks = self.capacities.num_blocks + 1  # the last holds write_cache.cl's stamp
+        shape = (blocks, kv_heads, self.capacities.block_size, round_up(size, 16))
+        needed, caps = 4 * math.prod(shape), self.layers.target.caps
         if needed > caps.max_buffer:
             raise CapacityError(
-                f"a cache of {shape[0]:,} blocks needs {needed:,} bytes; "
+                f"a cache of {blocks - 1:,} blocks needs {needed:,} bytes; "
                 f"{caps.name} allows {caps.max_buffer:,} in one buffer"
             )
         return _fix_input(cache, ov.Type.f32, shape)
@@ -93,7 +96,7 @@ class PagedConverter:
             defines = {name.upper(): size for name, size in vars(room).items()} | {
                 "CONTEXT_LIMIT": self.max_keys
             }
-            ints = 2 + 4 * sequences  # of table.cl's Table
+            ints = 3 + 4 * sequences  # of table.cl's Table
             self._tables[inputs] = self.layers.add(gpu_ops.PagedclCheckTable, inputs, defines, width=ints)
         return self._tables[inputs]
 

@@ -40,7 +40,8 @@ class PagedRequest:
                 "CACHE_DIR must be empty: the plugin crashes on a cached model with dynamic custom ops"
             )
         caches = {_name(port): shape_of(port) for node in writers for port in node.input_values()[2:4]}
-        self.num_blocks, _, self.block_size, _ = next(iter(caches.values()))
+        blocks, _, self.block_size, _ = next(iter(caches.values()))
+        self.num_blocks = blocks - 1  # the last is the ops' own
         self.context_limit = stored_context_limit(model) or MAX_POSITION
         self._table = {_name(port): shape_of(port)[0] for port in tables[0].input_values()}
         ours = caches.keys() | self._table.keys()

@@ -210,6 +210,16 @@ def small_step(**changes):
     return tokens | {"query": np.ones((4, 16 * HEADS), np.float32)} | block_table([0, 0], [2, 2]) | changes
 
 
+def test_caches_that_lost_their_past_give_nan(device, small_layer):
+    model, config = small_layer
+    request = GpuPlugin(device).compile_model(model, "GPU", config)
+    on_host = {
+        name: np.zeros(model.input(name).shape, np.float32) for name in ("key_cache.0", "value_cache.0")
+    }
+    assert np.isfinite(request.infer(small_step(**on_host))[0]).all()
+    assert np.isnan(request.infer(small_step(**on_host, past_lens=[2, 2]))[0]).all()
+
+
 @pytest.mark.parametrize(
     ("name", "values", "message"),
     [

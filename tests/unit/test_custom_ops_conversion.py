@@ -48,8 +48,8 @@ def test_a_paged_model_has_fixed_capacities(tmp_path):
         "subsequence_begins": [4],
         "block_indices": [9],
         "block_indices_begins": [4],
-        "key_cache.0": [5, 2, 32, 32],
-        "value_cache.0": [5, 2, 32, 16],
+        "key_cache.0": [6, 2, 32, 32],
+        "value_cache.0": [6, 2, 32, 16],
     }
     assert paged.input("past_lens").partial_shape.is_dynamic
     assert config["CACHE_DIR"] == ""

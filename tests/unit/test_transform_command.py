@@ -78,7 +78,7 @@ def test_custom_ops_are_saved_with_their_files(capsys, tmp_path):
     core = ov.Core()
     register_gpu_ops(core)
     model, layers = core.read_model(target), read_layers(Path(config["CONFIG_FILE"]))
-    assert model.input("key_cache.1").shape[0] == 7
+    assert model.input("key_cache.1").shape[0] == 7 + 1
     custom = [node for node in model.get_ops() if node.get_type_name() in layers]
     assert len(custom) == 1 + 2 * 3
     for node in custom:
