@@ -36,9 +36,13 @@ def time_together(runners: list[Runner]) -> list[float]:
         warm_up = runner.burst(3)
         warm_up()
         calls = max(1, round(3 * _BURST_SECONDS / _clock(warm_up)))
-        bursts.append((runner.burst(calls), calls))
-    rounds = [[_clock(burst) / calls for burst, calls in bursts] for _ in range(_BURSTS)]
-    return np.median(rounds, axis=0).tolist()
+        bursts.append((warm_up, runner.burst(calls), calls))
+
+    def seconds(warm_up: Callable[[], None], burst: Callable[[], None], calls: int) -> float:
+        warm_up()  # pays for the GPU's switch between OpenCL and CUDA
+        return _clock(burst) / calls
+
+    return np.median([[seconds(*each) for each in bursts] for _ in range(_BURSTS)], axis=0).tolist()
 
 
 def _clock(work: Callable[[], None]) -> float:

@@ -35,6 +35,7 @@ typedef struct {
     int causal, window;
     int begins_at, items_at, counters_at, blocks_at;  // sections of the plan, in ints
     int team_size, parts_per_member;
+    int plan_lines;            // of 128 bytes
 } Settings;
 
 typedef struct {

@@ -21,8 +21,8 @@ from pagedcl.cl_kernels.launch import Launch
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 
 TRIAL = {}
-_SETTINGS = struct.Struct("25q2f8i")  # item.cl's Settings
-_MAX_FOLDED_BYTES = 96 << 10  # of parts, for one work-group to reduce sooner than a launch would
+_SETTINGS = struct.Struct("25q2f9i4x")  # item.cl's Settings
+_MAX_FOLDED_BYTES = 288 << 10  # of parts, for one work-group to reduce sooner than a launch would
 
 
 class Operand(NamedTuple):
@@ -52,6 +52,7 @@ class Sections(NamedTuple):
     blocks: int
     team_size: int
     parts_per_member: int
+    plan_lines: int
 
 
 class AttentionKernel:
@@ -70,6 +71,9 @@ class AttentionKernel:
             device.caps.is_cpu and not wide
         ):  # its runtime shares any number of work-groups out, so teams can be whole
             self.workers = math.lcm(self.workers, geometry.kv_heads)
+        # One work-group on each core keeps the memory busy, if it has this many bytes on their way.
+        streams = self.tiling.stages > 1 and self.tiling.keys * geometry.bytes_per_key >= 32 << 10
+        self._enough_workers = device.caps.cores if streams else 0
         self.part_bytes = 4 * round_up(self.tiling.rows * (round_up(geometry.v_size, 16) + 2), 32)
         # All heads cost the same, so one job is split among at most a head's share of the workers.
         split_bytes = ceil_div(self.workers, geometry.kv_heads) * geometry.group * geometry.v_size * 4
@@ -80,7 +84,7 @@ class AttentionKernel:
         geometry, tiling = self.geometry, self.tiling
         return Planner(
             geometry.group, geometry.kv_heads, tiling.rows, tiling.keys, workers or self.workers,
-            self.wide, causal, window,
+            self.wide, causal, window, 0 if workers or self.wide else self._enough_workers,
         )  # fmt: skip
 
     def launches(

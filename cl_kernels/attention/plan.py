@@ -24,7 +24,6 @@ from pagedcl.errors import CapacityError
 
 NOTHING = np.zeros(0, np.int32)
 _IDLE = Schedule(np.zeros((0, len(ITEM_FIELDS)), np.int32), np.zeros(1, np.int32), 0)
-ALL_WIDE = 0
 _ALIGNMENT = 32  # ints
 
 
@@ -53,8 +52,6 @@ class Bounds:
 def schedule_passes(passes: list[Pass], sequences: Sequences) -> list[Schedule]:
     """Sequences whose rows fit a narrow tile go to the first pass, and the others to the last."""
     narrow = passes[0].planner
-    if ALL_WIDE and len(passes) > 1:
-        return [_IDLE, passes[1].planner.schedule(sequences)]
     limit = max(1, narrow.rows // narrow.group) if len(passes) > 1 else 2**31
     if len(sequences.queries) and 0 < lowest(sequences.queries) <= highest(sequences.queries) <= limit:
         return [narrow.schedule(sequences), _IDLE][
@@ -99,6 +96,7 @@ class Plan:
             end = items + round_up(room.items * len(ITEM_FIELDS), _ALIGNMENT)
             part_bytes = max(part_bytes, parts * kernel.part_bytes)
         self._blocks_at = end
+        self._lines = min(end + blocks + _ALIGNMENT - 1, 1 << 15) // _ALIGNMENT  # that kernels prefetch
         self.nbytes = 4 * (end + blocks) + part_bytes
         """The size of the workspace on the device."""
         self.buffer = self._allocate(4 * (end + blocks))
@@ -139,7 +137,7 @@ class Plan:
         launches = []
         for (kernel, planner), room, starts in zip(self.passes, self._rooms, self._sections, strict=True):
             if room.teams:
-                sections = Sections(*starts, blocks_at, planner.team_size, room.parts)
+                sections = Sections(*starts, blocks_at, planner.team_size, room.parts, self._lines)
                 workers, parts = room.teams * planner.team_size, self._parts if room.parts else None
                 launches += kernel.launches(scoring, operands, self.buffer, blocks, sections, workers, parts)
         return launches

@@ -30,7 +30,7 @@ ORIGIN, PAST, FIRST_BLOCK, FIRST_ROW, ROWS, KV_HEAD, KEY_BEGIN, KEY_END, PART, F
 _ITEM_COST = 1  # staging the queries, and writing the result
 _MIN_SHARE = 3  # a smaller share costs more to start and to merge than it saves
 _SPLIT_COST = {False: 1, True: 5}  # writing and reducing parts, by whether tiles are wide
-_ENOUGH_WORKERS = 0.95  # of all, to keep the memory busy
+_NEARLY_ALL = 0.95  # of the workers: memory is as busy without the rest
 _MIN_DEALT_WORKERS = 16  # fewer have little to gain from sharing keys
 _SECTION_KEYS = 1 << 15  # about as many keys and values as stay in a GPU's last cache
 
@@ -65,12 +65,13 @@ class Planner:
     wide: bool
     causal: bool
     window: int
+    enough_workers: int = 0  # to keep the memory busy, if that takes fewer than there are
 
     @cached_property
     def team_size(self) -> int:
         """The most KV heads that can go side by side with few workers left over."""
         sizes = range(1, 2 if self.wide else self.kv_heads + 1)
-        spare = (1 - _ENOUGH_WORKERS) * self.workers
+        spare = (1 - _NEARLY_ALL) * self.workers
         return max(size for size in sizes if self.kv_heads % size == 0 and self.workers % size <= spare)
 
     @cached_property
@@ -103,9 +104,12 @@ class Planner:
                 dealt, heaviest = self._deal(jobs, steps + _ITEM_COST)
                 if heaviest <= tolerable:
                     return dealt
+        alike = lowest(steps) + 1 >= longest_job
+        if alike and _NEARLY_ALL * self.enough_workers <= len(jobs) * self.team_size <= self.enough_workers:
+            return Schedule(jobs, np.arange(len(jobs) + 1), 0)
         # If a few teams less make the cuts fall alike in jobs of one length, each has fewer items.
         in_step = teams // len(jobs) * len(jobs) or ceil_div(len(jobs), ceil_div(len(jobs), teams))
-        if in_step >= _ENOUGH_WORKERS * teams and lowest(steps) + 1 >= longest_job:
+        if alike and in_step >= _NEARLY_ALL * teams:
             teams = in_step
         return self._cut(jobs, steps, ends, teams)
 
@@ -194,7 +198,7 @@ class Planner:
     def _cut(self, jobs: np.ndarray, steps: np.ndarray, ends: np.ndarray, teams: int) -> Schedule:
         """Equal shares of the line of all steps. `ends` is where each job ends on it."""
         total = int(ends[-1])
-        cuts = np.arange(0, total * teams + 1, total) // teams
+        cuts = -(np.arange(0, -total * teams - 1, -total) // teams)  # rounded up, past an item's own cost
         job = ends[:-1].searchsorted(cuts, "right")
         left = ends[job] - cuts  # steps of that job after the cut
         done = steps[job] - left

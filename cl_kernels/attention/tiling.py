@@ -68,26 +68,35 @@ class AttentionProblem(NamedTuple):
 # By family of back ends: the tiling for a token or two (narrow), and for many (wide).
 PREFERRED = {
     "mma": (Tiling(16, key_groups=4, stages=2), Tiling(16, row_groups=4, row_tiles=2, key_tiles=4, stages=2)),
-    "xmx8": (
-        Tiling(8, key_groups=4, large_registers=True),
-        Tiling(8, row_groups=16, key_tiles=2, large_registers=True),
-    ),
-    "xmx16": (Tiling(8, key_groups=4), Tiling(8, row_groups=16, key_tiles=4, large_registers=True)),
-    "subgroups_intel": (Tiling(4, key_groups=4), Tiling(4, row_groups=16, key_tiles=1)),
     "subgroups": (Tiling(8, key_groups=4), Tiling(8, row_groups=8, key_tiles=2)),
     "portable": (Tiling(1, key_groups=4), Tiling(1, row_groups=32)),
     "processor": (Tiling(4, key_tiles=2), Tiling(4, row_tiles=8, key_tiles=2)),
 }
-# Floats that a lane can spare for its results.
-_OUTPUT_REGISTERS = {"mma": 128, "xmx8": 128, "xmx16": 64, "subgroups": 64, "subgroups_intel": 32}
+_OUTPUT_REGISTERS = {"mma": 128, "subgroups": 64}  # that a lane can spare for its results
+# The same for Intel, with those registers beside each tiling: the most that Intel's compiler does not spill.
+_INTEL = {
+    "xmx8": (
+        (Tiling(8, key_groups=4, large_registers=True), 64),
+        (Tiling(8, row_groups=16, key_tiles=4, large_registers=True), 128),
+    ),
+    "xmx16": (
+        (Tiling(8, key_groups=4), 32),
+        (Tiling(8, row_groups=16, key_tiles=4, large_registers=True), 64),
+    ),
+    "subgroups_intel8": ((Tiling(2, key_groups=4), 16), (Tiling(2, row_groups=32, key_tiles=2), 32)),
+    "subgroups_intel16": ((Tiling(2, key_groups=4), 8), (Tiling(2, row_groups=16, key_tiles=2), 16)),
+}
 _MAX_NARROW_TILES = 4
 
 
 def choose_tiling(caps: Capabilities, backend: Backend, geometry: Geometry, wide: bool) -> Tiling:
     family = backend.tiling_family(caps)
-    tiling = PREFERRED[family][wide]
-    if not wide:
-        tiling = _cover_group(tiling, family, geometry)
+    if family in _INTEL:
+        tiling = _choose_for_intel(family, backend.lanes, geometry, wide)
+    else:
+        tiling = PREFERRED[family][wide]
+        if not wide:
+            tiling = _cover_group(tiling, family, geometry)
     if family in _OUTPUT_REGISTERS:
         tiling = _fit_registers(tiling, backend.lanes, _OUTPUT_REGISTERS[family], geometry)
     while (
@@ -121,19 +130,30 @@ def count_workers(caps: Capabilities, work_group: int, local_bytes: int) -> int:
     return caps.cores * min(by_memory, max(1, resident // max(work_group, 32)))
 
 
+def _choose_for_intel(family: str, lanes: int, geometry: Geometry, wide: bool) -> Tiling:
+    tiling, registers = _INTEL[family][wide]
+    if not wide:  # the rows of one token's heads, so that their keys are read once
+        tiling = replace(
+            tiling, row_groups=min(ceil_div(geometry.group, tiling.tile_rows), _MAX_NARROW_TILES)
+        )
+    tiling = _fit_registers(tiling, lanes, registers, geometry)
+    held_columns = ceil_div(ceil_div(geometry.v_size, 16), tiling.value_groups) * 16
+    if family == "xmx8" and held_columns > 64:  # the results leave room for one tile of scores
+        tiling = replace(tiling, key_tiles=1)
+    return tiling
+
+
 def _cover_group(tiling: Tiling, family: str, geometry: Geometry) -> Tiling:
     """Give a narrow tiling the rows of one token's heads, so that their keys are read once."""
-    if family not in ("mma", "xmx8", "xmx16"):  # matrix units cannot use fewer rows
+    if family != "mma":  # matrix units cannot use fewer rows
         tiling = replace(tiling, tile_rows=min(tiling.tile_rows, 1 << (geometry.group - 1).bit_length()))
     tiles = min(ceil_div(geometry.group, tiling.tile_rows), max(_MAX_NARROW_TILES, 16 // tiling.tile_rows))
     if family == "processor":
         return replace(tiling, row_tiles=tiles)
     key_groups = max(1, tiling.key_groups // tiles) if family != "portable" else tiling.key_groups
     key_tiles = tiling.key_tiles * tiling.key_groups // key_groups
-    if family == "mma" and key_tiles == 1 and geometry.bytes_per_key <= 272:
+    if family == "mma" and key_tiles == 1 and geometry.bytes_per_key <= 384:
         key_tiles = 2  # keeps as many bytes in flight
-    elif family == "mma" and geometry.bytes_per_key < 512:
-        tiling = replace(tiling, stages=3)
     return replace(tiling, row_groups=tiles, key_groups=key_groups, key_tiles=min(key_tiles, 4))
 
 

@@ -9,8 +9,20 @@ import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Argument, Launch, Rows
-from pagedcl.cl_kernels.linear.programs import Variant, gemm_program, gemv_program, prepare_program
-from pagedcl.cl_kernels.linear.tiling import MAX_GEMV_ROWS, LinearProblem, choose_gemm, choose_gemv
+from pagedcl.cl_kernels.linear.programs import (
+    Variant,
+    codes_gemv_program,
+    gemm_program,
+    gemv_program,
+    prepare_program,
+)
+from pagedcl.cl_kernels.linear.tiling import (
+    MAX_GEMV_ROWS,
+    LinearProblem,
+    choose_gemm,
+    choose_gemv,
+    multiplies_codes,
+)
 from pagedcl.cl_kernels.linear.weights import Matrix, PackedWeights, pack_slabs
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 from pagedcl.cl_kernels.watchdog import rows_per_launch
@@ -97,8 +109,15 @@ class Linear:
         built_in = choose_gemv(device.caps, slab.format, rows, 2 if self._gate else 1)
         tiling = device.tuning.choose(self._problem(slab, rows), built_in)
         variant, arguments = self._describe(slab, rows, x, out, residual)
-        size = ceil_div(slab.outputs, 8) * tiling.work_group
-        return Launch(gemv_program(device, variant, tiling), "gemv", arguments, (size,), (tiling.work_group,))
+        backend = device.backend.for_operand(slab.format.operand)
+        if multiplies_codes(backend, self._problem(slab, rows)):
+            tiling = replace(
+                tiling, work_group=max(tiling.work_group, 2 * backend.lanes)
+            )  # a processor's is 1
+            program, work_groups = codes_gemv_program(device, variant, tiling, slab.width), slab.columns // 16
+        else:
+            program, work_groups = gemv_program(device, variant, tiling), ceil_div(slab.outputs, 8)
+        return Launch(program, "gemv", arguments, (work_groups * tiling.work_group,), (tiling.work_group,))
 
     def _bind_gemm(self, slab: PackedWeights, rows: int, x: Rows, out: Rows, residual: Rows | None) -> Launch:
         device = self._device

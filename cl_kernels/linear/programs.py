@@ -33,6 +33,12 @@ def gemv_program(device: Device, variant: Variant, tiling: GemvTiling) -> cl.Pro
 
 
 @_remembered
+def codes_gemv_program(device: Device, variant: Variant, tiling: GemvTiling, width: int) -> cl.Program:
+    """This one holds x in local memory, so it is compiled for its width."""
+    return _build(device, "gemv_codes", variant, {**tiling.defines(), "WIDTH": width})
+
+
+@_remembered
 def prepare_program(device: Device, variant: Variant, work_group: int) -> cl.Program:
     return _build(device, "prepare", variant, {"WORK_GROUP": work_group})
 

@@ -102,9 +102,13 @@ GEMM_TILINGS = {
         GemmTiling(8, row_tiles=2, column_groups=4, depth_groups=4),
         GemmTiling(8, row_groups=4, row_tiles=4, column_groups=4, column_tiles=2, depth_tiles=4),
     ),
-    "subgroups_intel": (
+    "subgroups_intel8": (
         GemmTiling(8, row_tiles=2, column_groups=4, depth_groups=2),
-        GemmTiling(8, row_groups=4, row_tiles=2, column_groups=4, column_tiles=1),
+        GemmTiling(8, row_groups=4, row_tiles=2, column_groups=4),
+    ),
+    "subgroups_intel16": (
+        GemmTiling(8, row_groups=2, column_groups=4, depth_groups=2),
+        GemmTiling(8, row_groups=4, column_groups=4, column_tiles=2),
     ),
     "subgroups": (
         GemmTiling(8, row_tiles=2, column_groups=2, depth_groups=4),
@@ -128,6 +132,14 @@ def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) 
         return GemvTiling(rows, 1, 8 * bands, 1)
     work_group = min(128 if bands > 1 and not format.quantised else 256, caps.max_work_group)
     return GemvTiling(rows, work_group, 2, 2 if format.quantised else 4)
+
+
+def multiplies_codes(backend: Backend, problem: LinearProblem) -> bool:
+    """Whether gemv_codes.cl can take the place of gemv.cl. It has one scale a piece, and x in local memory."""
+    format = problem.format
+    whole_pieces = problem.group_size % (8 * format.pack) == 0
+    x_bytes = 2 * problem.inputs << (problem.rows - 1).bit_length()
+    return backend.family == "mma" and format.quantised and whole_pieces and x_bytes <= 64 << 10
 
 
 def choose_gemm(

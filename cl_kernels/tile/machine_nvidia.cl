@@ -3,6 +3,7 @@
 #include "tile/pieces.cl"
 
 #define SUBGROUP_ATTRIBUTE
+#define PARTS_AT_ONCE 16  // see attention/results.cl; there are registers to spare
 
 INLINE float lane_read(float x, int source) {
     float read;
@@ -55,6 +56,8 @@ INLINE int count_arrival(global int *counter) {
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
     return before;
 }
+
+INLINE void warm_line(global const void *line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
 
 INLINE Piece stream_piece(global const Piece *from) {
     if (sizeof(Piece) > 16) return *from;

@@ -30,5 +30,8 @@ INLINE int count_arrival(global int *counter) {
     return atomic_inc(counter);
 }
 
+// Starts to bring a cache line from memory.
+INLINE void warm_line(global const void *line) {}
+
 // Reads a piece that nobody will read again soon.
 INLINE Piece stream_piece(global const Piece *from) { return *from; }

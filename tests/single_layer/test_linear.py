@@ -9,7 +9,7 @@ import pagedcl
 from pagedcl.cl_kernels.checks.layer import RandomLayer
 from pagedcl.cl_kernels.checks.reference import ACTIVATIONS, TOLERANCE
 from pagedcl.cl_kernels.linear import Linear, Matrix
-from tests.single_layer.attention_reference import assert_rows_close, each_backend
+from tests.single_layer.attention_reference import BACKENDS, assert_rows_close, each_backend
 
 
 def check_linear(row_counts, inputs, stacked, kind="f16", dtype="f16", backend=None, **options):
@@ -26,9 +26,15 @@ def test_gemm_on_each_back_end(backend):
     check_linear([9, 150], 336, [200], backend=backend)
 
 
+@pytest.mark.parametrize(("kind", "inputs", "groups"), [("u4", 1248, 13), ("i8", 70, 1)])
+def test_gemv_multiplies_codes_on_matrix_units(kind, inputs, groups):
+    backend = "mma" if "mma" in BACKENDS else "mma-emulated" if "mma-emulated" in BACKENDS else None
+    check_linear([1, 3], inputs, [24, 13], kind, groups=groups, backend=backend)
+
+
 @each_backend
-def test_gemm_dequantises_on_each_back_end(backend):
-    check_linear([7], 288, [40, 40], "u4", groups=3, fused=True, gate="silu", backend=backend)
+def test_gemv_and_gemm_dequantise_on_each_back_end(backend):
+    check_linear([2, 7], 288, [40, 40], "u4", groups=3, fused=True, gate="silu", backend=backend)
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,12 @@ def test_prefill_is_level(lengths):
     assert load.max() <= 1.08 * load.mean()
 
 
+def test_sequences_of_one_length_are_cut_alike():
+    for batch in (1, 8, 64):
+        _, items = schedule(DECODE, [(8191, 1)] * batch)
+        assert len(set(items.steps)) == 1
+
+
 def test_the_device_decides_whether_to_split():
     assert schedule(replace(DECODE, workers=8), [(32767, 1)])[0].parts == 0
     assert schedule(replace(DECODE, workers=64), [(32767, 1)])[1].parts.tolist() == [8] * 64

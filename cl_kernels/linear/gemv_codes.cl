@@ -1,0 +1,110 @@
+// gemv.cl for 8-bit and 4-bit weights on mma.sync. Unpacking codes to floats would take longer than
+// reading them; here they stay in pairs of f16, and the matrix unit multiplies them.
+//
+// A work-group makes 16 columns, and its subgroups take turns at four pieces of each. The weights are the
+// instruction's left operand, straight from global memory: lane l has piece l % 4 of columns l / 4 and
+// l / 4 + 8. The right operand is x, of which lane l has the same piece of row l / 4. That is not the
+// instruction's order of depths, but it is the same on both sides.
+
+#include "linear/layer.cl"
+
+#define SUBGROUPS (WORK_GROUP / LANES)
+#define X_PIECES (ROUND_UP(WIDTH, 4) * PACK)
+#define BATCH_PIECES (IN_FLIGHT * SUBGROUPS * 4)
+
+typedef struct {
+    Piece pieces[IN_FLIGHT][2];
+    uint scales[IN_FLIGHT][2];
+} Batch;
+
+INLINE int own_piece(int first, int turn) { return first + (turn * SUBGROUPS + subgroup()) * 4 + (lane() & 3); }
+
+// Four lanes read the same part of their pieces at once, so those lie side by side.
+INLINE int x_index(int piece, int part) { return (piece & ~3) * PACK + 4 * part + (piece & 3); }
+
+INLINE Batch load_batch(const Layer *layer, int first) {
+    Batch batch;
+    EACH(turn, IN_FLIGHT) EACH(band, 2) {
+        int column = get_group_id(0) * 16 + 8 * band + (lane() >> 2), piece = min(own_piece(first, turn), WIDTH - 1);
+        batch.pieces[turn][band] = stream_piece(weight_piece(layer, column, piece));
+        batch.scales[turn][band] = *(global const uint *)weight_scale(layer, column, piece * PIECE_COLUMNS);
+    }
+    return batch;
+}
+
+// x must be normalised before it is rounded to f16, whose range it may exceed.
+INLINE void stage_row(const Layer *layer, int row, local OperandPiece *to, local float *squares) {
+    float8 values[CEIL_DIV(X_PIECES, WORK_GROUP)], own_squares = 0;
+    EACH(turn, CEIL_DIV(X_PIECES, WORK_GROUP)) {
+        int depth = 8 * (turn * WORK_GROUP + work_item());
+        values[turn] = read_x(layer->x, layer->size.x, min(row, layer->size.rows - 1), depth, layer->size.inputs);
+        own_squares += values[turn] * values[turn];
+        if (NORM) values[turn] *= LOAD8(f32, layer->norm, depth < layer->size.inputs ? depth : 0);
+    }
+    float factor = 1;
+    if (NORM) {
+        float total = sum_of(own_squares);
+        UNROLL for (int mask = 1; mask < LANES; mask *= 2) total += lane_exchange(total, mask);
+        if (lane() == 0) squares[subgroup()] = total;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        total = 0;
+        EACH(group, SUBGROUPS) total += squares[group];
+        factor = rsqrt(total / layer->size.inputs + layer->size.epsilon);
+    }
+    EACH(turn, CEIL_DIV(X_PIECES, WORK_GROUP)) {
+        int at = turn * WORK_GROUP + work_item();
+        if (at < X_PIECES) to[x_index(at / PACK, at % PACK)] = NARROW8(OPERAND, values[turn] * factor);
+    }
+}
+
+INLINE uint4 decode_pairs(Piece piece, int part, uint scale) {
+    uint4 pairs = UNPACK(piece, part);
+    uint steps = (scale & 0xffff) * 0x10001, zeros = (scale >> 16) * 0x10001;
+    return (uint4)(rescale_pair(pairs.x, zeros, steps), rescale_pair(pairs.y, zeros, steps),
+                   rescale_pair(pairs.z, zeros, steps), rescale_pair(pairs.w, zeros, steps));
+}
+
+INLINE void multiply_batch(const Batch *batch, int first, local const OperandPiece (*x)[X_PIECES], Sums *sums) {
+    EACH(turn, IN_FLIGHT) EACH(part, PACK) {
+        int row = lane() >> 2, piece = own_piece(first, turn);
+        uint4 right = 0;
+        if (row < ROWS && piece < WIDTH) right = x[row][x_index(piece, part)];
+        uint4 top = decode_pairs(batch->pieces[turn][0], part, batch->scales[turn][0]);
+        uint4 bottom = decode_pairs(batch->pieces[turn][1], part, batch->scales[turn][1]);
+        mma_16x8x16(&sums->at[0][0], &sums->at[1][0], (uint4)(top.x, bottom.x, top.y, bottom.y), right.lo);
+        mma_16x8x16(&sums->at[0][2], &sums->at[1][2], (uint4)(top.z, bottom.z, top.w, bottom.w), right.hi);
+    }
+}
+
+TILE_KERNEL void gemv(LAYER_PARAMETERS) {
+    local OperandPiece rows[ROWS][X_PIECES];
+    local float squares[ROWS][SUBGROUPS], shares[SUBGROUPS][ROWS][16];
+    const Layer layer = LAYER;
+
+    Batch batch = load_batch(&layer, 0);  // it arrives while x is staged
+    EACH(row, ROWS) stage_row(&layer, row, rows[row], squares[row]);
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    Sums sums;
+    EACH_HELD(i, j) sums.at[i][j] = 0;
+    for (int first = 0; first < WIDTH; first += BATCH_PIECES) {
+        Batch next = batch;
+        if (first + BATCH_PIECES < WIDTH) next = load_batch(&layer, first + BATCH_PIECES);
+        multiply_batch(&batch, first, rows, &sums);
+        batch = next;
+    }
+
+    // The product is transposed: its rows are the layer's columns.
+    EACH(i, HELD_ROWS) EACH(j, 2)
+        if (held_column(j) < ROWS) shares[subgroup()][held_column(j)][held_row(i)] = sums.at[i][j] + sums.at[i][j + 2];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    SHARED(cell, ROWS * 2 / BANDS) {
+        int row = cell % ROWS, first_band = cell / ROWS;
+        float8 bands[BANDS];
+        EACH(band, BANDS) {
+            bands[band] = 0;
+            EACH(group, SUBGROUPS) bands[band] += vload8(first_band + band, shares[group][row]);
+        }
+        write_band(&layer, row, get_group_id(0) * 16 + 8 * first_band, bands);
+    }
+}
