@@ -108,7 +108,10 @@ class Planner:
         if alike and _NEARLY_ALL * self.enough_workers <= len(jobs) * self.team_size <= self.enough_workers:
             return Schedule(jobs, np.arange(len(jobs) + 1), 0)
         # If a few teams less make the cuts fall alike in jobs of one length, each has fewer items.
-        in_step = teams // len(jobs) * len(jobs) or ceil_div(len(jobs), ceil_div(len(jobs), teams))
+        if pieces := teams // len(jobs):
+            in_step = len(jobs) * _fewest_shares(max(longest_job, 1), pieces)
+        else:
+            in_step = _fewest_shares(len(jobs), teams)
         if alike and in_step >= _NEARLY_ALL * teams:
             teams = in_step
         return self._cut(jobs, steps, ends, teams)
@@ -221,3 +224,8 @@ class Planner:
         fields[FIRST_PART][parts] = (np.add.accumulate(counts) - counts).repeat(counts)
         fields[PARTS][parts] = counts.repeat(counts)
         return Schedule(items, begins, len(parts))
+
+
+def _fewest_shares(count: int, shares: int) -> int:
+    """Into how few shares `count` things divide with none larger than among `shares`."""
+    return ceil_div(count, ceil_div(count, shares))

@@ -135,7 +135,7 @@ def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) 
 
 
 def multiplies_codes(backend: Backend, problem: LinearProblem) -> bool:
-    """Whether gemv_codes.cl can take the place of gemv.cl. It has one scale a piece, and x in local memory."""
+    """Whether gemv_codes.cl can replace gemv.cl. It has one scale a piece, and x in local memory."""
     format = problem.format
     whole_pieces = problem.group_size % (8 * format.pack) == 0
     x_bytes = 2 * problem.inputs << (problem.rows - 1).bit_length()
