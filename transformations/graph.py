@@ -1,5 +1,6 @@
 """Small helpers for reading and rewiring graphs, and the base of the passes that match one node."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import ClassVar
@@ -41,7 +42,14 @@ def run_passes(model: ov.Model, *passes: object) -> None:
     manager.set_per_pass_validation(False)
     for each in passes:
         manager.register_pass(each)
-    manager.run_passes(model)
+    # get_target_inputs() gives bare pointers, so the collector must not free a dead consumer under a pass.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        manager.run_passes(model)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def kind_of(value: ov.Output) -> str:

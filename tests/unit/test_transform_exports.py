@@ -1,5 +1,6 @@
 """Real exports are paged and fused, and still compute what the CPU plugin does."""
 
+import gc
 import os
 from collections import Counter
 from pathlib import Path
@@ -140,3 +141,17 @@ def test_smollm2_is_paged_and_fused(weights):
     fuse(rewrite.model)
     counts = kinds(rewrite.model)
     assert (counts["Linear"], counts["RoPE"], counts["MatMul"]) == (30 * 4 + 1, 30, 1)
+
+
+@pytest.mark.parametrize("name", ["mpt", "gpt2"])  # their probes fail somewhere, at the end of the context
+def test_no_replaced_node_waits_for_the_collector(name):
+    model = ov.Core().read_model(model_path(name))
+    gc.disable()
+    try:
+        nodes = page_attention(model).model.get_ops()
+        readers = {
+            t.get_node().get_instance_id() for n in nodes for o in n.outputs() for t in o.get_target_inputs()
+        }
+    finally:
+        gc.enable()
+    assert readers <= {node.get_instance_id() for node in nodes}

@@ -126,11 +126,12 @@ class Probe:
                 self._try(self._steps(total))
                 good = total
             except Declined as declined:
-                failure, bad = declined, total
+                # Not the exception itself: through this frame it would keep replaced nodes alive in a cycle.
+                failure, bad = (str(declined), declined.layer), total
                 rejected = total if isinstance(declined, OutOfRange) else rejected
         # Little is lost where the model itself stops soon after the fit does.
         if failure and good < SHORTEST_USEFUL and rejected > 2 * good:
-            raise Declined(f"beyond {good} tokens, {failure}", failure.layer)
+            raise Declined(f"beyond {good} tokens, {failure[0]}", failure[1])
         return good
 
     def _key(self, assumption: Assumption) -> tuple[Place, Fit]:
