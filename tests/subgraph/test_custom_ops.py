@@ -7,8 +7,8 @@ import pytest
 
 import pagedcl
 from pagedcl.custom_ops import PagedRequest
-from pagedcl.transformations import sdpa_to_paged_attention
-from pagedcl.transformations.graph import new_input
+from pagedcl.transformations import constant_value, sdpa_to_paged_attention
+from pagedcl.transformations.graph import kind_of, new_input, replace
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, cache_inputs, paged_attention
 from tests.exports import model_path
 from tests.single_layer.attention_reference import TOLERANCE, assert_rows_close, attend
@@ -174,8 +174,16 @@ def test_paged_scoring_and_padding_at_a_fixed_number_of_rows(core, device, tmp_p
     assert counts == [at_first] * len(steps)
 
 
+def with_f32_weights(model):
+    """The stock plugin has no kernel that reads f16 on a GPU without cl_khr_fp16."""
+    for node in model.get_ops():
+        if node.get_type_name() == "Convert" and kind_of(node.input_value(0)) == "Constant":
+            replace(node.output(0), ov.op.Constant(constant_value(node.output(0))).output(0))
+    return model
+
+
 def test_a_whole_decoder_gives_the_originals_logits(core, tmp_path):
-    model = ov.Core().read_model(model_path("llama"))
+    model = with_f32_weights(ov.Core().read_model(model_path("llama")))
     converted = pagedcl.to_custom_gpu_ops(sdpa_to_paged_attention(model), tmp_path, num_blocks=BLOCKS)
     request, original, rng, past = (
         PagedRequest(*converted, core=core),
