@@ -9,7 +9,7 @@ The exporters accept a few models only with other packages. Install those in a f
 
     gemma, gemma2, gemma3_text   transformers==4.57.6 huggingface_hub==0.36.2
     names that end in _onnx      those, optimum==2.1.0 optimum-onnx==0.1.0 onnx onnxruntime protobuf ml_dtypes
-    deepseek_v3                  transformers==4.53.3 huggingface_hub==0.36.2 tokenizers==0.21.4
+    deepseek_v3, deepseek_v3_moe transformers==4.53.3 huggingface_hub==0.36.2 tokenizers==0.21.4
 """
 
 import argparse
@@ -29,6 +29,14 @@ GROUPED = DENSE | {"num_key_value_heads": 2, "head_dim": 16}
 WINDOW = {"sliding_window": 8}
 MIXED_WINDOWS = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
+ROUTED = {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "n_group": 2,
+    "topk_group": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 LATENT = {
     "num_key_value_heads": 4,
     "q_lora_rank": 32,
@@ -53,6 +61,7 @@ ARCHITECTURES = {
     "mpt": {"max_seq_len": 512},
     "gpt_oss": GROUPED | MIXED_WINDOWS | EXPERTS,
     "deepseek_v3": DENSE | LATENT,
+    "deepseek_v3_moe": DENSE | LATENT | ROUTED,
     "gemma": GROUPED,
     "gemma3_text": GROUPED | MIXED_WINDOWS,
     "phi": DENSE,
@@ -69,7 +78,8 @@ WEIGHT_FORMATS = {"int8": {"bits": 8}, "int4": {"bits": 4, "group_size": 32, "ra
 
 
 def random_model(architecture):
-    config = transformers.AutoConfig.for_model(architecture, **SIZES, **TOKENS, **ARCHITECTURES[architecture])
+    settings = SIZES | TOKENS | ARCHITECTURES[architecture]
+    config = transformers.AutoConfig.for_model(architecture.removesuffix("_moe"), **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():

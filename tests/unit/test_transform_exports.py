@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 import pytest
 from openvino._offline_transformations import (
     paged_attention_transformation,
@@ -15,6 +16,7 @@ from openvino._offline_transformations import (
 
 import pagedcl
 from pagedcl.transformations import fuse, page_attention, select_logit_rows
+from pagedcl.transformations.graph import upstream
 from tests.exports import NAMES, model_path
 from tests.subgraph.graphs import oracle, step_inputs
 from tests.unit.paged_reference import assert_matches_original, run
@@ -155,3 +157,19 @@ def test_no_replaced_node_waits_for_the_collector(name):
     finally:
         gc.enable()
     assert readers <= {node.get_instance_id() for node in nodes}
+
+
+@pytest.mark.parametrize(
+    "change", ["softmax over the tokens", "another token's row", "another token's weight"]
+)
+def test_an_expert_that_mixes_its_tokens_is_not_paged(change):
+    model = read("deepseek_v3_moe")
+    total = next(node for node in model.get_ordered_ops() if node.get_attributes().get("reduction") == "sum")
+    updates = total.input_value(2)
+    if change == "softmax over the tokens":
+        total.set_argument(2, ops.softmax(updates, 0).output(0))
+    else:
+        source = updates.get_node().input_value(0).get_node().input_value(int("weight" in change))
+        gather = next(node for node in list(upstream([source]))[::-1] if node.get_type_name() == "Gather")
+        gather.set_argument(1, ops.divide(gather.input_value(1), np.int32(2)).output(0))
+    assert "NonZero" in page_attention(model).reason

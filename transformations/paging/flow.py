@@ -13,6 +13,7 @@ import openvino as ov
 
 from pagedcl.transformations.graph import DYNAMIC, SDPA, integers, port_name, shape_of, upstream
 from pagedcl.transformations.paging import Declined
+from pagedcl.transformations.paging.experts import dispatch_inputs
 from pagedcl.transformations.paging.fits import ConstantFit, Fit, IndexFit, PositionFit, ShapeFit
 from pagedcl.transformations.paging.layouts import (
     Layout,
@@ -64,6 +65,7 @@ class Flow:
         self._sizes = specimen.sizes
         self._kinds: dict[int, Kind] = {}
         self._assumed: dict[int, dict[int, Fit]] = {}
+        self._dispatched: dict[int, list[ov.Output]] = {}  # by the node that sums an expert's results in
         for parameter in specimen.model.get_parameters():
             self._kinds[parameter.get_instance_id()] = Mixed("the cache is also read outside attention")
         if specimen.padding:
@@ -99,7 +101,8 @@ class Flow:
         def sources(node: ov.Node) -> list[ov.Output]:
             if layer := layers.get(node.get_instance_id()):
                 return [layer.query, layer.key.new, layer.value.new]
-            return [value for value in node.input_values() if isinstance(self.kind(value), PerToken)]
+            values = self._dispatched.get(node.get_instance_id()) or node.input_values()
+            return [value for value in values if isinstance(self.kind(value), PerToken)]
 
         return list(upstream((result.input_value(0) for result in self._specimen.results.values()), sources))
 
@@ -124,6 +127,9 @@ class Flow:
             return PerStep()
         if name == SDPA and DYNAMIC not in shape_of(node.output(0)):
             return PerToken(layout_of_shape(shape_of(node.output(0)), self._sizes), content=True)
+        if (inputs := dispatch_inputs(node)) and all(map(self._has_a_token_a_row, inputs)):
+            self._dispatched[node.get_instance_id()] = inputs
+            return PerToken(layout_of_shape(shape_of(inputs[0]), self._sizes), content=True)
         if mixed := next((kind for kind in kinds if isinstance(kind, Mixed)), None):
             return mixed
         content = any(_has_content(kind) for kind in kinds)
@@ -133,6 +139,12 @@ class Flow:
             if not content:
                 return PerStep()
             return Mixed(f"{name} {node.get_friendly_name()!r} is not known to treat each token apart")
+
+    def _has_a_token_a_row(self, value: ov.Output) -> bool:
+        kind, shape = self.kind(value), shape_of(value)
+        if not isinstance(kind, PerToken) or shape[:1] != (self._sizes[BATCH] * self._sizes[NEW],):
+            return False
+        return kind.layout == layout_of_shape(shape, self._sizes)
 
     def _layout(self, node: ov.Node, kinds: list[Kind]) -> Layout:
         layouts = [kind.layout if isinstance(kind, PerToken) else {} for kind in kinds]
