@@ -88,6 +88,7 @@ SWEEP = [
     *(case for group in (1, 2, 3, 5, 7, 8, 12, 16) for case in _swept(128, group, (37, 3001), (1, 5003))),
     *(case for lengths in [((1, 100_003), (1, 9001)), ((5, 23_001), (3, 2501)), ((67, 1777), (9, 1111)),
                            ((300, 401), (41, 333))] for case in _swept(128, 4, *lengths)),
+    *_swept(96, 4, (300, 401), (41, 333)),
 ]  # fmt: skip
 SWEEP.sort(key=lambda case: case.name.startswith("prefill"))
 

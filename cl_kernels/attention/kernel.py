@@ -20,7 +20,6 @@ from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 
-TRIAL = {}
 _SETTINGS = struct.Struct("25q2f9i4x")  # item.cl's Settings
 _MAX_FOLDED_BYTES = 288 << 10  # of parts, for one work-group to reduce sooner than a launch would
 
@@ -133,7 +132,6 @@ class AttentionKernel:
                 "ELEMENT_IS_OPERAND": geometry.dtype == geometry.format.operand,
                 "FOLD_REDUCTION": self.folds_reduction,
                 "FUSE_EXPONENT": self.tiling.asynchronous and mask_type in ("none", "bool"),
-                **TRIAL,
             }
             schedule = "schedule_hopper" if self.tiling.asynchronous else "workers"
             self._programs[variant] = self.device.build_tiled(

@@ -77,7 +77,7 @@ _OUTPUT_REGISTERS = {"mma": 128, "subgroups": 64}  # that a lane can spare for i
 _INTEL = {
     "xmx8": (
         (Tiling(8, key_groups=4, large_registers=True), 64),
-        (Tiling(8, row_groups=16, key_tiles=4, large_registers=True), 128),
+        (Tiling(8, row_groups=8, key_tiles=4, large_registers=True), 64),
     ),
     "xmx16": (
         (Tiling(8, key_groups=4), 32),
@@ -133,14 +133,9 @@ def count_workers(caps: Capabilities, work_group: int, local_bytes: int) -> int:
 def _choose_for_intel(family: str, lanes: int, geometry: Geometry, wide: bool) -> Tiling:
     tiling, registers = _INTEL[family][wide]
     if not wide:  # the rows of one token's heads, so that their keys are read once
-        tiling = replace(
-            tiling, row_groups=min(ceil_div(geometry.group, tiling.tile_rows), _MAX_NARROW_TILES)
-        )
-    tiling = _fit_registers(tiling, lanes, registers, geometry)
-    held_columns = ceil_div(ceil_div(geometry.v_size, 16), tiling.value_groups) * 16
-    if family == "xmx8" and held_columns > 64:  # the results leave room for one tile of scores
-        tiling = replace(tiling, key_tiles=1)
-    return tiling
+        tiles = min(ceil_div(geometry.group, tiling.tile_rows), _MAX_NARROW_TILES)
+        tiling = replace(tiling, row_groups=tiles)
+    return _fit_registers(tiling, lanes, registers, geometry)
 
 
 def _cover_group(tiling: Tiling, family: str, geometry: Geometry) -> Tiling:
@@ -153,7 +148,8 @@ def _cover_group(tiling: Tiling, family: str, geometry: Geometry) -> Tiling:
     key_groups = max(1, tiling.key_groups // tiles) if family != "portable" else tiling.key_groups
     key_tiles = tiling.key_tiles * tiling.key_groups // key_groups
     if family == "mma" and key_tiles == 1 and geometry.bytes_per_key <= 384:
-        key_tiles = 2  # keeps as many bytes in flight
+        # These keep as many bytes in flight on each core.
+        key_tiles, tiling = 2, replace(tiling, stages=2 if geometry.bytes_per_key <= 272 else 3)
     return replace(tiling, row_groups=tiles, key_groups=key_groups, key_tiles=min(key_tiles, 4))
 
 

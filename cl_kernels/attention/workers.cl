@@ -6,9 +6,7 @@ TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
     local Workspace space;
     const Tensors t = TENSORS;
     // An item, its blocks and its keys are found one after another. This spares the first two a trip to memory.
-#if !NO_WARM
     if (get_global_id(0) < settings.plan_lines) warm_line(plan + 32 * get_global_id(0));
-#endif
     const int team = team_of(&t, get_group_id(0)), end = first_item(&t, team + 1);
     for (int index = first_item(&t, team); index < end; index++) {
         Item item = item_at(&t, get_group_id(0), index);

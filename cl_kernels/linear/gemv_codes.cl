@@ -58,10 +58,9 @@ INLINE void stage_row(const Layer *layer, int row, local OperandPiece *to, local
 }
 
 INLINE uint4 decode_pairs(Piece piece, int part, uint scale) {
-    uint4 pairs = UNPACK(piece, part);
     uint steps = (scale & 0xffff) * 0x10001, zeros = (scale >> 16) * 0x10001;
-    return (uint4)(rescale_pair(pairs.x, zeros, steps), rescale_pair(pairs.y, zeros, steps),
-                   rescale_pair(pairs.z, zeros, steps), rescale_pair(pairs.w, zeros, steps));
+#define DECODE(words) rescale_pair(unpack_pair(words, part), zeros, steps)
+    return (uint4)(DECODE(piece.x), DECODE(piece.y), DECODE(piece.z), DECODE(piece.w));
 }
 
 INLINE void multiply_batch(const Batch *batch, int first, local const OperandPiece (*x)[X_PIECES], Sums *sums) {

@@ -19,9 +19,9 @@ from pagedcl.cl_kernels.linear.programs import (
 from pagedcl.cl_kernels.linear.tiling import (
     MAX_GEMV_ROWS,
     LinearProblem,
+    choose_codes_gemv,
     choose_gemm,
     choose_gemv,
-    multiplies_codes,
 )
 from pagedcl.cl_kernels.linear.weights import Matrix, PackedWeights, pack_slabs
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
@@ -105,15 +105,12 @@ class Linear:
         return Launch(program, "prepare_rows", arguments, (rows * work_group,), (work_group,))
 
     def _bind_gemv(self, slab: PackedWeights, rows: int, x: Rows, out: Rows, residual: Rows | None) -> Launch:
-        device = self._device
-        built_in = choose_gemv(device.caps, slab.format, rows, 2 if self._gate else 1)
-        tiling = device.tuning.choose(self._problem(slab, rows), built_in)
+        device, problem = self._device, self._problem(slab, rows)
+        for_codes = choose_codes_gemv(device.backend.for_operand(slab.format.operand), problem)
+        built_in = for_codes or choose_gemv(device.caps, slab.format, rows, 2 if self._gate else 1)
+        tiling = device.tuning.choose(problem, built_in)
         variant, arguments = self._describe(slab, rows, x, out, residual)
-        backend = device.backend.for_operand(slab.format.operand)
-        if multiplies_codes(backend, self._problem(slab, rows)):
-            tiling = replace(
-                tiling, work_group=max(tiling.work_group, 2 * backend.lanes)
-            )  # a processor's is 1
+        if for_codes:
             program, work_groups = codes_gemv_program(device, variant, tiling, slab.width), slab.columns // 16
         else:
             program, work_groups = gemv_program(device, variant, tiling), ceil_div(slab.outputs, 8)

@@ -82,6 +82,10 @@ class GemmTiling:
         return {name.upper(): value for name, value in asdict(self).items()}
 
 
+_INTEL_WITHOUT_XMX = (
+    GemmTiling(4, row_groups=2, row_tiles=2, column_groups=4, depth_groups=2),
+    GemmTiling(4, row_groups=4, row_tiles=3, column_groups=4),
+)
 # By family of back ends, from few rows to many.
 GEMM_TILINGS = {
     "mma": (
@@ -102,14 +106,8 @@ GEMM_TILINGS = {
         GemmTiling(8, row_tiles=2, column_groups=4, depth_groups=4),
         GemmTiling(8, row_groups=4, row_tiles=4, column_groups=4, column_tiles=2, depth_tiles=4),
     ),
-    "subgroups_intel8": (
-        GemmTiling(8, row_tiles=2, column_groups=4, depth_groups=2),
-        GemmTiling(8, row_groups=4, row_tiles=2, column_groups=4),
-    ),
-    "subgroups_intel16": (
-        GemmTiling(8, row_groups=2, column_groups=4, depth_groups=2),
-        GemmTiling(8, row_groups=4, column_groups=4, column_tiles=2),
-    ),
+    "subgroups_intel8": _INTEL_WITHOUT_XMX,
+    "subgroups_intel16": _INTEL_WITHOUT_XMX,
     "subgroups": (
         GemmTiling(8, row_tiles=2, column_groups=2, depth_groups=4),
         GemmTiling(8, row_groups=4, row_tiles=2, column_groups=2, column_tiles=2),
@@ -134,12 +132,16 @@ def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) 
     return GemvTiling(rows, work_group, 2, 2 if format.quantised else 4)
 
 
-def multiplies_codes(backend: Backend, problem: LinearProblem) -> bool:
-    """Whether gemv_codes.cl can replace gemv.cl. It has one scale a piece, and x in local memory."""
-    format = problem.format
+def choose_codes_gemv(backend: Backend, problem: LinearProblem) -> GemvTiling | None:
+    """The tiling for gemv_codes.cl, if it applies. It has one scale a piece, and x in local memory."""
+    format, rows = problem.format, 1 << (problem.rows - 1).bit_length()
     whole_pieces = problem.group_size % (8 * format.pack) == 0
-    x_bytes = 2 * problem.inputs << (problem.rows - 1).bit_length()
-    return backend.family == "mma" and format.quantised and whole_pieces and x_bytes <= 64 << 10
+    if not (
+        backend.family == "mma" and format.quantised and whole_pieces and rows * problem.inputs <= 1 << 15
+    ):
+        return None
+    one_batch = format.width(problem.inputs) <= 128  # then no registers go to the next one
+    return GemvTiling(rows, 256, 2, 4 if one_batch else 2)
 
 
 def choose_gemm(

@@ -44,8 +44,8 @@ INLINE uint2 dequantise(Panel panel, uint words, int column, int low, int high) 
     int part = column / 8 % PACK;
     uint first = *(local const uint *)(panel.scales + low), second = *(local const uint *)(panel.scales + high);
     uint steps = (first & 0xffff) | second << 16, zeros = first >> 16 | (second & 0xffff0000);
-    return (uint2)(rescale_pair(UNPACK(words, part), zeros, steps),
-                   rescale_pair(UNPACK(words, part + 1), zeros, steps));
+    return (uint2)(rescale_pair(unpack_pair(words, part), zeros, steps),
+                   rescale_pair(unpack_pair(words, part + 1), zeros, steps));
 }
 
 INLINE int right_piece(Panel panel, int row, int column, int lane_row, int lane_piece) {

@@ -27,6 +27,8 @@ INLINE uint pack_pair(float low, float high) { return NARROW(OPERAND, low) | (ui
 
 INLINE float2 widen_pair(uint pair) { return (float2)(WIDEN(OPERAND, pair & 0xffff), WIDEN(OPERAND, pair >> 16)); }
 
+INLINE uint unpack_pair(uint words, int part) { return UNPACK(words, part); }
+
 INLINE uint rescale_pair(uint pair, uint zeros, uint steps) {
     float2 values = (widen_pair(pair) - widen_pair(zeros)) * widen_pair(steps);
     return pack_pair(values.x, values.y);

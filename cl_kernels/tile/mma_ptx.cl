@@ -32,6 +32,14 @@ INLINE uint pack_pair(float low, float high) {
     return pair;
 }
 
+// UNPACK. The compiler would spend two instructions on an integer code's mask and bias.
+INLINE uint unpack_pair(uint words, int part) {
+    const uint bias = UNPACK(0u, 0), mask = UNPACK(~0u, 0) ^ bias;
+    if (!bias) return UNPACK(words, part);
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(words) : "r"(words >> 16 / PACK * part), "r"(mask), "r"(bias));
+    return words;
+}
+
 INLINE uint rescale_pair(uint pair, uint zeros, uint steps) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(zeros));
     asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(steps));
