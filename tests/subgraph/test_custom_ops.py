@@ -11,6 +11,7 @@ from pagedcl.transformations import constant_value, sdpa_to_paged_attention
 from pagedcl.transformations.graph import kind_of, new_input, replace
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, cache_inputs, paged_attention
 from tests.exports import model_path
+from tests.models.folders import examples_of
 from tests.single_layer.attention_reference import TOLERANCE, assert_rows_close, attend
 from tests.subgraph.gpu_plugin import GpuPlugin
 from tests.subgraph.graphs import f32, oracle, step_inputs
@@ -198,6 +199,25 @@ def test_a_whole_decoder_gives_the_originals_logits(core, tmp_path):
         logits = request.infer(tokens | block_table([past], [new]))[0]
         np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
         past += new
+
+
+@pytest.mark.filterwarnings("ignore:the GPU plugin compiles")
+def test_the_examples_in_the_docs(device, tmp_path, monkeypatch):
+    model, plugin = ov.Core().read_model(model_path("llama")), GpuPlugin(device)
+    original = oracle(model)
+    plugin.read_model = lambda path: model
+    monkeypatch.setattr(ov, "Core", lambda: plugin)
+    monkeypatch.chdir(tmp_path)
+    names = {"model": model}
+    exec(examples_of("custom-ops.md"), names)
+    inputs = {
+        "input_ids": [[5, 6, 7]],
+        "position_ids": [[0, 1, 2]],
+        "attention_mask": [[1] * 3],
+        "beam_idx": [0],
+    }
+    expected = original.infer({name: np.array(values) for name, values in inputs.items()})[0][0]
+    np.testing.assert_allclose(names["logits"], expected, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.fixture(scope="module")
