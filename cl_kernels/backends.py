@@ -30,9 +30,9 @@ class Backend:
         return BACKENDS[self.for_f32] if operand == "f32" and self.for_f32 else self
 
     def tiling_family(self, caps: Capabilities) -> str:
-        """On a processor, one work-item is a whole core. XMX has twice the registers at 16 lanes."""
-        if self.family == "xmx":
-            return f"xmx{self.lanes}"
+        """On a processor, one work-item is a whole core. Intel's back ends come in two widths."""
+        if self.family in ("xmx", "subgroups_intel"):
+            return f"{self.family}{self.lanes}"
         return "processor" if caps.is_cpu and self.family == "portable" else self.family
 
     def defines(self, caps: Capabilities) -> Defines:
@@ -41,7 +41,7 @@ class Backend:
             "LANES": self.lanes,
             "UNROLL_TILES": unroll,
             "CHECK_LANES": caps.is_cpu and self.lanes > 1,
-            "UNROLL_DEPTH": 16 if unroll and self.for_f32 else 1,
+            "UNROLL_DEPTH": 16 if unroll and self.family in ("mma", "xmx") else 1,
         }
 
     def options(self, caps: Capabilities, large_registers: bool = False) -> tuple[str, ...]:
@@ -71,6 +71,11 @@ def _has_block_reads(caps: Capabilities) -> bool:
     return _has_intel_subgroups(caps) and caps.extensions >= _BLOCK_EXTENSIONS and 16 in caps.subgroup_sizes
 
 
+def _has_narrow_threads(caps: Capabilities) -> bool:
+    """Their registers are eight floats wide, so 16 lanes would have only half as many."""
+    return _has_block_reads(caps) and 8 in caps.subgroup_sizes
+
+
 def _has_xmx(lanes: int) -> Callable[[Capabilities], bool]:
     """The matrix built-ins are defined at the device's smallest subgroup size only."""
     return lambda caps: (
@@ -96,6 +101,14 @@ BACKENDS = {
         Backend("subgroups-nvidia", "subgroups", "machine_nvidia", 16, _has_mma, sees_other_groups=True),
         Backend("xmx16", "xmx", "xmx_builtin", 16, _has_xmx(16), "subgroups-intel"),
         Backend("xmx8", "xmx", "xmx_builtin", 8, _has_xmx(8), "subgroups-intel"),
+        Backend(
+            "subgroups-intel8",
+            "subgroups_intel",
+            "machine_intel_blocks",
+            8,
+            _has_narrow_threads,
+            "subgroups-intel",
+        ),
         Backend("subgroups-intel", "subgroups_intel", "machine_intel_blocks", 16, _has_block_reads),
         Backend("subgroups-khronos", "subgroups", "machine_khronos", 16, _has_khronos_subgroups),
         Backend("portable", "portable", "machine_standard", 1, lambda caps: True),

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -33,7 +34,7 @@ class Device:
         self.backend = backend
         self.uploader = _uploader(id)
         self.programs = ProgramCache(self.context, self.caps, cache_dir)
-        self.tuning = Tuning(self.record("tuning"))
+        self.tuning = Tuning(self.record("tuning"), self._winner_works)
 
     def __repr__(self) -> str:
         return f"<{self.id}: {self.caps.name}, {self.backend.name}>"
@@ -50,6 +51,11 @@ class Device:
 
     def _program(self, source: str, options: tuple[str, ...] = ()) -> cl.Program:
         return self.programs.get(source, options)
+
+    def _winner_works(self, problem: Any) -> bool:
+        from pagedcl.cl_kernels.checks.search import winner_works  # the kernels import this module
+
+        return winner_works(self, problem)
 
     def record(self, topic: str) -> Record:
         """What is remembered of this device and back end, whichever folder holds its programs."""

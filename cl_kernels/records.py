@@ -20,13 +20,18 @@ class UnusableRecord(Exception):
 
 
 class Record:
-    """One table about one back end on one device. It holds for one driver and one text of the kernels."""
+    """One table about one back end on one device."""
 
     def __init__(self, folder: Path, caps: Capabilities, backend: str) -> None:
         name = re.sub(r"[^a-z0-9]+", "-", f"{caps.name} {backend}".lower())[-80:].strip("-")
         platform = caps.driver.rsplit(" ", 1)[0]  # two drivers may offer one device
         self.path = folder / f"{name}-{_digest([caps.name, caps.compute_units, platform])[:8]}.json"
         self._driver = caps.driver
+
+    @property
+    def stamp(self) -> str:
+        """Changes with the driver and with the kernels' text, after which old checks prove nothing."""
+        return _digest([self._driver, _kernels_digest()])
 
     def read(self) -> dict[str, Any]:
         """The table, which is empty if there is no file."""
@@ -44,12 +49,10 @@ class Record:
             raise UnusableRecord(f"has format {stored['format']!r}, and this release reads format {FORMAT}")
         if stored.pop("checksum", None) != _digest(stored):
             raise UnusableRecord("is damaged")
-        if (stored["driver"], stored["kernels"]) != (self._driver, _kernels_digest()):
-            raise UnusableRecord("was made with another driver or another release of pagedcl")
         return stored["table"]
 
     def write(self, table: dict[str, Any]) -> None:
-        stored = {"format": FORMAT, "driver": self._driver, "kernels": _kernels_digest(), "table": table}
+        stored = {"format": FORMAT, "table": table}
         text = json.dumps({**stored, "checksum": _digest(stored)}, indent=2)
         write_atomically(self.path, f"{text}\n".encode())
 

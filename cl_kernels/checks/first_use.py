@@ -16,10 +16,10 @@ _LONGEST_FAULT = 600  # characters; a build log can fill screens
 
 def is_trusted(device: Device, portable: Device) -> bool:
     """Warns if it is not, at every start: the user is paying for it in speed."""
-    verdict = {}
+    record, verdict = device.record("checks"), {}
     with contextlib.suppress(UnusableRecord):
-        verdict = device.record("checks").read()
-    fault = verdict["fault"] if verdict else check_backend(device, portable)
+        verdict = record.read()
+    fault = verdict["fault"] if verdict.get("stamp") == record.stamp else check_backend(device, portable)
     if fault:
         warnings.warn(
             f"the back end {device.backend.name} does not work on {device.caps.name}, so a slower one "
@@ -36,7 +36,8 @@ def check_backend(device: Device, portable: Device) -> str | None:
     )
     first = next(faults, None)
     with contextlib.suppress(OSError):
-        device.record("checks").write({"fault": first})
+        record = device.record("checks")
+        record.write({"fault": first, "stamp": record.stamp})
     return first
 
 

@@ -15,6 +15,7 @@ from pagedcl.cl_kernels.checks.workloads import AttentionWorkload, LinearWorkloa
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.cl_kernels.linear.tiling import HOPPER_TILINGS, GemmTiling, GemvTiling, LinearProblem
+from pagedcl.cl_kernels.tuning import with_fields
 from pagedcl.errors import CapacityError, DeviceError
 
 Problem: TypeAlias = AttentionProblem | LinearProblem
@@ -43,30 +44,43 @@ def tune(device: Device, problem: Problem, deadline: float) -> Finding:
 
     An earlier winner has to win again.
     """
-    winners, name = device.tuning.winners, str(problem)
-    earlier = winners.pop(name, None)
     try:
-        finding = _search(device, problem, earlier, deadline)
+        best, finding = _search(device, problem, device.tuning.take(problem), deadline)
     finally:
-        winners.pop(name, None)
+        device.tuning.take(problem)
     if finding.changes:
-        winners[name] = finding.changes
+        device.tuning.winners[str(problem)] = asdict(best)
     return finding
 
 
-def _search(device: Device, problem: Problem, earlier: dict[str, int] | None, deadline: float) -> Finding:
+def winner_works(device: Device, problem: Problem) -> bool:
+    """Whether a tiling that was stored earlier still fits, builds and gives the right result."""
+    built_in = device.tuning.asked[problem]
+    tiling = device.tuning.choose(problem, built_in)
+    if not getattr(tiling, "asynchronous", False) and not _fits(device, problem, tiling):
+        return False
+    with contextlib.suppress(CapacityError, DeviceError, cl.Error):
+        return _checked_launches(_make_workload(device, problem)) is not None
+    return False
+
+
+def _search(
+    device: Device, problem: Problem, earlier: dict[str, int], deadline: float
+) -> tuple[AnyTiling, Finding]:
     workload = _make_workload(device, problem)
     baseline = best_launches = workload.bind()
     if not workload.is_right(baseline):
         raise DeviceError(f"the built-in tiling is wrong for {problem}; please report `pagedcl selftest`")
     best = built_in = device.tuning.asked[problem]
-    waiting = [replace(built_in, **(earlier or {})), *_neighbours(device, problem, best)]
+    waiting = list(_neighbours(device, problem, best))
+    if _fits(device, problem, former := with_fields(built_in, earlier)) or former in waiting:
+        waiting.insert(0, former)
     seen, wrong = {built_in}, 0
     while waiting := [tiling for tiling in waiting if tiling not in seen]:
         if len(seen) > 1 and time.monotonic() > deadline:
             break
         seen.add(tiling := waiting[0])
-        device.tuning.winners[str(problem)] = _changes(built_in, tiling)
+        device.tuning.winners[str(problem)] = asdict(tiling)
         launches = _checked_launches(workload)
         if launches is None:
             wrong += 1
@@ -76,7 +90,7 @@ def _search(device: Device, problem: Problem, earlier: dict[str, int] | None, de
     # The best of many may have been lucky, so it is measured afresh.
     speedup = measure_speedup(device, baseline, best_launches) if best != built_in else 1
     changes = _changes(built_in, best) if speedup > MARGIN else {}
-    return Finding(changes, speedup if changes else 1, len(seen) - 1, wrong)
+    return best, Finding(changes, speedup if changes else 1, len(seen) - 1, wrong)
 
 
 def measure_speedup(device: Device, old: list[Launch], new: list[Launch]) -> float:

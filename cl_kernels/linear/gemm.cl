@@ -13,6 +13,14 @@
 #define WEIGHT_WIDTH (DEPTH / PIECE_COLUMNS)
 #define STAGE_SCALES (QUANTISED ? DEPTH / SCALE_DEPTH * COLUMNS : 0)  // no group ends inside SCALE_DEPTH
 
+// Intel's back ends have their own.
+#ifndef EACH_COPY
+#define EACH_COPY EACH
+#endif
+#ifndef SUM_AT
+#define SUM_AT(sums, i, j) (sums).at[i][j]
+#endif
+
 typedef struct {
     OperandPiece x[ROWS * X_WIDTH];
     Piece weights[COLUMNS * WEIGHT_WIDTH];
@@ -34,10 +42,6 @@ INLINE int first_column(const Layer *layer) {
 INLINE int depth_group(void) { return subgroup() % DEPTH_GROUPS; }
 INLINE int own_column(void) { return subgroup() / DEPTH_GROUPS % COLUMN_GROUPS * COLUMN_TILES * 16; }
 INLINE int own_row(void) { return subgroup() / (DEPTH_GROUPS * COLUMN_GROUPS) % ROW_GROUPS * ROW_TILES * TILE_ROWS; }
-
-#ifndef EACH_COPY  // Intel's back ends lack the registers for every turn's address
-#define EACH_COPY EACH
-#endif
 
 // Goes through a panel in the order of its memory.
 #define EACH_IN_PANEL(at, count)                                                                                     \
@@ -86,7 +90,7 @@ INLINE void write_results(const Layer *layer, local Workspace *space, Sums sums[
     barrier(CLK_LOCAL_MEM_FENCE);  // the sums take the stages' place
     EACH(r, ROW_TILES) EACH(c, COLUMN_TILES) EACH_HELD(i, j) {
         int row = depth_group() * ROWS + own_row() + r * TILE_ROWS + held_row(i);
-        space->sums[row][own_column() + 16 * c + held_column(j)] = sums[r][c].at[i][j];
+        space->sums[row][own_column() + 16 * c + held_column(j)] = SUM_AT(sums[r][c], i, j);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     const int row_cells = COLUMNS / (8 * BANDS);
@@ -106,7 +110,7 @@ TILE_KERNEL void gemm(LAYER_PARAMETERS) {
     local Workspace space;
     const Layer layer = LAYER;
     Sums sums[ROW_TILES][COLUMN_TILES];
-    EACH(r, ROW_TILES) EACH(c, COLUMN_TILES) EACH_HELD(i, j) sums[r][c].at[i][j] = 0;
+    EACH(r, ROW_TILES) EACH(c, COLUMN_TILES) EACH_HELD(i, j) SUM_AT(sums[r][c], i, j) = 0;
 
     EACH(step, STAGES - 1) start_stage(&layer, &space, step);
     for (int step = 0; step * DEPTH < size.inputs; step++) {

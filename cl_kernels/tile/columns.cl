@@ -6,9 +6,11 @@
 #define HELD_COLUMNS (16 / LANES)
 #define COLUMN_OFFSET(j) (j)
 
+#ifndef SUM_AT  // xmx.cl lays out the sums of a GEMM in its own way
 typedef struct {
     float at[HELD_ROWS][HELD_COLUMNS];
 } Sums;
+#endif
 
 #ifndef FIRST_HELD_ROW
 #define FIRST_HELD_ROW 0

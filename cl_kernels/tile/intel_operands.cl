@@ -1,4 +1,4 @@
-// Operands as both Intel back ends load them from local memory. They stay in the type OPERAND.
+// Operands as Intel's back ends load them from local memory. They stay in the type OPERAND.
 //
 // A left tile lies in one piece of memory (see BLOCK_READS in pieces.cl), so it is one block read. Of a
 // right tile a lane holds whole columns: two vector loads each from keys or weights, but sixteen gathers

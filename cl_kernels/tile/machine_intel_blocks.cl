@@ -16,6 +16,7 @@
 // Intel's compiler (22.43) loses the unroll pragmas of a function that it reads after its caller, and the
 // tiles then land in memory. It reads annotated functions first, then external ones, and static ones last.
 #if !CHECK_LANES
+#define GEMV_ATTRIBUTE SUBGROUP_ATTRIBUTE  // left to itself, it takes 32 lanes and spills
 #undef INLINE
 #if LARGE_REGISTERS  // annotates the kernel, in xmx_builtin.cl
 #define INLINE __attribute__((always_inline, annotate("before the kernel")))
@@ -30,6 +31,11 @@
 // compiler works out a hundred addresses beforehand, and spills them. All lanes must call it together.
 INLINE int hidden_zero(void) { return CHECK_LANES ? 0 : sub_group_broadcast(get_sub_group_local_id(), 0); }
 #define FIRST_HELD_ROW hidden_zero()
+
+// For the same reason, attention's work-items fetch their ids from themselves. Any lanes may do that.
+#if defined(V_IN_K) && !CHECK_LANES
+#define get_local_id(axis) intel_sub_group_shuffle((uint)get_local_id(axis), get_sub_group_local_id())
+#endif
 
 // A reduction works on halves of a register, where a shuffle would go through the address register.
 INLINE float row_max(float x) { return sub_group_reduce_max(x); }

@@ -3,13 +3,25 @@
 // The instruction multiplies 8 x 16 by 16 x LANES. With 8 lanes it runs twice, for the even and the odd
 // columns: a lane then holds the same two neighbours in Sums as it must in Left, and to_left moves nothing.
 
+// The instruction takes a column of sums as one vector. GEMM keeps them so: as scalars they would be copied
+// in and out, and take twice the registers. Attention rescales them row by row, and gains nothing.
+#ifdef COLUMN_TILES
+typedef struct {
+    float8 columns[16 / LANES];
+} Sums;
+#define SUM_AT(sums, i, j) (sums).columns[j][i]
+#define COLUMN(sums, j) (sums).columns[j]
+#define SET_COLUMN(sums, j, column) (COLUMN(sums, j) = (column))
+#else
+#define COLUMN(s, j) \
+    (float8)((s).at[0][j], (s).at[1][j], (s).at[2][j], (s).at[3][j], (s).at[4][j], (s).at[5][j], (s).at[6][j], (s).at[7][j])
+#define SET_COLUMN(sums, j, column) EACH(i, 8) (sums).at[i][j] = (column)[i]
+#endif
+
 #include "tile/intel_operands.cl"
 
 typedef XmxLeft Left;
 
-// Intel's compiler keeps tiles in registers only while such helpers stay free of arrays and loops.
-#define COLUMN(sums, j) \
-    (float8)((sums).at[0][j], (sums).at[1][j], (sums).at[2][j], (sums).at[3][j], (sums).at[4][j], (sums).at[5][j], (sums).at[6][j], (sums).at[7][j])
 #define NARROW_COLUMN_f16(column) as_uint4(convert_half8(column))
 #define NARROW_COLUMN_bf16 narrow8_bf16
 #define narrow_column(sums, j) PASTE(NARROW_COLUMN_, OPERAND)(COLUMN(sums, j))
@@ -33,7 +45,6 @@ INLINE void multiply_add(Sums *sums, const Left *left, const Right *right) {
     EACH(j, HELD_COLUMNS) {
         int8 packed = as_int8((uint8)(right->halves[j][0], right->halves[j][1]));
         float8 column = xmx_multiply_add(*left, packed, COLUMN(*sums, j));
-        sums->at[0][j] = column.s0, sums->at[1][j] = column.s1, sums->at[2][j] = column.s2, sums->at[3][j] = column.s3;
-        sums->at[4][j] = column.s4, sums->at[5][j] = column.s5, sums->at[6][j] = column.s6, sums->at[7][j] = column.s7;
+        SET_COLUMN(*sums, j, column);
     }
 }

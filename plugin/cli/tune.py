@@ -15,7 +15,20 @@ from pagedcl.engine.speed import random_prompts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    llm_arguments.add_model_arguments(parser)
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a folder or hub id (default: two layers of Llama-3.2-1B's shape)",
+    )
+    parser.add_argument(
+        "-d", "--device", default="OCL", help="an id or part of a name from `pagedcl devices`"
+    )
+    parser.add_argument("--precision", choices=["f16", "f32"], help="default: f16 on a GPU, f32 on a CPU")
+    parser.add_argument(
+        "--config", action="append", default=[], metavar="KEY=VALUE", help="a compile setting"
+    )
+    parser.set_defaults(num_blocks=None, max_batched_tokens=None, cache_size=None, context_limit=None)
     parser.add_argument(
         "--seconds",
         type=float,
@@ -32,8 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
     seconds = checked_number("seconds", arguments.seconds, float, 0)
     tokens = checked_number("prompt_tokens", arguments.prompt_tokens, int, 1)
     device, problems = (_of_model if arguments.model else _typical)(arguments, tokens)
-    record, end = device.record("tuning"), time.monotonic() + seconds
-    record.write(device.tuning.winners)  # an unwritable folder should fail now, not after the search
+    end = time.monotonic() + seconds
+    device.tuning.save()  # an unwritable folder should fail now, not after the search
     print(f"{device.caps.name} ({device.backend.name})")
     with llm_arguments.progress_bar() as bar:
         task = bar.add_task("Tuning", total=len(problems))
@@ -43,10 +56,10 @@ def run(arguments: argparse.Namespace) -> None:
                 print(f"{problem}: out of time")
                 continue
             finding = tune(device, problem, now + (end - now) / (len(problems) - done))
-            record.write(device.tuning.winners)
+            device.tuning.save()
             print(f"{problem}: {_describe(finding)}", flush=True)
             bar.advance(task)
-    print(f"stored in {record.path}")
+    print(f"stored in {device.record('tuning').path}")
 
 
 def _of_model(arguments: argparse.Namespace, tokens: int) -> tuple[Device, list[Problem]]:
