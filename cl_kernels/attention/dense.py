@@ -102,7 +102,7 @@ def bind_sdpa(
         keys = min(keys, queries)
     if max(abs(key.strides[2]), abs(value.strides[2])) >= 2**31:
         raise CapacityError("one key or value cannot lie 2^31 elements after the last")
-    operands = Operands(*(_operand(tensor) for tensor in (query, out, lse, key, value)))
+    operands = Operands(_operand(query), _operand(out), _operand(lse), _operand(key), _operand(value))
     if mask is not None and not causal:
         *strides, key_stride = _broadcast_strides(mask, 4)
         layout = Operand(mask.buffer, (mask.offset, *strides))

@@ -28,7 +28,7 @@ def merge_states(
     require_array(out_a, "out_a")
     require_array(lse_a, "lse_a")
     dtype, shape, lse_shape = float_type_name(out_a.dtype, "the type of out_a"), out_a.shape, lse_a.shape
-    inputs = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
+    inputs: dict[str, Any] = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
     for name, array in inputs.items():
         check_array(device, array, name, *((dtype, shape) if name.startswith("out") else ("f32", lse_shape)))
         if is_on_device(array) and (array.offset or not array.flags.c_contiguous):

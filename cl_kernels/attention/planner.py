@@ -38,7 +38,7 @@ _SECTION_KEYS = 1 << 15  # about as many keys and values as stay in a GPU's last
 class Sequences(NamedTuple):
     """Arrays with one entry for each sequence."""
 
-    index: np.ndarray
+    number: np.ndarray
     origin: np.ndarray  # see item.cl
     past: np.ndarray
     first_block: np.ndarray
@@ -159,9 +159,8 @@ class Planner:
         """Whole jobs in rounds, the longest to the least loaded. Also gives the heaviest load."""
         order = self._running_order(jobs, costs)
         rounds = ceil_div(len(jobs), self.workers)
-        dealt = np.full((rounds * self.workers), -1)
-        dealt[: len(jobs)] = order
-        dealt = dealt.reshape(rounds, self.workers)
+        dealt = np.full((rounds, self.workers), -1)
+        dealt.flat[: len(jobs)] = order
         round_costs = np.where(dealt < 0, 0, costs[dealt])
         ranking = np.argsort(-round_costs, axis=1, kind="stable")
         dealt, round_costs = (
