@@ -12,6 +12,7 @@ from pagedcl.cl_kernels.attention.planner import Planner
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.attention.tiling import (
     AttentionProblem,
+    Tiling,
     choose_hopper_tiling,
     choose_tiling,
     count_workers,
@@ -19,6 +20,7 @@ from pagedcl.cl_kernels.attention.tiling import (
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
+from pagedcl.cl_kernels.source import Defines
 
 _SETTINGS = struct.Struct("25q2f9i4x")  # item.cl's Settings
 _MAX_FOLDED_BYTES = 288 << 10  # of parts, for one work-group to reduce sooner than a launch would
@@ -54,6 +56,30 @@ class Sections(NamedTuple):
     plan_lines: int
 
 
+def body_defines(
+    geometry: Geometry,
+    tiling: Tiling,
+    work_group: int,
+    switches: tuple[tuple[str, bool], ...],
+    mask_type: str,
+) -> Defines:
+    """What schedule.cl needs, whatever its entry point."""
+    return {
+        **geometry.defines(),
+        **tiling.defines(),
+        **dict(switches),
+        "GROUP": geometry.group,
+        "WORK_GROUP": work_group,
+        "MASK": mask_type,
+        "ELEMENT_IS_OPERAND": geometry.dtype == geometry.format.operand,
+    }
+
+
+def part_floats(geometry: Geometry, tiling: Tiling) -> int:
+    """results.cl's PART_FLOATS."""
+    return round_up(tiling.rows * (round_up(geometry.v_size, 16) + 2), 32)
+
+
 class AttentionKernel:
     def __init__(self, device: Device, geometry: Geometry, wide: bool) -> None:
         self.device = device
@@ -73,7 +99,7 @@ class AttentionKernel:
         # One work-group on each core keeps the memory busy, if it has this many bytes on their way.
         streams = self.tiling.stages > 1 and self.tiling.keys * geometry.bytes_per_key >= 32 << 10
         self._enough_workers = device.caps.cores if streams else 0
-        self.part_bytes = 4 * round_up(self.tiling.rows * (round_up(geometry.v_size, 16) + 2), 32)
+        self.part_bytes = 4 * part_floats(geometry, self.tiling)
         # All heads cost the same, so one job is split among at most a head's share of the workers.
         split_bytes = ceil_div(self.workers, geometry.kv_heads) * geometry.group * geometry.v_size * 4
         self.folds_reduction = backend.sees_other_groups and not wide and split_bytes <= _MAX_FOLDED_BYTES
@@ -122,14 +148,8 @@ class AttentionKernel:
         if variant not in self._programs:
             geometry = self.geometry
             defines = {
-                **geometry.defines(),
-                **self.tiling.defines(),
-                **dict(switches),
-                "GROUP": geometry.group,
-                "WORK_GROUP": self.work_group,
-                "MASK": mask_type,
+                **body_defines(geometry, self.tiling, self.work_group, switches, mask_type),
                 "ALIGNED": aligned,
-                "ELEMENT_IS_OPERAND": geometry.dtype == geometry.format.operand,
                 "FOLD_REDUCTION": self.folds_reduction,
                 "FUSE_EXPONENT": self.tiling.asynchronous and mask_type in ("none", "bool"),
             }

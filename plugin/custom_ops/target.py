@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from pagedcl.cl_kernels import Device, get_device, list_devices
 from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.kernel import body_defines, part_floats
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.attention.tiling import choose_tiling, count_workers
 from pagedcl.cl_kernels.backends import BACKENDS, Backend
 from pagedcl.cl_kernels.capabilities import Capabilities
-from pagedcl.cl_kernels.pieces import ceil_div, round_up
+from pagedcl.cl_kernels.pieces import ceil_div
 from pagedcl.cl_kernels.source import Defines
 
 # What the files assume when they are written on a machine without a GPU.
@@ -50,25 +51,18 @@ class Target:
         work_group = tiling.subgroups * self.backend.lanes
         defines = {
             **self.backend.defines(self.caps),
-            **geometry.defines(),
-            **tiling.defines(),
-            **dict(scoring.switches),
+            **body_defines(geometry, tiling, work_group, scoring.switches, mask),
             "KV_HEADS": geometry.kv_heads,
-            "GROUP": geometry.group,
-            "WORK_GROUP": work_group,
-            "MASK": mask,
             "SINKS": sinks,
             "CAUSAL": scoring.causal,
             "WINDOW": scoring.window,
             "SCORE_FACTOR": scoring.score_factor,
             "UNIT": scoring.unit,
-            "ELEMENT_IS_OPERAND": True,
             "FOLD_REDUCTION": False,
             "FUSE_EXPONENT": False,
         }
-        part_floats = round_up(tiling.rows * (round_up(geometry.v_size, 16) + 2), 32)  # as in results.cl
         attributes = {
-            "width": ceil_div(part_floats, work_group),
+            "width": ceil_div(part_floats(geometry, tiling), work_group),
             "kv_heads": geometry.kv_heads,
             "tile_rows": tiling.rows,
             "work_group": work_group,

@@ -98,6 +98,7 @@ def test_a_tile_across_cached_and_new_tokens(kv_dtype):
     np.testing.assert_allclose(paged(15, 3, kv_dtype=kv_dtype), [8.5, 9, 9.5], rtol=2e-3)
 
 
+@pytest.mark.large
 def test_offsets_beyond_32_bits():
     attention = pagedcl.PagedAttention(8, 8, 128, 128)
     rng = np.random.default_rng(0)

@@ -57,6 +57,8 @@ def test_random_paged_steps(seed):
         lengths, block_size=2 ** int(rng.integers(9)), kv_dtype=kv_dtype, seed=seed, **random_variant(rng)
     )
     step.check(from_cache=kv_dtype is not None)
+    if kv_dtype == "i8":
+        step.check(tolerance=QUANTISATION_ERROR["i8"])
 
 
 @pytest.mark.parametrize("seed", range(20))
