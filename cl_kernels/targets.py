@@ -48,7 +48,8 @@ class _Transcriber(Device):
 def kernel_sources(caps: Capabilities, paged: Geometry) -> dict[str, str]:
     """Self-contained programs by name: attention for these heads, and linear layers of each weight format."""
     device, dtype, sources = _Transcriber(caps), paged.dtype, {}
-    no_buffers, no_plan = Operands(*[Operand()] * 5), Sections(*[1] * len(Sections._fields))
+    none = Operand()
+    no_buffers, no_plan = Operands(none, none, none, none, none), Sections(*[1] * len(Sections._fields))
     for geometry in (paged, replace(paged, format=PieceFormat(dtype, dtype), block_size=None)):
         scoring = Scoring(device, geometry, causal=True)
         for phase in ("decode", "prefill"):

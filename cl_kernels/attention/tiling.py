@@ -8,6 +8,7 @@ from pagedcl.cl_kernels.backends import Backend
 from pagedcl.cl_kernels.capabilities import Capabilities
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 from pagedcl.cl_kernels.source import Defines
+from pagedcl.cl_kernels.tuning import with_fields
 from pagedcl.errors import CapacityError
 
 
@@ -135,6 +136,8 @@ def _choose_for_intel(family: str, lanes: int, geometry: Geometry, wide: bool) -
     if not wide:  # the rows of one token's heads, so that their keys are read once
         tiles = min(ceil_div(geometry.group, tiling.tile_rows), _MAX_NARROW_TILES)
         tiling = replace(tiling, row_groups=tiles)
+    elif family == "xmx8" and not geometry.block_size:  # strided tensors take more registers to address
+        tiling = replace(tiling, key_tiles=2)
     return _fit_registers(tiling, lanes, registers, geometry)
 
 
@@ -182,5 +185,5 @@ def _halve(tiling: Tiling, *fields: str) -> Tiling:
     """Halve the first of these fields that is above one."""
     for field in fields:
         if (value := getattr(tiling, field)) > 1:
-            return replace(tiling, **{field: ceil_div(value, 2)})
+            return with_fields(tiling, {field: ceil_div(value, 2)})
     return tiling

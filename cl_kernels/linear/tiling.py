@@ -161,6 +161,8 @@ def choose_gemm(
 
     tiling = min(tilings, key=cost)
     while tiling.local_bytes(format) > caps.local_memory and (tiling.stages > 1 or tiling.row_tiles > 1):
-        shrunk = {"stages": tiling.stages - 1} if tiling.stages > 1 else {"row_tiles": tiling.row_tiles // 2}
-        tiling = replace(tiling, **shrunk)
+        if tiling.stages > 1:
+            tiling = replace(tiling, stages=tiling.stages - 1)
+        else:
+            tiling = replace(tiling, row_tiles=tiling.row_tiles // 2)
     return tiling

@@ -39,8 +39,8 @@ class Matrix:
 
     @property
     def groups(self) -> int:
-        factors = (self.scales, self.zero_points)
-        return max((np.shape(each)[-1] for each in factors if np.ndim(each)), default=1)
+        shapes = [np.shape(each) for each in (self.scales, self.zero_points) if each is not None]
+        return max((shape[-1] for shape in shapes if shape), default=1)
 
     @property
     def sign_bit(self) -> int:

@@ -5,8 +5,9 @@
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #define BLOCK_READS 1
 #define SUBGROUP_ID ((int)get_sub_group_id())
+// Unrolled, each turn of a copy would keep its addresses in registers.
 #define EACH_COPY(i, count) _Pragma("nounroll") for (int i = 0; i < (count); i++)
-#define PARTS_AT_ONCE 4
+#define PARTS_AT_ONCE 2  // reduce_parts may get 32 lanes, and has few registers then
 // A ring of one stage is always at slot 0. A compiler that knew it would compute every address in the stage
 // before the loop, and spill them.
 #define RING_SLOT(step) (STAGES > 1 ? (step) % STAGES : (step) >> 30)

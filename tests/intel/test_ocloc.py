@@ -31,7 +31,8 @@ def check_build(path, target):
     # After a spill the compiler tries again without unrolling, and may then keep quiet: every try counts.
     assembly = "".join(file.read_text() for file in dump.glob("*.asm"))
     assert "//.kernel " in assembly
-    assert not re.findall(r"//\.(?:spill size|private memory size).*", assembly), path.name
+    in_memory = re.findall(r"//\.(?:spill size|private memory size).*", assembly)
+    assert not in_memory, path.name
     if not path.name.startswith("gemv"):
         assert ("dpas" in assembly) == (target != "xe-lp"), path.name
         assert re.search(r"load\.slm\.d32x\d+t|oword (aligned )?block read", assembly), path.name

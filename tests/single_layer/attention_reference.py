@@ -8,7 +8,9 @@ from pagedcl.cl_kernels.backends import usable_backends
 from pagedcl.cl_kernels.checks import paged_step
 from pagedcl.cl_kernels.checks.reference import TOLERANCE, attend, random_tensor, row_error
 
-BACKENDS = usable_backends(pagedcl.get_device().caps)
+_CAPS = pagedcl.get_device().caps
+# A processor is slow at the 8-lane form of subgroups-intel, so there tests/intel has that one.
+BACKENDS = [name for name in usable_backends(_CAPS) if not (_CAPS.is_cpu and name == "subgroups-intel8")]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
