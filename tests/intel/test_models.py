@@ -1,4 +1,4 @@
-"""Subgraphs and a whole model in f16 through both widths of the emulated matrix units, and Xe-LP's back end."""
+"""Subgraphs and a whole model in f16, through both emulated XMX widths and the back end for Xe-LP."""
 
 import pytest
 
