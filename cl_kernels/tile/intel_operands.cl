@@ -84,7 +84,8 @@ INLINE void turn_values(Panel panel, int rows, int tiles) {
         const int row = tile / tiles * 16, column = tile % tiles * 16;
         Right right = gather_right(panel, row, column);
         sub_group_barrier(CLK_LOCAL_MEM_FENCE);
-        EACH(j, HELD_COLUMNS) EACH(h, 2) write_ints4(turned_half(panel, row, column, j, h), *(uint4 *)&right.halves[j][h]);
+        EACH(j, HELD_COLUMNS) EACH(h, 2)
+            write_ints4(turned_half(panel, row, column, j, h), *(uint4 *)&right.halves[j][h]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 }

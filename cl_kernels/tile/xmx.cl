@@ -14,7 +14,8 @@ typedef struct {
 #define SET_COLUMN(sums, j, column) (COLUMN(sums, j) = (column))
 #else
 #define COLUMN(s, j) \
-    (float8)((s).at[0][j], (s).at[1][j], (s).at[2][j], (s).at[3][j], (s).at[4][j], (s).at[5][j], (s).at[6][j], (s).at[7][j])
+    (float8)((s).at[0][j], (s).at[1][j], (s).at[2][j], (s).at[3][j], \
+             (s).at[4][j], (s).at[5][j], (s).at[6][j], (s).at[7][j])
 #define SET_COLUMN(sums, j, column) EACH(i, 8) (sums).at[i][j] = (column)[i]
 #endif
 
@@ -29,7 +30,8 @@ typedef XmxLeft Left;
 #if LANES == 8
 #define READ_LEFT(tile) as_int8(read_ints8(tile))
 INLINE Left to_left(Sums sums) {
-    uint8 even = convert_uint8(as_ushort8(narrow_column(sums, 0))), odd = convert_uint8(as_ushort8(narrow_column(sums, 1)));
+    uint8 even = convert_uint8(as_ushort8(narrow_column(sums, 0)));
+    uint8 odd = convert_uint8(as_ushort8(narrow_column(sums, 1)));
     return as_int8(even | odd << 16);
 }
 #else
