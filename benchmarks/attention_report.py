@@ -76,7 +76,7 @@ def draw_chart(rows: list[Row], device: str, path: Path) -> None:
     colours = ["#2a7f62" if row.ratio() >= 1 else "#c98a2b" for row in rows]
     bars = axes.barh([row.name for row in rows], [row.ratio() for row in rows], color=colours)
     labels = [f"{row.ratio():.2f} x {row.best_peer.split(':')[0]}" for row in rows]
-    axes.bar_label(bars, labels, padding=-130, color="white")
+    axes.bar_label(bars, labels, label_type="center", color="white")
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

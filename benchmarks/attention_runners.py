@@ -17,7 +17,7 @@ from pagedcl.cl_kernels.attention import bind_sdpa
 from pagedcl.cl_kernels.launch import replay
 
 _BURST_SECONDS = 0.01
-_BURSTS = 11
+_BURSTS = 21
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Runner:
 def time_together(runners: list[Runner]) -> list[float]:
     """Each one's seconds a call: the median over bursts of calls with no wait between them.
 
-    The runners take turns, since a GPU slows down as it warms up.
+    The runners take turns, in a new order each round, since a GPU slows down as it warms up.
     """
     bursts = []
     for runner in runners:
@@ -38,11 +38,13 @@ def time_together(runners: list[Runner]) -> list[float]:
         calls = max(1, round(3 * _BURST_SECONDS / _clock(warm_up)))
         bursts.append((warm_up, runner.burst(calls), calls))
 
-    def seconds(warm_up: Callable[[], None], burst: Callable[[], None], calls: int) -> float:
-        warm_up()  # pays for the GPU's switch between OpenCL and CUDA
-        return _clock(burst) / calls
-
-    return np.median([[seconds(*each) for each in bursts] for _ in range(_BURSTS)], axis=0).tolist()
+    seconds, rng = np.empty((_BURSTS, len(runners))), np.random.default_rng(0)
+    for times in seconds:
+        for index in rng.permutation(len(runners)):
+            warm_up, burst, calls = bursts[index]
+            warm_up()  # pays for the GPU's switch between OpenCL and CUDA
+            times[index] = _clock(burst) / calls
+    return np.median(seconds, axis=0).tolist()
 
 
 def _clock(work: Callable[[], None]) -> float:
