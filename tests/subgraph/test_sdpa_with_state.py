@@ -53,6 +53,12 @@ def test_iterations_in_f16(paged):
     Pair(stateful_attention(), paged, "f16").iterate()
 
 
+def test_alibi_with_an_offset_is_not_paged_beside_sinks():
+    pair = Pair(stateful_attention("arithmetic", alibi_slopes=SLOPES, sinks=[1, 0, -1, 2]))
+    assert not pair.is_paged
+    pair.iterate()
+
+
 def test_the_cache_can_be_quantised():
     pair = Pair(stateful_attention(), KV_CACHE_PRECISION="i8")
     with pytest.raises(AssertionError):

@@ -134,6 +134,7 @@ class MaskFit:
     """The mask is causal and hides padding, perhaps with a window and ALiBi."""
 
     heads: int
+    has_sinks: bool = False
     slopes: tuple[float, ...] | None = None  # one a head of the mask, all 0 without ALiBi
     window: int = 0
     reach: int = 0  # the most keys that a query has been seen to attend to
@@ -171,6 +172,8 @@ class MaskFit:
         except ValueError:
             raise OutOfRange("its mask does not cover the keys") from None
         own = mask.diagonal(step.sizes[PAST], axis1=2, axis2=3)[..., None]
+        if self.has_sinks and (own[..., 0].any(axis=1) & step.new_kept).any():
+            raise Declined("its mask shifts whole rows, which changes the weight of its sinks")
         with np.errstate(invalid="ignore", over="ignore"):
             bias = np.maximum(mask - own, np.float32(_MASKED))
         return bias, 1e-6 * (1 + np.minimum(np.abs(own), _LARGEST_BIAS) + np.abs(bias))

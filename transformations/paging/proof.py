@@ -10,7 +10,7 @@ import openvino as ov
 from pagedcl.transformations.evaluate import CannotEvaluate
 from pagedcl.transformations.graph import shape_of
 from pagedcl.transformations.paging import Declined
-from pagedcl.transformations.paging.caches import MASK, SCALE, Layer, describe_cache, find_layer
+from pagedcl.transformations.paging.caches import MASK, SCALE, SINKS, Layer, describe_cache, find_layer
 from pagedcl.transformations.paging.fits import ConstantFit, Fit, MaskFit
 from pagedcl.transformations.paging.flow import Assumption, Flow
 from pagedcl.transformations.paging.probe import Probe
@@ -99,7 +99,9 @@ def _assume(layer: Layer, specimen: Specimen) -> list[Assumption]:
         raise Declined("causal=True aligns its mask with the first cached key, not with the new tokens")
     if node.get_input_size() <= MASK:
         raise Declined("it has no mask, so a token attends to later ones")
-    assumptions = [Assumption(node, MASK, MaskFit(heads=shape_of(layer.query)[1]))]
+    assumptions = [
+        Assumption(node, MASK, MaskFit(shape_of(layer.query)[1], has_sinks=node.get_input_size() > SINKS))
+    ]
     for index in range(SCALE, node.get_input_size()):
         shape = shape_of(node.input_value(index))
         token_axes = tuple(axis for axis, size in enumerate(shape) if specimen.sizes.extent(size).factors)
