@@ -1,8 +1,12 @@
-"""Measure how fast a model reads a prompt (prefill) and generates tokens (decode)."""
+"""Measure how fast a model reads a prompt (prefill) and generates tokens (decode).
+
+On a GPU, OpenVINO's own GPU plugin is measured too, where it works.
+"""
 
 import argparse
+import gc
 
-from pagedcl.cli import llm_arguments
+from pagedcl.cli import gpu_plugin, llm_arguments
 from pagedcl.engine.memory import describe_size
 from pagedcl.engine.options import checked_number
 from pagedcl.engine.speed import decode_tokens_per_second, prefill_seconds
@@ -36,4 +40,11 @@ def run(arguments: argparse.Namespace) -> None:
         f"prefill  {tokens / seconds:,.1f} tokens/s ({tokens} tokens in {1000 * seconds:,.1f} ms)", flush=True
     )
     rate = decode_tokens_per_second(llm, tokens, new_tokens, batch, repeats)
-    print(f"decode   {rate:,.1f} tokens/s (batch {batch}, {tokens} tokens cached)")
+    print(f"decode   {rate:,.1f} tokens/s (batch {batch}, {tokens} tokens cached)", flush=True)
+    caps = llm.device.caps
+    del llm  # the plugin needs the memory
+    if caps.is_gpu:
+        gc.collect()
+        counts = (tokens, new_tokens, batch, repeats)
+        for line in gpu_plugin.compare(arguments.model, caps.name, arguments.precision, *counts):
+            print(line, flush=True)

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.watchdog import tokens_per_step
 from pagedcl.config import Config
 from pagedcl.engine.memory import cache_blocks, parse_size
 from pagedcl.engine.options import Options, checked_number
@@ -74,7 +75,8 @@ class LLM:
         self.context_limit = min(wanted_context, decoder.context_limit)
 
         caps = self.device.caps
-        max_tokens = max_batched_tokens or (2048 if caps.is_gpu else 256)
+        in_time = tokens_per_step(self.device, settings.dtype(self.device))
+        max_tokens = max_batched_tokens or min(2048 if caps.is_gpu else 256, in_time)
         max_sequences = min(max_sequences or (256 if caps.is_gpu else 64), max_tokens)
         scratch = decoder.scratch_bytes(max_tokens, max_sequences)
         decoder.resize_cache(
