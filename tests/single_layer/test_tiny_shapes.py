@@ -12,7 +12,7 @@ from tests.single_layer.test_linear import check_linear
 
 
 def test_paged_attention_with_split_work():
-    step = PagedStep([(400, 1), (3, 10), (0, 0)], 2, 1, 8, 24, workers=3)
+    step = PagedStep([(1500, 1), (3, 10), (0, 0)], 2, 1, 8, 24, workers=3)
     plan = step.attention.plan(*step.description)
     assert (plan.items()["part"] >= 0).any()
     step.check(plan)
