@@ -24,7 +24,6 @@ class Capabilities:
     local_memory: int
     global_memory: int
     max_buffer: int
-    buffer_alignment: int  # of a sub-buffer's start, in bytes
     shares_host_memory: bool
     extensions: frozenset[str]
     opencl_c: tuple[int, int] = (1, 2)
@@ -51,7 +50,6 @@ class Capabilities:
             local_memory=max(device.local_mem_size, 1024 * _NVIDIA_LOCAL_KB.get(nvidia_arch, 0)),
             global_memory=device.global_mem_size,
             max_buffer=device.max_mem_alloc_size,
-            buffer_alignment=max(device.mem_base_addr_align // 8, 16),
             shares_host_memory=bool(device.host_unified_memory),
             extensions=extensions,
             opencl_c=(int(major), int(minor)),

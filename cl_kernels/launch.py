@@ -13,6 +13,7 @@ import pyopencl as cl
 Argument: TypeAlias = "cl.Buffer | np.generic | bytes | None"  # bytes are a struct, None a null pointer
 
 _borrowing = threading.Lock()
+_turns: dict[int, threading.RLock] = {}  # by queue
 
 # pyopencl asks for an event with every launch, which keeps an NVIDIA GPU idle for 2 to 3 us. So `replay`
 # calls the library that pyopencl is linked to, where the system lets us find it through pyopencl.
@@ -98,10 +99,14 @@ class Launch:
 
 
 def replay(queue: cl.CommandQueue, launches: Iterable[Launch]) -> None:
-    """Enqueue the launches in order, without waiting."""
+    """Enqueue the launches in order, without waiting.
+
+    No other thread's come between them, since it might use the same scratch memory.
+    """
     handle = ctypes.c_void_p(queue.int_ptr)
-    for launch in launches:
-        launch._send(queue, handle)
+    with _turns.setdefault(queue.int_ptr, threading.RLock()):
+        for launch in launches:
+            launch._send(queue, handle)
 
 
 @cache

@@ -16,7 +16,7 @@ from pagedcl.cl_kernels.tuning import Tuning
 _XE_LP = Capabilities(
     name="Xe-LP", driver="simulated", is_gpu=True, is_cpu=False, compute_units=96, clock_mhz=1300,
     max_work_group=512, local_memory=64 << 10, global_memory=12 << 30, max_buffer=1 << 30,
-    buffer_alignment=128, shares_host_memory=True, subgroup_sizes=(8, 16, 32),
+    shares_host_memory=True, subgroup_sizes=(8, 16, 32),
     extensions=frozenset({
         "cl_khr_fp16", "cl_khr_subgroup_shuffle", "cl_intel_subgroups", "cl_intel_subgroups_short",
         "cl_intel_required_subgroup_size", "cl_intel_subgroup_local_block_io",

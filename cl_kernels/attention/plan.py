@@ -54,9 +54,7 @@ def schedule_passes(passes: list[Pass], sequences: Sequences) -> list[Schedule]:
     narrow = passes[0].planner
     limit = max(1, narrow.rows // narrow.group) if len(passes) > 1 else 2**31
     if len(sequences.queries) and 0 < lowest(sequences.queries) <= highest(sequences.queries) <= limit:
-        return [narrow.schedule(sequences), _IDLE][
-            : len(passes)
-        ]  # all of them decode: no need to sort them out
+        return [narrow.schedule(sequences), *[_IDLE] * (len(passes) - 1)]  # nothing to sort out
     is_wide = sequences.queries > limit
     if passes[-1].kernel.tiling.asynchronous and is_wide.any():
         # That kernel also decodes as fast as memory allows, and prefill then uses the idle matrix units.

@@ -46,10 +46,6 @@ INLINE void write_cell(const Tensors *t, const Item *item, int row, int column, 
     if (column == 0) *part_weights(t, item->part, row) = (float2)(state.maximum, state.sum);
 }
 
-#ifndef PARTS_AT_ONCE
-#define PARTS_AT_ONCE 8
-#endif
-
 // Every `stride`-th part of a cell, from part `first` of its job. PARTS_AT_ONCE are loaded together.
 INLINE State merge_parts(const Tensors *t, const Item *item, int row, int column, int first, int stride) {
     State total = empty_state();

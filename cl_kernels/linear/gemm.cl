@@ -13,14 +13,6 @@
 #define WEIGHT_WIDTH (DEPTH / PIECE_COLUMNS)
 #define STAGE_SCALES (QUANTISED ? DEPTH / SCALE_DEPTH * COLUMNS : 0)  // no group ends inside SCALE_DEPTH
 
-// Intel's back ends have their own.
-#ifndef EACH_COPY
-#define EACH_COPY EACH
-#endif
-#ifndef SUM_AT
-#define SUM_AT(sums, i, j) (sums).at[i][j]
-#endif
-
 typedef struct {
     OperandPiece x[ROWS * X_WIDTH];
     Piece weights[COLUMNS * WEIGHT_WIDTH];

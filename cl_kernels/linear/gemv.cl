@@ -46,10 +46,6 @@ INLINE void add_piece(const Layer *layer, int first_column, int piece, const Pie
     }
 }
 
-#ifndef GEMV_ATTRIBUTE
-#define GEMV_ATTRIBUTE
-#endif
-
 kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) GEMV_ATTRIBUTE void gemv(LAYER_PARAMETERS) {
     // One more column holds the sums of squares.
     local float shares[DEPTH_GROUPS][ROWS][COLUMNS + 1], totals[ROWS][COLUMNS + 1];

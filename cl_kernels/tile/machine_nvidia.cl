@@ -3,7 +3,7 @@
 #include "tile/pieces.cl"
 
 #define SUBGROUP_ATTRIBUTE
-#define PARTS_AT_ONCE 16  // see attention/results.cl; there are registers to spare
+#define PARTS_AT_ONCE 16  // there are registers to spare
 
 INLINE float lane_read(float x, int source) {
     float read;

@@ -19,6 +19,7 @@
 //
 // Panels are in pieces.cl. Talk between lanes, copies and fast maths are in machine_*.cl.
 
+#include "tile/defaults.cl"
 #include "tile/pieces.cl"
 
 // Tile arrays stay in registers only if every loop over them is unrolled. A processor has too few
@@ -53,16 +54,4 @@
 // The masks tell the compiler that these are small and not negative, which makes / and % cheap.
 INLINE int work_item(void) { return WORK_GROUP == 1 ? 0 : get_local_id(0) & 1023; }
 INLINE int lane(void) { return work_item() & (LANES - 1); }
-
-// Back ends may define these: an id that the compiler knows to be the same in all lanes; a pass of the whole
-// work-group over a staged panel of values that makes load_right cheaper; and the stage that a step uses.
-#ifndef SUBGROUP_ID
-#define SUBGROUP_ID (work_item() / LANES)
-#endif
-#ifndef ARRANGE_VALUES
-#define ARRANGE_VALUES(panel, rows, tiles)
-#endif
-#ifndef RING_SLOT
-#define RING_SLOT(step) ((step) % STAGES)
-#endif
 INLINE int subgroup(void) { return SUBGROUP_ID; }

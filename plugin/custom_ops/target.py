@@ -24,7 +24,6 @@ ANY_GPU = Capabilities(
     local_memory=48 << 10,
     global_memory=2**32,
     max_buffer=2**31,
-    buffer_alignment=128,
     shares_host_memory=False,
     extensions=frozenset(),
 )

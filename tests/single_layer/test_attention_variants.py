@@ -1,6 +1,7 @@
 """Every variant of attention against float64: one by one, and in seeded random combinations."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyopencl.array
@@ -166,6 +167,15 @@ def test_results_repeat_bit_for_bit():
     first = step.run(plan)
     for again in [step.run(plan) for _ in range(5)] + [step.run()]:
         assert all(a.tobytes() == b.tobytes() for a, b in zip(first, again, strict=True))
+
+
+def test_threads_that_call_sdpa_with_one_shape_keep_their_own_results():
+    rng = np.random.default_rng(0)
+    calls = [[random_tensor(rng, (1, 1, length, 16), "f16") for length in (1, 2000, 2000)] for _ in range(4)]
+    alone = [pagedcl.sdpa(*tensors, workers=4) for tensors in calls]
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(lambda tensors: pagedcl.sdpa(*tensors, workers=4), calls * 50))
+    np.testing.assert_array_equal(together, alone * 50)
 
 
 def test_device_arrays_stay_on_the_device():
