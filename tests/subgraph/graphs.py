@@ -83,8 +83,9 @@ class AttentionGraph:
             mask = ops.select(mask, f32(0), f32(-np.inf if spelling == "infinite" else -65504))
         if alibi_slopes is None:
             return mask
-        # As exporters do it: by the key's position alone, which differs by a constant a row.
-        bias = ops.multiply(f32(np.reshape(alibi_slopes, (1, -1, 1, 1))), ops.convert(self.key_index, "f32"))
+        # Exporters go by the key's position alone, which differs from the distance by a constant a row.
+        nearness = ops.negative(self.distance) if spelling == "arithmetic" else self.key_index
+        bias = ops.multiply(f32(np.reshape(alibi_slopes, (1, -1, 1, 1))), ops.convert(nearness, "f32"))
         return ops.add(mask, bias)
 
     def without_padding(self, visible):

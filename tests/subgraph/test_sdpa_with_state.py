@@ -53,9 +53,10 @@ def test_iterations_in_f16(paged):
     Pair(stateful_attention(), paged, "f16").iterate()
 
 
-def test_alibi_with_an_offset_is_not_paged_beside_sinks():
-    pair = Pair(stateful_attention("arithmetic", alibi_slopes=SLOPES, sinks=[1, 0, -1, 2]))
-    assert not pair.is_paged
+@pytest.mark.parametrize(("spelling", "paged"), [("arithmetic", True), ("boolean", False)])
+def test_beside_sinks_alibi_is_paged_only_if_it_shifts_no_row(spelling, paged):
+    pair = Pair(stateful_attention(spelling, alibi_slopes=SLOPES, sinks=[1, 0, -1, 2]))
+    assert pair.is_paged == paged
     pair.iterate()
 
 

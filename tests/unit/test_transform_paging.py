@@ -351,7 +351,8 @@ def test_attributes_survive_saving(tmp_path):
 def test_slopes_and_sinks_survive_saving_in_f16(tmp_path):
     slopes, sinks = [0.7071, 0.3, 0.1, 0.01], [0.1, 0.2, 0.3, 0.4]
     ov.save_model(
-        sdpa_to_paged_attention(stateful_attention(alibi_slopes=slopes, sinks=sinks)), tmp_path / "m.xml"
+        sdpa_to_paged_attention(stateful_attention("arithmetic", alibi_slopes=slopes, sinks=sinks)),
+        tmp_path / "m.xml",
     )
     (node,) = [
         node for node in reread(tmp_path / "m.xml").get_ops() if node.get_type_name() == "PagedAttention"
