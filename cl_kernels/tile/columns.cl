@@ -6,7 +6,7 @@
 #define HELD_COLUMNS (16 / LANES)
 #define COLUMN_OFFSET(j) (j)
 
-#ifndef SUM_AT  // xmx.cl lays out the sums of a GEMM in its own way
+#ifndef OWN_SUMS
 typedef struct {
     float at[HELD_ROWS][HELD_COLUMNS];
 } Sums;

@@ -9,6 +9,7 @@
 typedef struct {
     float8 columns[16 / LANES];
 } Sums;
+#define OWN_SUMS
 #define SUM_AT(sums, i, j) (sums).columns[j][i]
 #define COLUMN(sums, j) (sums).columns[j]
 #define SET_COLUMN(sums, j, column) (COLUMN(sums, j) = (column))
