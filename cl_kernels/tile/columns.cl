@@ -6,7 +6,7 @@
 #define HELD_COLUMNS (16 / LANES)
 #define COLUMN_OFFSET(j) (j)
 
-#ifndef OWN_SUMS
+#ifndef OWN_SUMS  // xmx.cl lays out the sums of a GEMM in its own way
 typedef struct {
     float at[HELD_ROWS][HELD_COLUMNS];
 } Sums;
