@@ -15,9 +15,10 @@ from pagedcl.lowering.elements import NUMPY_TYPES
 from pagedcl.runtime.block_session import BlockModel, is_cache
 from pagedcl.runtime.dense_session import DenseModel
 from pagedcl.runtime.executable import Executable
-from pagedcl.runtime.infer_request import InferRequest, VariableState
+from pagedcl.runtime.infer_request import InferRequest
 from pagedcl.runtime.ports import Results, find_port, port_name
 from pagedcl.runtime.stateful_session import StatefulModel
+from pagedcl.runtime.variable_state import VariableState
 
 PAGED_TYPES = ("PagedAttention", "PagedAttentionExtension")
 

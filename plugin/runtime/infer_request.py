@@ -1,65 +1,32 @@
 """The counterpart of ov.InferRequest."""
 
-import concurrent.futures
-import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import openvino as ov
 
 from pagedcl.errors import InputError
-from pagedcl.lowering.elements import NUMPY_TYPES, array_of, tensor_of
+from pagedcl.lowering.elements import NUMPY_TYPES, array_of
 from pagedcl.runtime.executable import Timings
-from pagedcl.runtime.ports import Results, as_array, check_shape, find_port, port_name
+from pagedcl.runtime.ports import (
+    Results,
+    as_array,
+    blank_tensor,
+    check_shape,
+    fill_tensor,
+    find_port,
+    owned_tensor,
+    port_name,
+)
+from pagedcl.runtime.profiling import ProfilingInfo, profile
+from pagedcl.runtime.runs import Runs
 from pagedcl.runtime.session import Session
+from pagedcl.runtime.variable_state import VariableState
 
 if TYPE_CHECKING:
     from pagedcl.runtime.compiled_model import CompiledModel
-
-
-@dataclass(frozen=True)
-class ProfilingInfo:
-    """One node's share of the last run. Work fused into another node's kernel counts there."""
-
-    status: Any
-    node_name: str
-    node_type: str
-    exec_type: str
-    real_time: timedelta
-    cpu_time: timedelta = timedelta()
-
-
-class VariableState:
-    """A variable of one request. Reading `state` gives a copy."""
-
-    def __init__(self, request: "InferRequest", name: str) -> None:
-        self.name = name
-        self._request = request
-        self._compiled = request.get_compiled_model()
-        self._info = self._compiled.variables[name]
-
-    @property
-    def state(self) -> ov.Tensor:
-        with self._compiled.lock:
-            value = self._request.idle_session().get_state(self.name)
-        if value is None:
-            return _blank(self._info.data_type, self._info.data_shape)
-        return tensor_of(value.astype(NUMPY_TYPES[self._info.data_type.get_type_name()], copy=False))
-
-    @state.setter
-    def state(self, value: ov.Tensor | np.ndarray) -> None:
-        array = as_array(f"the state {self.name!r}", value, self._info.data_type, copy=True)
-        check_shape(f"the state {self.name!r}", array.shape, self._info.data_shape)
-        with self._compiled.lock:
-            self._request.idle_session().set_state(self.name, array)
-
-    def reset(self) -> None:
-        with self._compiled.lock:
-            self._request.idle_session().set_state(self.name, None)
 
 
 class InferRequest:
@@ -76,11 +43,7 @@ class InferRequest:
         self._output_tensors: dict[int, ov.Tensor] = {}  # those that the caller holds, filled by each run
         self._timings: Timings = {}
         self._callback: Callable[[Any], None] | None = None
-        self._busy = threading.Lock()
-        self._submitting = threading.Lock()
-        self._worker = concurrent.futures.ThreadPoolExecutor(1, "pagedcl-request")
-        self._worker_thread: threading.Thread | None = None
-        self._pending: concurrent.futures.Future[None] | None = None
+        self._runs = Runs()
 
     def infer(
         self,
@@ -99,26 +62,22 @@ class InferRequest:
         self.userdata = self.userdata if userdata is None else userdata
 
         def run() -> None:
-            self._worker_thread = threading.current_thread()
             self._run(given, arrays)
             if self._callback:
                 self._callback(self.userdata)
 
-        with self._submitting:  # or the callback could start another run before this one is recorded
-            self._pending = self._worker.submit(run)
+        self._runs.submit(run)
 
     def wait(self) -> None:
-        self._wait(None)
+        self._runs.wait()
 
     def wait_for(self, timeout: int) -> bool:
         """Whether the run ended within this many milliseconds."""
-        return self._wait(time.monotonic() + timeout / 1000)
+        return self._runs.wait(timeout / 1000)
 
     def cancel(self) -> None:
         """Drop a run that has not begun. One that has begun runs to its end."""
-        if self._pending and not self._pending.cancelled() and self._pending.cancel():
-            self._pending = None
-            self._busy.release()
+        self._runs.cancel()
 
     def set_callback(self, callback: Callable[[Any], None], userdata: Any = None) -> None:
         self._callback, self.userdata = callback, userdata
@@ -134,8 +93,7 @@ class InferRequest:
             self.idle_session().reset()
 
     def idle_session(self) -> Session:
-        if self._busy.locked():
-            raise InputError("the infer request is busy: wait for it first")
+        self._runs.require_idle()
         return self._session
 
     @property
@@ -154,20 +112,19 @@ class InferRequest:
     def get_input_tensor(self, index: Any = None) -> ov.Tensor:
         position = find_port(self.model_inputs, index, "input")
         port, value = self.model_inputs[position], self._inputs.get(position)
-        if not isinstance(value, ov.Tensor):
-            value = (
-                _blank(port.get_element_type(), port.get_partial_shape()) if value is None else _owned(value)
-            )
-            self._inputs[position] = value
-        return value
+        if value is None:
+            self._inputs[position] = blank_tensor(port.get_element_type(), port.get_partial_shape())
+        elif not isinstance(value, ov.Tensor):
+            self._inputs[position] = owned_tensor(value)
+        return self._inputs[position]
 
     def get_output_tensor(self, index: Any = None) -> ov.Tensor:
         position = find_port(self.model_outputs, index, "output")
-        self.idle_session()
+        self._runs.require_idle()
         if position not in self._output_tensors:
             port = self.model_outputs[position]
-            blank = _blank(port.get_element_type(), port.get_partial_shape())
-            self._output_tensors[position] = _owned(self._outputs[position]) if self._outputs else blank
+            blank = blank_tensor(port.get_element_type(), port.get_partial_shape())
+            self._output_tensors[position] = owned_tensor(self._outputs[position]) if self._outputs else blank
         return self._output_tensors[position]
 
     def get_tensor(self, key: Any) -> ov.Tensor:
@@ -183,41 +140,27 @@ class InferRequest:
         self.set_output_tensors({index[0] if index else None: tensor})
 
     def set_input_tensors(self, tensors: Mapping[Any, ov.Tensor]) -> None:
-        self.idle_session()
-        self._inputs |= self._checked(tensors, share=True)
+        self._set(tensors, {})
 
     def set_output_tensors(self, tensors: Mapping[Any, ov.Tensor]) -> None:
-        self.idle_session()
-        found = {find_port(self.model_outputs, key, "output"): tensor for key, tensor in tensors.items()}
-        for position, tensor in found.items():
-            port = self.model_outputs[position]
-            if not isinstance(tensor, ov.Tensor) or tensor.element_type != port.get_element_type():
-                raise InputError(
-                    f"{port_name(port)} needs a tensor of {port.get_element_type().get_type_name()}"
-                )
-            check_shape(port_name(port), tensor.shape, port.get_partial_shape())
-        self._output_tensors |= found
+        self._set({}, tensors)
 
     def set_tensor(self, key: Any, tensor: ov.Tensor) -> None:
-        is_input, position = self._find(key)
-        (self.set_input_tensors if is_input else self.set_output_tensors)({position: tensor})
+        self.set_tensors({key: tensor})
 
     def set_tensors(self, tensors: Mapping[Any, ov.Tensor]) -> None:
+        inputs: dict[int, ov.Tensor] = {}
+        outputs: dict[int, ov.Tensor] = {}
         for key, tensor in tensors.items():
-            self.set_tensor(key, tensor)
+            is_input, position = self._find(key)
+            (inputs if is_input else outputs)[position] = tensor
+        self._set(inputs, outputs)
 
     def get_profiling_info(self) -> list[ProfilingInfo]:
         """Empty unless the model was compiled with PERF_COUNT."""
         if not self._compiled.config.profiling:
             return []
-        status, profile = ov.ProfilingInfo.Status, []
-        for node in self._compiled.executable.graph.nodes:
-            kernels = self._timings.get(node, [])
-            names = "+".join(dict.fromkeys(name for name, _ in kernels))
-            seconds = timedelta(seconds=sum(seconds for _, seconds in kernels))
-            ran = status.EXECUTED if kernels else status.OPTIMIZED_OUT if self._outputs else status.NOT_RUN
-            profile.append(ProfilingInfo(ran, node.name, node.type, names or "undef", seconds))
-        return profile
+        return profile(self._compiled.executable.graph.nodes, self._timings, has_run=bool(self._outputs))
 
     profiling_info = property(get_profiling_info)
 
@@ -225,11 +168,21 @@ class InferRequest:
         """Whether the key names an input, and its position among the inputs or the outputs."""
         if isinstance(key, ov.Output | ov.ConstOutput) and key.get_node().get_type_name() == "Result":
             return False, find_port(self.model_outputs, key, "output")
-        position, inputs = (
-            find_port([*self.model_inputs, *self.model_outputs], key, "tensor"),
-            self.model_inputs,
-        )
-        return (True, position) if position < len(inputs) else (False, position - len(inputs))
+        position = find_port([*self.model_inputs, *self.model_outputs], key, "tensor")
+        inputs = len(self.model_inputs)
+        return (True, position) if position < inputs else (False, position - inputs)
+
+    def _set(self, inputs: Mapping[Any, ov.Tensor], outputs: Mapping[Any, ov.Tensor]) -> None:
+        """Take all of these tensors, or none."""
+        self._runs.require_idle()
+        found = {find_port(self.model_outputs, key, "output"): tensor for key, tensor in outputs.items()}
+        for position, tensor in found.items():
+            port = self.model_outputs[position]
+            if not isinstance(tensor, ov.Tensor) or tensor.element_type != port.get_element_type():
+                raise InputError(f"{port_name(port)} needs a tensor of {port.element_type.get_type_name()}")
+            check_shape(port_name(port), tensor.shape, port.get_partial_shape())
+        self._inputs |= self._checked(inputs, share=True)
+        self._output_tensors |= found
 
     def _checked(self, inputs: Any, share: bool) -> dict[int, ov.Tensor | np.ndarray]:
         """The inputs by position, from any of the forms that `infer` takes."""
@@ -260,8 +213,7 @@ class InferRequest:
             if value is None and position not in self._compiled.optional_inputs:
                 raise InputError(f"the input {port_name(port)} has no value")
             arrays.append(self._array(position, value) if isinstance(value, ov.Tensor) else np.asarray(value))
-        if not self._busy.acquire(blocking=False):
-            raise InputError("the infer request is busy: wait for it first")
+        self._runs.begin()
         return given, arrays
 
     def _run(self, given: dict[int, Any], arrays: list[np.ndarray]) -> None:
@@ -276,44 +228,10 @@ class InferRequest:
                 for output, port in zip(outputs, self.model_outputs, strict=True)
             ]
             for position, tensor in self._output_tensors.items():
-                _fill(tensor, self._outputs[position], port_name(self.model_outputs[position]))
+                fill_tensor(tensor, self._outputs[position], port_name(self.model_outputs[position]))
         finally:
-            self._busy.release()
-
-    def _wait(self, deadline: float | None) -> bool:
-        while (pending := self._pending) and threading.current_thread() is not self._worker_thread:
-            timeout = None if deadline is None else max(0, deadline - time.monotonic())
-            if not concurrent.futures.wait([pending], timeout).done:
-                return False
-            if self._pending is pending:  # otherwise the callback has started another run
-                self._pending = None
-            pending.result()
-        return True
+            self._runs.end()
 
 
 def _holds_tensors(items: list | tuple) -> bool:
     return len(items) == 1 and isinstance(items[0], np.ndarray | ov.Tensor)
-
-
-def _blank(element: ov.Type, shape: ov.PartialShape) -> ov.Tensor:
-    sizes = [dim.get_min_length() for dim in shape] if shape.rank.is_static else [0]
-    return _owned(np.zeros(sizes, NUMPY_TYPES.get(element.get_type_name(), np.float32)))
-
-
-def _owned(array: np.ndarray) -> ov.Tensor:
-    """A copy in memory of OpenVINO's, which can therefore change its shape."""
-    return (
-        tensor_of(array)
-        if array.dtype == NUMPY_TYPES["bf16"]
-        else ov.Tensor(np.require(array, None, ["C", "W"]))
-    )
-
-
-def _fill(tensor: ov.Tensor, array: np.ndarray, name: str) -> None:
-    try:
-        tensor.shape = array.shape
-    except RuntimeError as error:
-        raise InputError(
-            f"the tensor that was set for {name} is too small for {list(array.shape)}"
-        ) from error
-    array_of(tensor)[...] = array

@@ -1,4 +1,4 @@
-"""Finding a model's ports, and checking tensors against them."""
+"""Finding a model's ports, and the tensors that pass through them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import openvino as ov
 from openvino.utils.data_helpers import OVDict
 
 from pagedcl.errors import InputError
-from pagedcl.lowering.elements import NUMPY_TYPES, array_of
+from pagedcl.lowering.elements import NUMPY_TYPES, array_of, tensor_of
 
 
 class Results(OVDict):
@@ -77,3 +77,26 @@ def check_lookups(name: str, values: np.ndarray, rows: int | None) -> None:
     """Refuse indices outside their table. Only ids and positions may not count from its end."""
     if rows is not None:
         check_range(name, values, 0 if name.endswith(("_ids", "_positions")) else -rows, rows)
+
+
+def blank_tensor(element: ov.Type, shape: ov.PartialShape) -> ov.Tensor:
+    """Zeros, in the smallest shape that fits."""
+    sizes = [dim.get_min_length() for dim in shape] if shape.rank.is_static else [0]
+    return owned_tensor(np.zeros(sizes, NUMPY_TYPES.get(element.get_type_name(), np.float32)))
+
+
+def owned_tensor(array: np.ndarray) -> ov.Tensor:
+    """A copy in memory of OpenVINO's, which can therefore change its shape."""
+    if array.dtype == NUMPY_TYPES["bf16"]:
+        return tensor_of(array)
+    return ov.Tensor(np.require(array, requirements=["C", "W"]))
+
+
+def fill_tensor(tensor: ov.Tensor, array: np.ndarray, name: str) -> None:
+    try:
+        tensor.shape = array.shape
+    except RuntimeError as error:
+        raise InputError(
+            f"the tensor that was set for {name} is too small for {list(array.shape)}"
+        ) from error
+    array_of(tensor)[...] = array

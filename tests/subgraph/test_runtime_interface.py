@@ -136,6 +136,14 @@ def test_tensors_are_shared_with_the_caller():
     np.testing.assert_array_equal(product, A * 3)
 
 
+def test_tensors_are_set_together_or_not_at_all(compiled):
+    request = compiled.create_infer_request()
+    request.infer([A, B])
+    with pytest.raises(pagedcl.InputError, match="sum needs a tensor of f32"):
+        request.set_tensors({"a": ov.Tensor(B), "sum": ov.Tensor(np.zeros((2, 3), int))})
+    np.testing.assert_array_equal(request.infer()["sum"], A + B)
+
+
 def test_the_model_is_unchanged_and_may_change_afterwards():
     model = core().read_model(exports.model_path("llama"))
     before = [op.get_friendly_name() for op in model.get_ordered_ops()]
