@@ -1,7 +1,7 @@
 """The settings that a model is compiled with: OpenVINO's keys where one exists, ours starting with `OCL_`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,8 @@ class Config:
         config = self
         for key, value in (settings or {}).items():
             name = property_name(key)
+            if isinstance(value, ov.OVAny):  # as from `properties.cache_dir(folder)`
+                value = value.value
             if name in _SETTINGS:
                 attribute, parse = _SETTINGS[name]
                 config = replace(config, **{attribute: parse(name, value)})
@@ -92,6 +94,16 @@ def property_name(key: Any) -> str:
     if not isinstance(name, str):
         raise InputError(f"a config key is a string, not {key!r}")
     return name
+
+
+def look_up_property(values: Mapping[str, Any], key: Any, writable: Collection[str]) -> Any:
+    """What `get_property` answers, given the value of each property."""
+    name = property_name(key)
+    if name == "SUPPORTED_PROPERTIES":
+        return {each: "RW" if each in writable else "RO" for each in [name, *values]}
+    if name not in values:
+        raise InputError(f"unknown property {name!r}; the properties are: {', '.join(sorted(values))}")
+    return values[name]
 
 
 def _word(value: Any) -> str:

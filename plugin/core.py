@@ -12,10 +12,11 @@ from openvino import frontend, properties
 import pagedcl
 from pagedcl import transformations
 from pagedcl.cl_kernels.device import list_devices
-from pagedcl.config import KEYS, Config, property_name
+from pagedcl.config import KEYS, Config, look_up_property, property_name
 from pagedcl.errors import InputError, ModelError
 from pagedcl.lowering.graph import runs_on_device
-from pagedcl.runtime.compiled_model import PAGED_TYPES, CompiledModel, look_up_property
+from pagedcl.runtime.compiled_model import CompiledModel
+from pagedcl.transformations.adopt_paged import PAGED_TYPES
 
 _READ_ERRORS = (
     RuntimeError,
@@ -100,11 +101,11 @@ class Core(ov.Core):
 
     def set_property(self, *arguments: Any, **options: Any) -> None:
         """Of the settings that name no device, those that every device has apply to OCL too."""
-        *device, settings = [*arguments, *options.values()]
+        *device, settings = [*arguments, *(options[name] for name in sorted(options))]  # device_name first
         settings = dict([settings]) if isinstance(settings, tuple) else settings
         if device and _is_ours(device[0]):
             self._config(device[0], settings).open_device(device[0])
-            self._settings.setdefault(device[0], {}).update(settings)
+            self._settings.setdefault(device[0], {}).update(settings or {})
             return
         super().set_property(*arguments, **options)
         if not device:

@@ -12,6 +12,7 @@ from pagedcl.transformations.graph import kind_of, replace, shape_of
 from pagedcl.transformations.paged_interface import paged_attention
 
 EXTENSION = "PagedAttentionExtension"
+PAGED_TYPES = ("PagedAttention", EXTENSION)
 _SHARED_INPUTS = 9  # from the query to the block table, the two ops agree
 _SCALE, _WINDOW, _ALIBI, _MAX_CONTEXT_LEN, _SINKS = 9, 10, 11, 12, 20
 _LACKING_INPUTS = {

@@ -4,7 +4,7 @@ import dataclasses
 
 import openvino as ov
 
-from pagedcl.transformations.adopt_paged import EXTENSION, AdoptPagedAttention
+from pagedcl.transformations.adopt_paged import PAGED_TYPES, AdoptPagedAttention
 from pagedcl.transformations.align_causal import AlignCausalMask
 from pagedcl.transformations.fusions.attention import FuseAttention
 from pagedcl.transformations.fusions.linear import FuseLinear
@@ -23,7 +23,7 @@ def page_attention(model: ov.Model) -> Rewrite:
     """A copy of the model with its attention paged, or else unchanged, and the report that says which."""
     paged = model.clone()
     kinds = {node.get_type_name() for node in paged.get_ops()}
-    if kinds & {EXTENSION, PagedAttention.__name__}:
+    if kinds.intersection(PAGED_TYPES):
         run_passes(paged, AdoptPagedAttention())
         nodes = [node for node in paged.get_ordered_ops() if isinstance(node, PagedAttention)]
         return Rewrite(paged, tuple(map(report_paged_layer, nodes)), stored_context_limit(model))

@@ -1,7 +1,6 @@
 """The counterpart of ov.CompiledModel."""
 
 import threading
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -9,18 +8,18 @@ import openvino as ov
 
 from pagedcl import transformations
 from pagedcl.cl_kernels.device import Device
-from pagedcl.config import Config, property_name
+from pagedcl.config import Config, look_up_property
 from pagedcl.errors import InputError, ModelError
 from pagedcl.lowering.elements import NUMPY_TYPES
 from pagedcl.runtime.block_session import BlockModel, is_cache
 from pagedcl.runtime.dense_session import DenseModel
 from pagedcl.runtime.executable import Executable
 from pagedcl.runtime.infer_request import InferRequest
-from pagedcl.runtime.ports import Results, find_port, port_name
+from pagedcl.runtime.ports import Results, find_port
 from pagedcl.runtime.stateful_session import StatefulModel
 from pagedcl.runtime.variable_state import VariableState
-
-PAGED_TYPES = ("PagedAttention", "PagedAttentionExtension")
+from pagedcl.transformations.adopt_paged import PAGED_TYPES
+from pagedcl.transformations.graph import port_name
 
 
 class CompiledModel:
@@ -102,15 +101,6 @@ class CompiledModel:
     @cached_property
     def _own_request(self) -> InferRequest:
         return InferRequest(self)
-
-
-def look_up_property(values: Mapping[str, Any], key: Any, writable: Any) -> Any:
-    name = property_name(key)
-    if name == "SUPPORTED_PROPERTIES":
-        return {each: "RW" if each in writable else "RO" for each in [name, *values]}
-    if name not in values:
-        raise InputError(f"unknown property {name!r}; the properties are: {', '.join(sorted(values))}")
-    return values[name]
 
 
 def _choose_runtime(
