@@ -130,7 +130,7 @@ def lowest(values: np.ndarray) -> int:
 def check_range(values: np.ndarray, name: str, low: int, high: int) -> None:
     """Every value must lie in [low, high)."""
     if values.size and not low <= lowest(values) <= highest(values) < high:
-        wrong = values[(values < low) | (values >= high)][0]
+        wrong = values[~((low <= values) & (values < high))][0]
         raise InputError(f"{name} holds {wrong}, which is out of range: {low} to {high - 1} are valid")
 
 

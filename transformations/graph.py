@@ -90,9 +90,10 @@ def last_axis_constant(value: ov.Output, like: ov.Output) -> np.ndarray | None:
     return np.broadcast_to(values.astype(np.float32).ravel(), target[-1])
 
 
-def port_name(parameter: ov.Node) -> str:
-    """The name by which a caller knows an input."""
-    names, friendly = parameter.output(0).get_names(), parameter.get_friendly_name()
+def port_name(port: ov.Node | ov.Output) -> str:
+    """The name by which a caller knows an input or output, given it or its node."""
+    port = port.output(0) if isinstance(port, ov.Node) else port
+    names, friendly = port.get_names(), port.get_node().get_friendly_name()
     return friendly if friendly in names or not names else min(names)
 
 

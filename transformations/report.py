@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import openvino as ov
 
 # Inputs that the rewrite adds, both i64 [tokens], where a model works out positions for itself.
@@ -73,3 +74,12 @@ class Rewrite:
         if not self.layers:
             return "the model has no attention in a form that pagedcl recognises"
         return next((layer.reason for layer in self.layers if layer.reason), None)
+
+
+def has_holes(kept: np.ndarray) -> bool:
+    """Whether padding lies between two tokens of a row of this boolean [batch, length].
+
+    Dropping it would change their distance, so a layer with a window or ALiBi is not proved for that.
+    """
+    runs = kept[:, 0] + np.count_nonzero(kept[:, 1:] & ~kept[:, :-1], axis=1)
+    return bool((runs > 1).any())

@@ -39,13 +39,13 @@ class PagedRequest:
             raise InputError(
                 "CACHE_DIR must be empty: the plugin crashes on a cached model with dynamic custom ops"
             )
-        caches = {_name(port): shape_of(port) for node in writers for port in node.input_values()[2:4]}
+        caches = {port_name(port): shape_of(port) for node in writers for port in node.input_values()[2:4]}
         blocks, _, self.block_size, _ = next(iter(caches.values()))
         self.num_blocks = blocks - 1  # the last is the ops' own
         self.context_limit = stored_context_limit(model) or MAX_POSITION
-        self._table = {_name(port): shape_of(port)[0] for port in tables[0].input_values()}
+        self._table = {port_name(port): shape_of(port)[0] for port in tables[0].input_values()}
         ours = caches.keys() | self._table.keys()
-        self._other_inputs = {_name(port): port for port in model.inputs if _name(port) not in ours}
+        self._other_inputs = {port_name(port): port for port in model.inputs if port_name(port) not in ours}
         feeding = upstream(port for node in writers for port in node.input_values()[:2])
         self._row_inputs = {port_name(node) for node in feeding if node.get_type_name() == "Parameter"} - ours
 
@@ -126,7 +126,3 @@ class PagedRequest:
                     f"OpenVINO's {device} plugin gives custom ops a copy of {name}, so the cache would not "
                     "persist between steps: use the OCL device instead"
                 )
-
-
-def _name(port: ov.Output) -> str:
-    return port_name(port.get_node())

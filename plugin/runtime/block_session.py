@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import openvino as ov
 
+from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
 from pagedcl.lowering.trace import download
 from pagedcl.runtime.executable import Executable, Timings
-from pagedcl.runtime.paged_runner import BLOCK_SIZE, TABLES, PagedRunner
-from pagedcl.runtime.ports import check_lookups, check_range, find_port, port_name
+from pagedcl.runtime.paged_runner import BLOCK_SIZE, PagedRunner
+from pagedcl.runtime.ports import find_port
+from pagedcl.transformations.graph import port_name
+from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
 
 
 def is_cache(port: ov.Output) -> bool:
@@ -20,11 +23,9 @@ class BlockModel:
     def __init__(self, original: ov.Model, executable: Executable, context_limit: int | None) -> None:
         self.executable = executable
         self.context_limit = context_limit
-        runner = PagedRunner(executable)
-        names = [*TABLES, *(each.name for each in runner.inputs)]
+        names = [*BLOCK_TABLE_INPUTS, *(each.name for each in PagedRunner(executable, context_limit).inputs)]
         self.positions = {name: find_port(original.inputs, name, "input") for name in names}
         self.caches = [position for position, port in enumerate(original.inputs) if is_cache(port)]
-        self.tables = runner.index_limits(context_limit)
 
     def new_session(self) -> "BlockSession":
         return BlockSession(self)
@@ -46,31 +47,32 @@ class BlockSession:
 
     def run(self, inputs: Sequence[np.ndarray], timings: Timings | None) -> list[np.ndarray]:
         model = self._model
-        shape = next((inputs[each].shape for each in model.caches if inputs[each].ndim == 4), None)
-        blocks, block_size = (shape[0], shape[2]) if shape else (2**31, BLOCK_SIZE)
-        runner = self._runner or PagedRunner(model.executable, block_size)
+        caches = (inputs[position] for position in model.caches)
+        shape = next((cache.shape for cache in caches if cache.ndim == 4 and cache.shape[2]), None)
+        most_blocks, block_size = (shape[0], shape[2]) if shape else (2**31, BLOCK_SIZE)
+        runner = self._runner or PagedRunner(model.executable, model.context_limit, block_size)
         if shape and block_size != runner.block_size:
             raise InputError(
                 f"the cache's blocks hold {runner.block_size} tokens, and cannot change to {block_size}"
             )
-        tables = [inputs[model.positions[name]] for name in TABLES]
-        values = [inputs[model.positions[each.name]] for each in runner.inputs]
-        if len(tables[1]) != len(tables[0]) + 1:
+        tables = [inputs[model.positions[name]] for name in BLOCK_TABLE_INPUTS]
+        past_lens, begins, blocks, _ = tables
+        if len(begins) != len(past_lens) + 1:
             raise InputError("subsequence_begins must have one more element than past_lens")
-        longest = (tables[0] + np.diff(tables[1].astype(np.int64))).max(initial=0)
+        longest = (past_lens + np.diff(begins.astype(np.int64))).max(initial=0)
         if model.context_limit and longest > model.context_limit:
             raise InputError(
                 f"{longest} tokens are more than the model's context limit of {model.context_limit}"
             )
-        tokens = int(tables[1][-1])
+        tokens, values = int(begins[-1]), [inputs[model.positions[each.name]] for each in runner.inputs]
         for each, value in zip(runner.inputs, values, strict=True):
             if len(value) != tokens:
                 raise InputError(
                     f"{each.name} has {len(value)} tokens, but subsequence_begins ends at {tokens}"
                 )
-            check_lookups(each.name, value, model.tables.get(each.position))
-        check_range("block_indices", tables[2], 0, blocks)
-        runner.grow(int(tables[2].max(initial=0)) + 1)
+        runner.check(values)
+        check_range(blocks, "block_indices", 0, most_blocks)
+        runner.grow(int(blocks.max(initial=0)) + 1)
         outputs = runner.run(values, tables, timings=timings)
         self._runner = runner
         return [download(runner.device, view, rows=tokens) for view in outputs]

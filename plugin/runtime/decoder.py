@@ -1,5 +1,6 @@
 """A decoder over a paged cache: tokens and block tables in, logits on the device out."""
 
+import math
 from typing import NamedTuple
 
 import openvino as ov
@@ -12,6 +13,7 @@ from pagedcl.errors import ModelError
 from pagedcl.lowering.graph import Progress
 from pagedcl.runtime.executable import Executable
 from pagedcl.runtime.paged_runner import POSITIONS, Bucket, Feed, Integers, PagedRunner
+from pagedcl.transformations.graph import shape_of
 
 _UNLIMITED = 2**31 - 1
 
@@ -46,7 +48,7 @@ class PagedDecoder:
             raise ModelError(f"the model cannot run on a paged cache: {rewrite.reason}")
         transformations.select_logit_rows(rewrite.model)
         executable = Executable(rewrite.model, device, config, progress)
-        self._runner = runner = PagedRunner(executable)
+        self._runner = runner = PagedRunner(executable, rewrite.context_limit)
         names = [each.name for each in runner.inputs]
         if "input_ids" not in names or not set(names) <= set(_FIELD_OF_INPUT):
             raise ModelError(
@@ -54,14 +56,13 @@ class PagedDecoder:
             )
         self._fields = [Batch._fields.index(_FIELD_OF_INPUT[name]) for name in names]
 
-        tables = executable.graph.table_sizes()
-        limits = [tables.get(each.position) for each in runner.inputs if each.name in POSITIONS]
+        limits = [runner.limits.get(each.position) for each in runner.inputs if each.name in POSITIONS]
         windows = [layer.sliding_window for layer in rewrite.layers]
         self.device = device
         self.block_size = runner.block_size
         self.bytes_per_block: int = sum(layer.bytes_per_block for layer in runner.layers)
         self.context_limit: int = min(filter(None, [rewrite.context_limit, *limits, _UNLIMITED]))
-        self.vocabulary: int = executable.model.output(0).get_partial_shape()[1].get_length()
+        self.vocabulary: int = math.prod(shape_of(executable.model.output(0))[1:])
         self.window = max(windows) if all(windows) else 0  # how far back any layer looks; 0 is all the way
         self.weight_bytes = executable.weight_bytes
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.lowering.elements import NUMPY_TYPES
 from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.nodes import Value
@@ -12,7 +13,8 @@ from pagedcl.lowering.tensors import View
 from pagedcl.lowering.trace import download
 from pagedcl.runtime.arena import Slot
 from pagedcl.runtime.executable import Executable, Program, Timings
-from pagedcl.runtime.ports import check_lookups, check_range, port_name
+from pagedcl.runtime.ports import check_lookups
+from pagedcl.transformations.graph import port_name
 
 _MOST_PROGRAMS = 16
 
@@ -24,7 +26,7 @@ class DenseModel:
         self.executable = executable
         graph = executable.graph
         self.names = [port_name(port) for port in executable.model.inputs]
-        self.tables = graph.table_sizes()
+        self.table_sizes = graph.table_sizes()
         self.variables = {
             n.attributes["variable_id"]: n.outputs[0] for n in graph.nodes if n.type == "ReadValue"
         }
@@ -57,11 +59,11 @@ class DenseSession:
 
     def run(self, inputs: Sequence[np.ndarray], timings: Timings | None) -> list[np.ndarray]:
         model, executable = self._model, self._model.executable
-        for position, rows in model.tables.items():
-            check_lookups(model.names[position], inputs[position], rows)
+        for position, rows in model.table_sizes.items():
+            check_lookups(inputs[position], model.names[position], rows)
         for position, variable in model.beams.items():
             if variable in self._state and self._state[variable].size:
-                check_range(model.names[position], inputs[position], 0, int(self._state[variable].shape[0]))
+                check_range(inputs[position], model.names[position], 0, int(self._state[variable].shape[0]))
 
         shapes = tuple(array.shape for array in inputs)
         if shapes in model.programs:

@@ -73,10 +73,7 @@ class Executable:
 
     def run(self, program: Program, timings: Timings | None = None) -> None:
         """Enqueue the program. Only with `timings` to fill does this wait for it."""
-        if timings is not None:
-            self._time(program.launches, program.nodes, timings)
-        else:
-            replay(self.device.queue, program.launches)
+        self._enqueue(program.launches, program.nodes, timings)
 
     def _run_now(self, timings: Timings | None, steps: list[Step]) -> None:
         """Nobody knows yet which results later steps will read, so each gets a buffer to itself."""
@@ -87,12 +84,12 @@ class Executable:
                 if storage.buffer is None:
                     storage.buffer = self.device.allocate(storage.nbytes, "an intermediate result")
             launches = step.bind()
-            if timings is not None:
-                self._time(launches, [step.node] * len(launches), timings)
-            else:
-                replay(self.device.queue, launches)
+            self._enqueue(launches, [step.node] * len(launches), timings)
 
-    def _time(self, launches: list[Launch], nodes: list[Node | None], timings: Timings) -> None:
+    def _enqueue(self, launches: list[Launch], nodes: list[Node | None], timings: Timings | None) -> None:
+        if timings is None:
+            replay(self.device.queue, launches)
+            return
         self.device.queue.finish()
         events = [launch.enqueue(self._timed_queue) for launch in launches]
         self._timed_queue.finish()

@@ -18,12 +18,12 @@ from pagedcl.runtime.ports import (
     fill_tensor,
     find_port,
     owned_tensor,
-    port_name,
 )
 from pagedcl.runtime.profiling import ProfilingInfo, profile
 from pagedcl.runtime.runs import Runs
 from pagedcl.runtime.session import Session
 from pagedcl.runtime.variable_state import VariableState
+from pagedcl.transformations.graph import port_name
 
 if TYPE_CHECKING:
     from pagedcl.runtime.compiled_model import CompiledModel

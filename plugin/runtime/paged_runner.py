@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyopencl as cl
 
+from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.cl_kernels.attention import KVCache, PagedAttention, Plan
 from pagedcl.cl_kernels.launch import Launch, Rows
 from pagedcl.errors import CapacityError, ModelError
@@ -19,14 +20,15 @@ from pagedcl.lowering.nodes import Node
 from pagedcl.lowering.tensors import Storage, View
 from pagedcl.lowering.trace import BindAttention
 from pagedcl.runtime.executable import Executable, Program, Timings
-from pagedcl.runtime.ports import port_name
+from pagedcl.runtime.ports import check_lookups
 from pagedcl.transformations import LOGIT_ROWS, PADDED_POSITIONS, TOKEN_POSITIONS
+from pagedcl.transformations.graph import port_name
+from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
 
 Integers: TypeAlias = Sequence[int] | np.ndarray
 Feed: TypeAlias = Callable[[cl.Buffer, int], None]
 
 BLOCK_SIZE = 16
-TABLES = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
 POSITIONS = ("position_ids", TOKEN_POSITIONS, PADDED_POSITIONS)
 
 _MOST_BINDINGS = 64
@@ -72,7 +74,9 @@ class _Binding:
 class PagedRunner:
     """Padding a step to its bucket is harmless: outside attention, the rows of a paged model never meet."""
 
-    def __init__(self, executable: Executable, block_size: int = BLOCK_SIZE) -> None:
+    def __init__(
+        self, executable: Executable, context_limit: int | None, block_size: int = BLOCK_SIZE
+    ) -> None:
         self.executable = executable
         self.device = executable.device
         self.block_size = block_size
@@ -84,14 +88,18 @@ class PagedRunner:
         self.caches: list[KVCache] = []
         self.num_blocks = 0
         self._bindings: OrderedDict[Bucket, _Binding] = OrderedDict()
+        # By an input's position, what its values must stay under: the rows of a table, or the context.
+        self.limits = executable.graph.table_sizes()
+        for name, position, *_ in self.inputs:
+            if context_limit and name in POSITIONS:
+                self.limits[position] = min(context_limit, self.limits.get(position, context_limit))
 
-    def index_limits(self, context_limit: int | None) -> dict[int, int]:
-        """By an input's position, what its values must stay under: the rows of a table, or the context."""
-        limits = self.executable.graph.table_sizes()
-        for each in self.inputs:
-            if context_limit and each.name in POSITIONS:
-                limits[each.position] = min(context_limit, limits.get(each.position, context_limit))
-        return limits
+    def check(self, values: Sequence[np.ndarray]) -> None:
+        """Refuse values of `inputs` that are past their limits, or past the device's 32 bits."""
+        for each, value in zip(self.inputs, values, strict=True):
+            check_lookups(value, each.name, self.limits.get(each.position))
+            if value.dtype.kind in "iu":
+                check_range(value, each.name, -(2**31), 2**31)
 
     def resize(self, num_blocks: int) -> None:
         """Change the number of blocks, keeping their content. Only one layer is held twice at a time."""
@@ -128,7 +136,7 @@ class PagedRunner:
         feed: Feed | None = None,
         timings: Timings | None = None,
     ) -> list[View]:
-        """Enqueue a step, given a value for each of `inputs` and of TABLES. The outputs have extra rows.
+        """Enqueue a step, given a value for each of `inputs` and BLOCK_TABLE_INPUTS. Outputs have extra rows.
 
         `feed` is told where the first input lies on the device, and may change it before the model runs.
         """
@@ -220,7 +228,7 @@ def _token_inputs(executable: Executable) -> list[TokenInput]:
     used = {value for node in graph.nodes for value in node.inputs} | set(graph.outputs)
     for position, (port, value) in enumerate(zip(executable.model.inputs, graph.inputs, strict=True)):
         if value in used:
-            if not value.dims or None in value.dims[1:] or port_name(port) in TABLES:
+            if not value.dims or None in value.dims[1:] or port_name(port) in BLOCK_TABLE_INPUTS:
                 raise ModelError(
                     f"the input {port_name(port)!r} of a paged model must have a row for each token"
                 )

@@ -7,8 +7,10 @@ import numpy as np
 import openvino as ov
 from openvino.utils.data_helpers import OVDict
 
+from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
 from pagedcl.lowering.elements import NUMPY_TYPES, array_of, tensor_of
+from pagedcl.transformations.graph import port_name
 
 
 class Results(OVDict):
@@ -16,10 +18,6 @@ class Results(OVDict):
 
     def __getitem__(self, key: Any) -> np.ndarray:
         return self._dict[key] if isinstance(key, ov.Output) else super().__getitem__(key)
-
-
-def port_name(port: ov.Output) -> str:
-    return port.get_any_name() if port.get_names() else port.get_node().get_friendly_name()
 
 
 def find_port(ports: Sequence[ov.Output], key: object, kind: str) -> int:
@@ -66,17 +64,10 @@ def check_shape(what: str, shape: Sequence[int], allowed: ov.PartialShape) -> No
         raise InputError(f"{what} has shape {list(shape)}, but the model takes {allowed}")
 
 
-def check_range(name: str, values: np.ndarray, low: int, high: int) -> None:
-    """Refuse any value outside [low, high)."""
-    if values.size and (values.min() < low or values.max() >= high):
-        wrong = values[(values < low) | (values >= high)].flat[0]
-        raise InputError(f"{name} holds {wrong}, which is out of range: it must be from {low} to {high - 1}")
-
-
-def check_lookups(name: str, values: np.ndarray, rows: int | None) -> None:
+def check_lookups(values: np.ndarray, name: str, rows: int | None) -> None:
     """Refuse indices outside their table. Only ids and positions may not count from its end."""
     if rows is not None:
-        check_range(name, values, 0 if name.endswith(("_ids", "_positions")) else -rows, rows)
+        check_range(values, name, 0 if name.endswith(("_ids", "_positions")) else -rows, rows)
 
 
 def blank_tensor(element: ov.Type, shape: ov.PartialShape) -> ov.Tensor:

@@ -12,12 +12,15 @@ import openvino as ov
 import openvino.opset13 as ops
 import openvino.properties as properties
 import pytest
+from openvino._offline_transformations import paged_attention_transformation
 
 import pagedcl
+from pagedcl.loading import ModelSource
 from tests import exports
 from tests.oracle import conversation, core, on_cpu, on_device, relative_error
 
 A, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones((2, 3), np.float32)
+F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 
 
 def named(node, name):
@@ -83,6 +86,16 @@ def test_settings_of_the_core_reach_the_compiled_model(tmp_path):
     assert any((folder / "programs").iterdir())
 
 
+def test_settings_in_the_other_forms_that_openvino_takes(tmp_path):
+    own = pagedcl.Core()
+    own.set_property(properties.cache_dir(str(tmp_path)))
+    own.set_property("OCL", properties.hint.inference_precision(ov.Type.f16))
+    own.set_property(properties={"PERF_COUNT": True}, device_name="OCL")
+    compiled = own.compile_model(sum_and_product(), "OCL", dict([properties.hint.num_requests(2)]))
+    keys = ["CACHE_DIR", "INFERENCE_PRECISION_HINT", "PERF_COUNT", "PERFORMANCE_HINT_NUM_REQUESTS"]
+    assert [compiled.get_property(key) for key in keys] == [str(tmp_path), ov.Type.f16, True, 2]
+
+
 @pytest.mark.parametrize(
     "config",
     [
@@ -106,6 +119,40 @@ def test_ports(compiled):
     assert compiled.output("sum").partial_shape == ov.PartialShape([-1, 3])
     with pytest.raises(pagedcl.InputError, match="say which output"):
         compiled.output()
+
+
+def test_inputs_that_have_a_second_name():
+    model = core().read_model(exports.model_path("llama"))
+    for number, port in enumerate(model.inputs):
+        port.add_names({str(number)})  # as tracing numbers them; this is then the port's any_name
+    inputs = {"input_ids": [[5, 6]], "attention_mask": [[1, 1]], "position_ids": [[0, 1]], "beam_idx": [0]}
+    expected = on_cpu(model)({name: np.array(value) for name, value in inputs.items()})[0]
+    assert relative_error(on_device(model)(inputs)[0], expected) < 5e-3
+    [done] = pagedcl.LLM(ModelSource(model), config=F32, num_blocks=4).generate([5, 6], 1)
+    assert done.token_ids == [expected[0, -1].argmax()]
+
+
+def test_generating_with_a_model_that_openvino_paged():
+    model, paged = (core().read_model(exports.model_path("llama")) for _ in range(2))
+    paged_attention_transformation(paged)  # its logits are [tokens, 1, vocabulary]
+    expected, actual = (
+        pagedcl.LLM(ModelSource(each), config=F32, num_blocks=4).generate([[5, 6, 7], [9]], 4)
+        for each in (model, paged)
+    )
+    assert actual == expected
+
+
+def test_blank_cache_tensors_and_huge_positions_in_a_model_that_openvino_paged():
+    model = core().read_model(exports.model_path("llama"))
+    paged_attention_transformation(model)
+    compiled = on_device(model)
+    inputs = {"input_ids": [5, 6], "position_ids": [0, 1], "past_lens": [0], "subsequence_begins": [0, 2]}
+    inputs |= {"block_indices": [0], "block_indices_begins": [0, 1]}
+    request = compiled.create_infer_request()
+    assert list(request.get_tensor("key_cache.0").shape) == [0, 0, 0, 0]
+    np.testing.assert_array_equal(request.infer(inputs)[0], compiled(inputs)[0])
+    with pytest.raises(pagedcl.InputError, match="position_ids holds 4294967296"):
+        request.infer(inputs | {"position_ids": [0, 2**32]})
 
 
 def test_inputs_and_results_by_name_index_or_port(compiled):

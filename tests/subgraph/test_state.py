@@ -126,11 +126,11 @@ def test_a_forgotten_request_gives_its_blocks_back():
     request = compiled.create_infer_request()
     expected = feed(request, 0, 20)
     compiled.release_memory()
-    assert compiled.runtime.runner.num_blocks > 0
+    assert compiled.runtime.cache.runner.num_blocks > 0
     del request
     gc.collect()
     compiled.release_memory()
-    assert compiled.runtime.runner.num_blocks == 0
+    assert compiled.runtime.cache.runner.num_blocks == 0
     np.testing.assert_array_equal(feed(compiled.create_infer_request(), 0, 20), expected)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.specimen import BATCH, NEW, PAST, TOTAL, Extent, Sizes
-from pagedcl.transformations.report import PADDED_POSITIONS, TOKEN_POSITIONS
+from pagedcl.transformations.report import PADDED_POSITIONS, TOKEN_POSITIONS, has_holes
 
 # A score this far below its row's counts as masked. The mildest fill in use is -10,000.
 _MASKED = -5000.0
@@ -48,12 +48,6 @@ class Step:
     @property
     def new_kept(self) -> np.ndarray:
         return self.kept[:, -self.new :]
-
-    @property
-    def has_holes(self) -> bool:
-        """Whether padding lies between two real tokens."""
-        runs = self.kept[:, 0] + np.count_nonzero(self.kept[:, 1:] & ~self.kept[:, :-1], axis=1)
-        return bool((runs > 1).any())
 
 
 class Fit(Protocol):
@@ -146,8 +140,8 @@ class MaskFit:
         )
 
     def refined(self, value: np.ndarray, step: Step) -> Self:
-        if step.has_holes and (self.window or any(self.slopes or ())):
-            return self  # distances across a hole are not preserved; the runtime refuses such a mask
+        if (self.window or any(self.slopes or ())) and has_holes(step.kept):
+            return self  # the runtime refuses such a mask
         bias, rounding = self._relative_bias(value, step)
         fit = self._extended(bias[0, :, -1, ::-1]) if step.kept[0].all() else self
         distance = (step.positions[PADDED_POSITIONS][0, :, None] - np.arange(step.sizes[TOTAL])).astype(
