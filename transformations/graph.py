@@ -11,6 +11,7 @@ import openvino.opset13 as ops
 from numpy.typing import DTypeLike
 from openvino.passes import Manager, Matcher, MatcherPass, Or, WrapType
 
+from pagedcl.errors import InputError
 from pagedcl.transformations.evaluate import constant_value
 
 Shape = tuple[int, ...]
@@ -34,6 +35,11 @@ class NodePass(MatcherPass):
     def rewrite(self, node: ov.Node) -> bool:
         """Returns whether the graph changed."""
         raise NotImplementedError
+
+
+def require_model(model: object) -> None:
+    if not isinstance(model, ov.Model):
+        raise InputError(f"the model must be an ov.Model, not {type(model).__name__}: read it first")
 
 
 def run_passes(model: ov.Model, *passes: object) -> None:

@@ -6,7 +6,15 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pagedcl.errors import ModelError
-from pagedcl.transformations.graph import DYNAMIC, RESHAPES, constant, kind_of, new_input, shape_of
+from pagedcl.transformations.graph import (
+    DYNAMIC,
+    RESHAPES,
+    constant,
+    kind_of,
+    new_input,
+    require_model,
+    shape_of,
+)
 from pagedcl.transformations.paging.layouts import ELEMENTWISE
 
 LOGIT_ROWS = "logit_rows"
@@ -17,6 +25,7 @@ def select_logit_rows(paged: ov.Model) -> None:
 
     The rows are picked as early as the graph allows, which is usually after the last attention.
     """
+    require_model(paged)
     result = paged.get_results()[0]
     cut, readers = result.input_value(0), [result.input(0)]
     if shape_of(cut).count(DYNAMIC) != 1:

@@ -11,7 +11,7 @@ from pagedcl.transformations.fusions.linear import FuseLinear
 from pagedcl.transformations.fusions.rms_norm import FuseRMSNorm
 from pagedcl.transformations.fusions.rope import FuseRoPE, MergeRoPE
 from pagedcl.transformations.fusions.simplify import Simplify
-from pagedcl.transformations.graph import run_passes
+from pagedcl.transformations.graph import require_model, run_passes
 from pagedcl.transformations.ops import PagedAttention
 from pagedcl.transformations.paged_interface import report_paged_layer, stored_context_limit
 from pagedcl.transformations.report import Rewrite
@@ -21,6 +21,7 @@ from pagedcl.transformations.table_lookups import SliceToLookup
 
 def page_attention(model: ov.Model) -> Rewrite:
     """A copy of the model with its attention paged, or else unchanged, and the report that says which."""
+    require_model(model)
     paged = model.clone()
     kinds = {node.get_type_name() for node in paged.get_ops()}
     if kinds.intersection(PAGED_TYPES):
@@ -41,6 +42,7 @@ def sdpa_to_paged_attention(model: ov.Model) -> ov.Model:
 
 def fuse(model: ov.Model) -> None:
     """Puts SDPA, Linear, RMSNorm and RoPE in place of their parts. Changes the model."""
+    require_model(model)
     run_passes(
         model,
         Simplify(),

@@ -15,7 +15,7 @@ from pagedcl.errors import Error, InputError, ModelError
 from pagedcl.transformations import PagedAttention
 from pagedcl.transformations.adopt_paged import AdoptPagedAttention
 from pagedcl.transformations.align_causal import AlignCausalMask
-from pagedcl.transformations.graph import SDPA, convert, replace, run_passes
+from pagedcl.transformations.graph import SDPA, convert, replace, require_model, run_passes
 from pagedcl.transformations.paged_interface import stored_context_limit
 
 
@@ -37,8 +37,7 @@ def to_custom_gpu_ops(
     `max_sequences` and `max_blocks` (by default `num_blocks`); run it with a PagedRequest.
     See docs/custom-ops.md.
     """
-    if not isinstance(model, ov.Model):
-        raise InputError(f"the model must be an ov.Model, not {type(model).__name__}: read it first")
+    require_model(model)
     folder = _checked_folder(folder, name)
     capacities = Capacities(
         num_blocks, block_size, max_sequences, num_blocks if max_blocks is None else max_blocks
@@ -78,6 +77,6 @@ def _checked_folder(folder: str | os.PathLike[str], name: str) -> Path:
     if any(character < " " for character in f"{folder}{name}"):  # the plugin puts the path in a // comment
         raise InputError(f"the path cannot hold control characters: {str(Path(folder, name))!r}")
     path = Path(folder).resolve()
-    if any(each.is_file() for each in (path, *path.parents)):
+    if any(map(os.path.isfile, (path, *path.parents))):  # unlike Path's, it takes a name that is too long
         raise InputError(f"{path} cannot be a folder: a file is in the way")
     return path

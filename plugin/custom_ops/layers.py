@@ -11,6 +11,7 @@ import openvino as ov
 
 from pagedcl.cl_kernels.source import Defines, assemble
 from pagedcl.custom_ops.target import Target
+from pagedcl.errors import InputError
 from pagedcl.transformations import gpu_ops
 from pagedcl.transformations.gpu_ops import GpuOp
 
@@ -100,9 +101,16 @@ class Layers:
         return ElementTree.tostring(layer, encoding="unicode") + "\n"
 
 
+class WriteError(InputError, OSError):
+    """The files cannot go where the caller said."""
+
+
 def write_files(files: dict[str, str], folder: Path) -> Path:
     """Returns the path of the last."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8", newline="\n")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8", newline="\n")
+    except OSError as error:
+        raise WriteError(f"the custom ops' files cannot be written: {error}") from error
     return folder / name

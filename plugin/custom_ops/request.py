@@ -12,7 +12,7 @@ from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.custom_ops.dense import F32
 from pagedcl.errors import CapacityError, DeviceError, InputError, ModelError
 from pagedcl.transformations.gpu_ops import PagedclCheckTable, PagedclWriteCache
-from pagedcl.transformations.graph import DYNAMIC, port_name, shape_of, upstream
+from pagedcl.transformations.graph import DYNAMIC, port_name, require_model, shape_of, upstream
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, stored_context_limit
 
 _UNWRITTEN = -1  # the bits of a NaN that arithmetic does not produce
@@ -28,6 +28,7 @@ class PagedRequest:
     def __init__(
         self, model: ov.Model, config: Mapping[str, Any], device: str = "GPU", core: ov.Core | None = None
     ) -> None:
+        require_model(model)
         nodes = model.get_ordered_ops()
         writers = [node for node in nodes if node.get_type_name() == PagedclWriteCache.__name__]
         tables = [node for node in nodes if node.get_type_name() == PagedclCheckTable.__name__]

@@ -119,6 +119,7 @@ class LLM:
 
     def submit(self, prompt: Prompt, listener: Listener | None = None, **options: Any) -> list[Request]:
         """Queue the `n` samples of one prompt for `step`, which calls `listener` with each piece."""
+        _check_listener(listener)
         [samples] = self._requests([prompt], listener, options)
         with self._changing():
             self._pipeline.add(samples)
@@ -132,16 +133,19 @@ class LLM:
 
     def cancel(self, request: Request) -> None:
         """End a request and free its blocks. One that has finished stays as it is."""
+        if isinstance(request, list):
+            raise InputError("cancel takes one request, not the list of them that submit returns")
         with self._changing():
             if request in self._pipeline.unfinished:
                 self._pipeline.end(request, "cancelled")
 
     def fork(self, request: Request, seed: int | None = None, listener: Listener | None = None) -> Request:
         """A copy of an unfinished request that shares its blocks, and goes on with a seed of its own."""
-        options = request.options.updated({"seed": seed})
+        _check_listener(listener)
         with self._changing():
-            if request not in self._pipeline.unfinished:
-                raise InputError("only an unfinished request of this LLM can be forked")
+            if not isinstance(request, Request) or request not in self._pipeline.unfinished:
+                raise InputError("only one unfinished request of this LLM can be forked")
+            options = request.options.updated({"seed": seed})
             self._pipeline.drain()
             child = request.forked(options, request.completion.sample, listener)
             if not child.finished:
@@ -242,3 +246,9 @@ class LLM:
 
 def _count(name: str, value: int | None) -> int | None:
     return None if value is None else checked_number(name, value, int, 1)
+
+
+def _check_listener(listener: object) -> None:
+    """A bad one would otherwise fail in `step`, which may be another caller's."""
+    if listener is not None and not callable(listener):
+        raise InputError(f"a listener is a function, not {type(listener).__name__}")

@@ -27,7 +27,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _EXPECTED = f"expected one of {', '.join(_MODEL_FILES)}"
 
 
@@ -36,16 +36,16 @@ def locate(name: str | os.PathLike[str], check: Callable[[Path, str], object]) -
     if not isinstance(name, str | os.PathLike) or not str(name).strip() or "\0" in str(name):
         raise InputError(f"a model is named by a folder or a hub id, not by {name!r}")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's method raises for an unknown user)
-    if path.is_file():
+    if os.path.isfile(path):  # noqa: PTH113 (and these two for a name that is too long)
         if path.suffix.lower() in (".xml", ".onnx") or path.name in _MODEL_FILES:
             return path.parent, path
         raise ModelError(f"{path} is not a model: give a folder, a hub id, or an .xml or .onnx file")
-    if not path.is_dir():
+    if not os.path.isdir(path):  # noqa: PTH112
         # "exports/typo" is a mistyped path, not a hub id, when "exports" is a folder here.
-        looks_local = path.suffix in (".xml", ".onnx") or (len(path.parts) > 1 and path.parent.is_dir())
-        if not isinstance(name, str) or not _HUB_ID.fullmatch(name) or looks_local:
+        is_id = isinstance(name, str) and _HUB_ID.fullmatch(name) and path.suffix not in (".xml", ".onnx")
+        if not is_id or (len(path.parts) > 1 and path.parent.is_dir()):
             raise ModelError(f"there is no folder or file {path}")
-        path = _downloaded(name) or _download(name, check)
+        path = _downloaded(str(name)) or _download(str(name), check)
     if file := _main_file(path):
         return path, file
     raise ModelError(f"{path} holds no model: {_EXPECTED}")

@@ -96,6 +96,7 @@ def without_attention():
         (lambda: sdpa_model((1, 1, 2, 3, 16)), "new", {}, "four axes"),
         (lambda: sdpa_model((1, 2, 3, 600)), "new", {}, "k_head_size"),
         (sdpa_model, "line\nbreak", {}, "control characters"),
+        (sdpa_model, "x" * 300, {}, "cannot be written"),
         (sdpa_model, "new", {"name": "../up"}, "file name"),
         (sdpa_model, "new", {"block_size": 8}, "block_size"),
         (sdpa_model, "new", {"max_sequences": 0}, "max_sequences"),

@@ -233,6 +233,17 @@ def test_bad_requests_are_refused_before_any_step(prompts, options, cause):
     assert is_idle(llm) and not decoder.batches
 
 
+def test_slips_in_stepping_by_hand_are_refused():
+    llm, _ = fake_llm()
+    with pytest.raises(pagedcl.InputError, match="listener"):
+        llm.submit([1], 8)  # as if it were generate's max_new_tokens
+    assert is_idle(llm)
+    samples = llm.submit([1])
+    for call in llm.cancel, llm.fork:
+        with pytest.raises(pagedcl.InputError, match=r"one (unfinished )?request"):
+            call(samples)
+
+
 def test_the_cache_budget():
     assert fake_llm(num_blocks=None, cache_bytes="10.5 KiB")[0].stats()["cache_bytes"] == 10 * 1024
     assert fake_llm(num_blocks=None, cache_bytes="10kB")[0].stats()["num_blocks"] == 9

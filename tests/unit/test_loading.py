@@ -250,7 +250,7 @@ def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_downloaded(
 def test_a_wrong_name_says_where_it_was_looked_for(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "exports").mkdir()
-    for path in "exports/typo", "./typo", "typo.xml", tmp_path / "typo":
+    for path in "exports/typo", "./typo", "typo.xml", tmp_path / "typo", "a prompt " * 99, "x" * 300 + "/y":
         with pytest.raises(pagedcl.ModelError, match="no folder or file"):
             load_model(path)
     assert not hub.download.called

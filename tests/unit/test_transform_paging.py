@@ -6,7 +6,15 @@ import openvino.opset13 as ops
 import pytest
 
 import pagedcl
-from pagedcl.transformations import Cache, TokenAxes, page_attention, register_ops, sdpa_to_paged_attention
+from pagedcl.transformations import (
+    Cache,
+    TokenAxes,
+    fuse,
+    page_attention,
+    register_ops,
+    sdpa_to_paged_attention,
+    select_logit_rows,
+)
 from tests.subgraph.graphs import (
     MASKS,
     TABLE_ROWS,
@@ -328,6 +336,12 @@ def test_frequencies_that_depend_on_the_length():
 def test_a_model_without_attention():
     x = ops.parameter([-1, 4], np.float32)
     assert "no attention" in reason_for_leaving(ov.Model([ops.relu(x)], [x]))
+
+
+@pytest.mark.parametrize("function", [sdpa_to_paged_attention, fuse, select_logit_rows])
+def test_a_path_is_not_a_model(function):
+    with pytest.raises(pagedcl.InputError, match="read it first"):
+        function("openvino_model.xml")
 
 
 def reread(path):
