@@ -40,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Error, OSError) as error:
-        print(f"pagedcl: error: {error}", file=sys.stderr)
+        about_file = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+        print(f"pagedcl: error: {about_file or error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -54,6 +55,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
+    if not argv:
+        parser.exit(2, parser.format_help())
     name = parser.parse_args(argv[:1]).command
 
     module = import_module(f"pagedcl.cli.{name}")
@@ -61,4 +64,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.set_defaults(run=module.run)
     module.add_arguments(parser)
     # Plain parsing would miss an optional positional argument that comes after a flag.
-    return parser.parse_intermixed_args(argv[1:])
+    arguments, rest = parser.parse_known_intermixed_args(argv[1:])
+    if rest:
+        advice = "see --help" if rest[0].startswith("-") else "put text that has spaces in quotes"
+        parser.exit(2, f"{parser.prog}: error: unrecognized arguments: {' '.join(rest)}; {advice}\n")
+    return arguments

@@ -6,10 +6,12 @@ On a GPU, OpenVINO's own GPU plugin is measured too, where it works.
 import argparse
 import gc
 
-from pagedcl.cli import gpu_plugin, llm_arguments
+from pagedcl.cli import flags, gpu_plugin, llm_arguments
+from pagedcl.cli.terminal import prefill_line
 from pagedcl.engine.memory import describe_size
 from pagedcl.engine.options import checked_number
 from pagedcl.engine.speed import decode_tokens_per_second, prefill_seconds
+from pagedcl.errors import CapacityError
 
 _COUNTS = {
     "prompt_tokens": (512, "the length of each prompt"),
@@ -22,9 +24,8 @@ _COUNTS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     llm_arguments.add_model_arguments(parser)
     for name, (default, summary) in _COUNTS.items():
-        flag = f"--{name.replace('_', '-')}"
         parser.add_argument(
-            flag, type=int, default=default, metavar="N", help=f"{summary} (default: {default})"
+            flags.flag(name), type=int, default=default, metavar="N", help=f"{summary} (default: {default})"
         )
 
 
@@ -33,12 +34,14 @@ def run(arguments: argparse.Namespace) -> None:
         checked_number(name, getattr(arguments, name), int, 1) for name in _COUNTS
     )
     llm = llm_arguments.open_llm(arguments, max_sequences=batch)
+    if tokens + new_tokens > llm.context_limit:
+        raise CapacityError(
+            f"--prompt-tokens and --new-tokens add up to {tokens + new_tokens:,}; "
+            f"the model's context is {llm.context_limit:,}"
+        )
     print(f"device   {llm.device.caps.name} ({llm.device.backend.name})")
     print(f"weights  {describe_size(llm.stats()['weight_bytes'])}", flush=True)
-    seconds = prefill_seconds(llm, tokens, repeats)
-    print(
-        f"prefill  {tokens / seconds:,.1f} tokens/s ({tokens} tokens in {1000 * seconds:,.1f} ms)", flush=True
-    )
+    print(prefill_line(tokens, prefill_seconds(llm, tokens, repeats)), flush=True)
     rate = decode_tokens_per_second(llm, tokens, new_tokens, batch, repeats)
     print(f"decode   {rate:,.1f} tokens/s (batch {batch}, {tokens} tokens cached)", flush=True)
     caps = llm.device.caps

@@ -5,7 +5,7 @@ import contextlib
 import sys
 from typing import Any
 
-from pagedcl.cli import llm_arguments
+from pagedcl.cli import llm_arguments, terminal
 from pagedcl.engine import LLM
 from pagedcl.errors import CapacityError, InputError, ModelError
 
@@ -58,4 +58,4 @@ def _answer(llm: LLM, system: Turns, turns: Turns, question: str, options: dict[
     pieces = llm.stream(system + kept, **options)
     if len(kept) <= len(turns):
         print("[the context is full, so the oldest turns are forgotten]", file=sys.stderr)
-    return [*kept, {"role": "assistant", "content": llm_arguments.print_answer(pieces)}]
+    return [*kept, {"role": "assistant", "content": terminal.print_answer(pieces)}]

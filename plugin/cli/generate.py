@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Any
 
-from pagedcl.cli import llm_arguments
+from pagedcl.cli import llm_arguments, terminal
 from pagedcl.cli.prompt_file import read_prompts, read_text
 from pagedcl.engine import LLM, Completion
 from pagedcl.errors import CapacityError, InputError, ModelError
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options = llm_arguments.sampling_options(arguments)
     if (arguments.prompt is None) == (arguments.prompts is None):
-        raise InputError("give either a PROMPT or --prompts FILE")
+        raise InputError("after the MODEL, give either a PROMPT or --prompts FILE")
     if arguments.prompts is not None:
         prompts = read_prompts(arguments.prompts)
         _answer_all(llm_arguments.open_llm(arguments), prompts, arguments, options)
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not text.strip():
         raise InputError("the prompt is empty")
     llm = llm_arguments.open_llm(arguments)
-    llm_arguments.print_answer(llm.stream(_templated(llm, text, arguments), **options))
+    terminal.print_answer(llm.stream(_templated(llm, text, arguments), **options))
 
 
 def _templated(llm: LLM, prompt: Any, arguments: argparse.Namespace) -> Any:
@@ -55,7 +55,7 @@ def _answer_all(
     llm: LLM, prompts: dict[int, Any], arguments: argparse.Namespace, options: dict[str, Any]
 ) -> None:
     """Print each answer once those before it are done, so that an interrupted run keeps what it has."""
-    started, bar = time.perf_counter(), llm_arguments.progress_bar()
+    started, bar = time.perf_counter(), terminal.progress_bar()
     task = bar.add_task(f"Answering {len(prompts)} prompts", total=len(prompts))
 
     def count_finished(piece: Completion) -> None:

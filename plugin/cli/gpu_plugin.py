@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import openvino as ov
 
+from pagedcl.cli.terminal import prefill_line
 from pagedcl.loading import load_model
 
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
@@ -36,7 +37,7 @@ def compare(
             return
         yield f"OpenVINO's {device} plugin, by plain infer requests (which give every token's logits):"
         seconds = statistics.median([_run(request, 1, tokens, 0)[0] for _ in range(repeats + 1)][1:])
-        yield f"prefill  {tokens / seconds:,.1f} tokens/s ({tokens} tokens in {1000 * seconds:,.1f} ms)"
+        yield prefill_line(tokens, seconds)
         seconds = statistics.median(
             [_run(request, batch, tokens, new_tokens)[1] for _ in range(repeats + 1)][1:]
         )

@@ -1,16 +1,11 @@
 """What the commands that run a model share: their options, and loading it with progress on stderr."""
 
 import argparse
-import sys
-import time
-from collections.abc import Iterable
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
-from pagedcl.engine import LLM, Completion, Options
-from pagedcl.errors import InputError
+from pagedcl.cli import flags
+from pagedcl.cli.terminal import progress_bar
+from pagedcl.engine import LLM, Options
 
 _ANSWER_TOKENS = 512
 _SAMPLING = {
@@ -31,9 +26,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", help="a folder or hub id with an IR or a Llama-family checkpoint"
     )
     group = parser.add_argument_group("device and memory")
-    group.add_argument("-d", "--device", default="OCL", help="an id or part of a name from `pagedcl devices`")
-    group.add_argument("--precision", choices=["f16", "f32"], help="default: f16 on a GPU, f32 on a CPU")
-    group.add_argument("--config", action="append", default=[], metavar="KEY=VALUE", help="a compile setting")
+    flags.add_device(group)
+    flags.add_config(group)
     group.add_argument("--cache-size", metavar="SIZE", help="memory for the KV cache, such as 2GiB")
     group.add_argument("--num-blocks", type=int, metavar="N", help="the same, in blocks")
     group.add_argument("--max-batched-tokens", type=int, metavar="N", help="the most tokens in one step")
@@ -44,7 +38,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     group = parser.add_argument_group("sampling (defaults come from the model's generation config)")
     for name, (kind, summary) in _SAMPLING.items():
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=summary)
+        group.add_argument(flags.flag(name), type=kind, metavar="N", help=summary)
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this text")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end token")
     group.set_defaults(max_new_tokens=_ANSWER_TOKENS)
@@ -61,12 +55,6 @@ def system_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
 
 
 def open_llm(arguments: argparse.Namespace, **settings: Any) -> LLM:
-    config = {"INFERENCE_PRECISION_HINT": arguments.precision} if arguments.precision else {}
-    for entry in arguments.config:
-        key, equals, value = entry.partition("=")
-        if not equals:
-            raise InputError(f"--config takes KEY=VALUE, not {entry!r}")
-        config[key.strip()] = value.strip()
     bar = progress_bar()
     task = bar.add_task("Loading weights", total=None)
 
@@ -78,7 +66,7 @@ def open_llm(arguments: argparse.Namespace, **settings: Any) -> LLM:
         return LLM(
             arguments.model,
             arguments.device,
-            config,
+            flags.config_of(arguments),
             arguments.num_blocks,
             arguments.max_batched_tokens,
             cache_bytes=arguments.cache_size,
@@ -88,38 +76,3 @@ def open_llm(arguments: argparse.Namespace, **settings: Any) -> LLM:
         )
     finally:
         bar.stop()
-
-
-def progress_bar() -> Progress:
-    """A bar on stderr that disappears when it stops, and draws nothing unless that is a terminal."""
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    return Progress(
-        *columns,
-        console=console,
-        transient=True,
-        redirect_stdout=sys.stdout.isatty(),  # a terminal shows both streams, so print above the bar
-        disable=not console.is_terminal,
-    )
-
-
-def print_answer(pieces: Iterable[Completion]) -> str:
-    """Print one answer as it arrives, then its speed on stderr. Returns its text."""
-    started, pieces = time.perf_counter(), iter(pieces)
-    with progress_bar() as bar:
-        bar.add_task("Reading the prompt (a first run also compiles kernels)", total=None)
-        answer = next(pieces)
-    first = time.perf_counter()
-    print(answer.text, end="", flush=True)
-    for piece in pieces:
-        print(piece.text, end="", flush=True)
-        answer.extend(piece)
-    print(flush=True)
-    count = len(answer.token_ids)
-    report = f"{answer.prompt_tokens} prompt tokens in {first - started:.2f} s; {count} new"
-    if count > 1:
-        report += f", {(count - 1) / (time.perf_counter() - first):.1f} tokens/s"
-    if answer.finish_reason == "length":
-        report += "; cut off at the length limit"
-    print(f"[{report}]", file=sys.stderr)
-    return answer.text

@@ -12,13 +12,12 @@ from pagedcl.cl_kernels import Device, get_device
 from pagedcl.cl_kernels.checks.cases import FIRST_USE, SELFTEST, Case
 from pagedcl.cl_kernels.checks.first_use import check_backend
 from pagedcl.cl_kernels.device import open_backends
+from pagedcl.cli import flags
 from pagedcl.errors import Error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-d", "--device", default="OCL", help="an id or part of a name from `pagedcl devices`"
-    )
+    flags.add_device(parser)
     parser.add_argument("--backend", metavar="NAME", help="test this back end, not the one that is chosen")
     parser.add_argument("--quick", action="store_true", help="only the cases of the check at first use")
 

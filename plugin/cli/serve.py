@@ -35,7 +35,9 @@ def run(arguments: argparse.Namespace) -> None:
 
         from pagedcl.server.app import API_KEY_VARIABLE, Limits, create_app
     except ModuleNotFoundError as error:
-        raise Error(f"serving needs {error.name}: install pagedcl with its `serve` extra") from error
+        raise Error(
+            f"serving needs {error.name}: install the `serve` extra, with pip install '.[serve]'"
+        ) from error
 
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import openvino as ov
 
+from pagedcl.cli.flags import flag
 from pagedcl.core import Core
 from pagedcl.custom_ops import to_custom_gpu_ops
 from pagedcl.errors import InputError
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--custom-ops", action="store_true", help="also write OUT.layers.xml and its .cl files"
     )
     for name, meaning in _CUSTOM_OPTIONS.items():
-        custom.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
+        custom.add_argument(flag(name), type=int, metavar="N", help=meaning)
     custom.add_argument(
         "--device", help="the OpenCL device to write the kernels for (default: the fastest GPU)"
     )
@@ -44,9 +45,11 @@ def run(arguments: argparse.Namespace) -> None:
     given = {name: getattr(arguments, name) for name in (*_CUSTOM_OPTIONS, "device")}
     options = {name: value for name, value in given.items() if value is not None}
     if options and not arguments.custom_ops:
-        raise InputError(f"--{next(iter(options)).replace('_', '-')} needs --custom-ops")
+        raise InputError(f"{flag(next(iter(options)))} needs --custom-ops")
     if arguments.custom_ops and not arguments.output:
         raise InputError("--custom-ops needs -o OUT.xml")
+    if arguments.model.suffix in (".bin", ".safetensors"):
+        raise InputError(f"{arguments.model} holds only weights; name an IR's .xml file, or an .onnx file")
     if arguments.output:
         _check_output(arguments.model, arguments.output)
     rewrite = page_attention(Core().read_model(arguments.model))

@@ -3,13 +3,14 @@
 import argparse
 import time
 
-from pagedcl.cl_kernels import Device, get_device
-from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels import Device
+from pagedcl.cl_kernels.attention import PagedAttention
 from pagedcl.cl_kernels.attention.tiling import AttentionProblem
 from pagedcl.cl_kernels.checks.search import Finding, Problem, tune
 from pagedcl.cl_kernels.linear.tiling import LinearProblem
 from pagedcl.cl_kernels.pieces import PieceFormat
-from pagedcl.cli import llm_arguments
+from pagedcl.cli import flags, llm_arguments, terminal
+from pagedcl.config import Config
 from pagedcl.engine.options import checked_number
 from pagedcl.engine.speed import random_prompts
 
@@ -21,13 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="a folder or hub id (default: two layers of Llama-3.2-1B's shape)",
     )
-    parser.add_argument(
-        "-d", "--device", default="OCL", help="an id or part of a name from `pagedcl devices`"
-    )
-    parser.add_argument("--precision", choices=["f16", "f32"], help="default: f16 on a GPU, f32 on a CPU")
-    parser.add_argument(
-        "--config", action="append", default=[], metavar="KEY=VALUE", help="a compile setting"
-    )
+    flags.add_device(parser)
+    flags.add_config(parser)
     parser.set_defaults(num_blocks=None, max_batched_tokens=None, cache_size=None, context_limit=None)
     parser.add_argument(
         "--seconds",
@@ -48,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     end = time.monotonic() + seconds
     device.tuning.save()  # an unwritable folder should fail now, not after the search
     print(f"{device.caps.name} ({device.backend.name})")
-    with llm_arguments.progress_bar() as bar:
+    with terminal.progress_bar() as bar:
         task = bar.add_task("Tuning", total=len(problems))
         for done, problem in enumerate(problems):
             now = time.monotonic()
@@ -74,9 +70,10 @@ def _of_model(arguments: argparse.Namespace, tokens: int) -> tuple[Device, list[
 
 
 def _typical(arguments: argparse.Namespace, tokens: int) -> tuple[Device, list[Problem]]:
-    device = get_device(arguments.device)
-    dtype = arguments.precision or ("f16" if device.caps.is_gpu else "f32")
-    geometry = Geometry(32, 8, 64, 64, dtype, PieceFormat(dtype, dtype), block_size=16)
+    config = Config.parse(flags.config_of(arguments))
+    device = config.open_device(arguments.device)
+    dtype, kv_dtype = config.dtype(device), config.kv_dtype(device)
+    geometry = PagedAttention(32, 8, 64, 64, dtype=dtype, kv_dtype=kv_dtype, device=device).geometry
     layers = [LinearProblem(PieceFormat("f16", dtype), 0, 2048, 16384, True, rows) for rows in (1, tokens)]
     return device, [AttentionProblem(geometry, wide=False), AttentionProblem(geometry, wide=True), *layers]
 

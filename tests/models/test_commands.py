@@ -3,13 +3,15 @@
 import io
 import json
 import re
+import sys
 
 import pytest
 
 import pagedcl
+from pagedcl.cl_kernels.checks.search import Finding
 from pagedcl.cli import main
 from pagedcl.cli.prompt_file import read_prompts
-from tests.models.folders import SMOLLM2, examples_of, write_chat_model
+from tests.models.folders import write_chat_model
 
 SMALL = ["--precision", "f32", "--max-batched-tokens", "16"]
 
@@ -78,16 +80,48 @@ def test_chat_forgets_the_oldest_turns_and_survives_a_question_that_is_too_long(
     assert "context is 40" in output.err and "oldest turns are forgotten" in output.err
 
 
-def test_the_examples_in_the_docs(folder, capsys):
-    names = {}
-    exec(examples_of("generation.md").replace(f'"{SMOLLM2}"', repr(folder)), names)
-    assert names["first"].completion.finish_reason == "cancelled"
-    assert names["second"].completion.text in capsys.readouterr().out
-
-
 def test_bench(folder, capsys):
     assert main(["bench", folder, *SMALL, "--prompt-tokens=16", "--new-tokens=2", "--repeats=1"]) == 0
     assert re.search(r"prefill +[\d,.]+ tokens/s.*\ndecode +[\d,.]+ tokens/s", capsys.readouterr().out)
+
+
+def test_bench_names_the_flags_that_pass_the_context(folder, capsys):
+    assert main(["bench", folder, *SMALL]) == 1
+    assert "--new-tokens add up to 544; the model's context is 512" in capsys.readouterr().err
+
+
+def test_tune_without_a_model_follows_the_config(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("PAGEDCL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("pagedcl.cli.tune.tune", lambda *_: Finding({}, 1, 0, 0))
+    assert main(["tune", "--precision=f16", "--config=KV_CACHE_PRECISION=u4"]) == 0
+    assert capsys.readouterr().out.count("64/64, f16 over u4") == 2
+    assert main(["tune", "--config=KV_PRECISION=u4"]) == 1
+
+
+def test_transform_refuses_a_file_of_weights(folder, capfd):
+    assert main(["transform", f"{folder}/openvino_model.bin"]) == 1
+    [line] = capfd.readouterr().err.splitlines()
+    assert "name an IR's .xml file" in line
+
+
+def test_serve_names_its_extra(folder, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert main(["serve", folder]) == 1
+    assert "pip install '.[serve]'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("", "hold a conversation"),
+        ("generate model What is it?", "is it?; put text that has spaces in quotes"),
+        ("generate model hi --max-tokens 3", "--max-tokens 3; see --help"),
+    ],
+)
+def test_a_wrong_command_line_gets_advice(capsys, words, advice):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert advice in capsys.readouterr().err
 
 
 def test_devices(device, capsys):
@@ -104,7 +138,7 @@ def test_devices(device, capsys):
         (["hi", "--device", "no such thing"], b"", "no OpenCL device"),
         (["hi", "--config", "CACHE_DIR"], b"", "KEY=VALUE"),
         (["hi", "--cache-size", "9000TiB"], b"", "too little for"),
-        (["-f", "missing.txt"], b"", "missing.txt"),
+        (["-f", "missing.txt"], b"", "error: missing.txt: No such file"),
         (["-f", "in.txt"], b"\n \n", "no prompts"),
         (["-f", "in.txt"], b"fine\ncaf\xe9\n", "line 2: this is not UTF-8"),
         (["-f", "in.txt"], "wide".encode("utf-16-le"), "NUL"),

@@ -1,0 +1,49 @@
+"""Progress and answers, as the commands show them."""
+
+import sys
+import time
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from pagedcl.engine import Completion
+
+
+def progress_bar() -> Progress:
+    """A bar on stderr that disappears when it stops, and draws nothing unless that is a terminal."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # a terminal shows both streams, so print above the bar
+        disable=not console.is_terminal,
+    )
+
+
+def print_answer(pieces: Iterable[Completion]) -> str:
+    """Print one answer as it arrives, then its speed on stderr. Returns its text."""
+    started, pieces = time.perf_counter(), iter(pieces)
+    with progress_bar() as bar:
+        bar.add_task("Reading the prompt (a first run also compiles kernels)", total=None)
+        answer = next(pieces)
+    first = time.perf_counter()
+    print(answer.text, end="", flush=True)
+    for piece in pieces:
+        print(piece.text, end="", flush=True)
+        answer.extend(piece)
+    print(flush=True)
+    count = len(answer.token_ids)
+    report = f"{answer.prompt_tokens} prompt tokens in {first - started:.2f} s; {count} new"
+    if count > 1:
+        report += f", {(count - 1) / (time.perf_counter() - first):.1f} tokens/s"
+    if answer.finish_reason == "length":
+        report += "; cut off at the length limit"
+    print(f"[{report}]", file=sys.stderr)
+    return answer.text
+
+
+def prefill_line(tokens: int, seconds: float) -> str:
+    return f"prefill  {tokens / seconds:,.1f} tokens/s ({tokens} tokens in {1000 * seconds:,.1f} ms)"
