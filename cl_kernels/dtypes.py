@@ -13,7 +13,7 @@ FLOAT_TYPES: dict[str, np.dtype] = {
 
 
 def float_type_name(dtype: object, what: str = "dtype") -> str:
-    """ "f16", "bf16" or "f32", given such a name or the numpy type."""
+    """A key of FLOAT_TYPES, given that or its numpy type."""
     for name, numpy_type in FLOAT_TYPES.items():
         if dtype == name if isinstance(dtype, str) else dtype is not None and numpy_type == dtype:
             return name

@@ -20,14 +20,14 @@ _MOST_FOLDED = 1 << 20
 # In a model of static shapes, a deeper search would only walk its activations.
 _DEEPEST_FOLDED = 32
 _READ_DIRECTLY = (ov.Type.i64, ov.Type.i32, ov.Type.f32, ov.Type.f16)
-_NUMPY_TYPES: dict[str, Any] = {
-    "boolean": np.bool_,
-    "bf16": ml_dtypes.bfloat16,
-    "u4": np.uint8,
-    "i4": np.int8,
-    **{f"{kind}{bits}": np.dtype(f"{kind}{bits // 8}") for kind in "iu" for bits in (8, 16, 32, 64)},
-    **{f"f{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
+NUMPY_TYPES: dict[str, np.dtype] = {
+    "boolean": np.dtype(np.bool_),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+_UNPACKED = {"u4": "u8", "i4": "i8"}
 _factory = functools.cache(NodeFactory)
 _core = functools.cache(ov.Core)
 
@@ -36,18 +36,18 @@ class CannotEvaluate(Exception):
     """Neither numpy nor OpenVINO implements this op or element type."""
 
 
-def stored_data(constant: ov.Node) -> np.ndarray:
-    """A view of a Constant's memory. Types under 8 bits stay packed."""
+def stored_data(constant: ov.Node | ov.Tensor) -> np.ndarray:
+    """A view of a Constant's or a tensor's memory. Types under 8 bits stay packed."""
     if constant.get_element_type() == ov.Type.bf16:
         return constant.data.view(ml_dtypes.bfloat16)  # OpenVINO labels these bits float16
     return constant.data
 
 
-def numpy_type(element_type: ov.Type) -> Any:
+def numpy_type(element_type: ov.Type) -> np.dtype:
     name = element_type.get_type_name()
-    if name not in _NUMPY_TYPES:
+    if (dtype := NUMPY_TYPES.get(_UNPACKED.get(name, name))) is None:
         raise CannotEvaluate(name)
-    return _NUMPY_TYPES[name]
+    return dtype
 
 
 def constant_value(
@@ -106,7 +106,7 @@ def _elements(value: ov.Output) -> int:
 
 def _unpacked(constant: ov.Node) -> np.ndarray:
     name = constant.get_element_type().get_type_name()
-    if name not in ("u4", "i4"):
+    if name not in _UNPACKED:
         return stored_data(constant)
     shape, packed = tuple(constant.get_output_shape(0)), constant.data.view(np.uint8).ravel()
     codes = np.stack([packed & 0x0F, packed >> 4], axis=-1).ravel()[: math.prod(shape)].reshape(shape)

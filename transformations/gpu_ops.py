@@ -12,6 +12,7 @@ import openvino as ov
 from pagedcl.errors import ModelError
 from pagedcl.transformations.graph import DYNAMIC, Shape, shape_of
 from pagedcl.transformations.ops import VersionedOp
+from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
 
 MAX_PARTS = 32
 KEYS_WORTH_A_PART = 256
@@ -39,7 +40,7 @@ class GpuOp(VersionedOp):
 
 
 class PagedclCheckTable(GpuOp):
-    INPUTS = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
+    INPUTS = BLOCK_TABLE_INPUTS
     OUTPUT_TYPE = ov.Type.i32
 
     def leading_axes(self, inputs: Sequence[Shape]) -> Shape:

@@ -10,6 +10,7 @@ from openvino.utils.node_factory import NodeFactory
 from pagedcl.errors import ModelError
 from pagedcl.loading.llama_config import LlamaConfig
 from pagedcl.loading.weights import Weight, weight_node
+from pagedcl.transformations.graph import DYNAMIC, new_input
 
 
 def build_llama(config: LlamaConfig, weights: Mapping[str, Weight]) -> ov.Model:
@@ -31,10 +32,10 @@ class _Builder:
     def __init__(self, config: LlamaConfig, weights: Mapping[str, Weight]) -> None:
         self.config = config
         self.weights = weights
-        self.input_ids = _input("input_ids", 2, ov.Type.i64)
-        self.attention_mask = _input("attention_mask", 2, ov.Type.i64)
-        self.position_ids = _input("position_ids", 2, ov.Type.i64)
-        self.beam_idx = _input("beam_idx", 1, ov.Type.i32)
+        self.input_ids = new_input("input_ids", ov.Type.i64, [DYNAMIC, DYNAMIC])
+        self.attention_mask = new_input("attention_mask", ov.Type.i64, [DYNAMIC, DYNAMIC])
+        self.position_ids = new_input("position_ids", ov.Type.i64, [DYNAMIC, DYNAMIC])
+        self.beam_idx = new_input("beam_idx", ov.Type.i32, [DYNAMIC])
         self.assigns: list[ov.Node] = []
 
         self.batch = ops.gather(ops.shape_of(self.input_ids), _ints(0), 0)
@@ -138,12 +139,6 @@ class _Builder:
             visible = ops.bitwise_and(visible, ops.greater(keys, ops.subtract(queries, _ints(window))))
         real = ops.unsqueeze(ops.convert(self.attention_mask, ov.Type.boolean), _ints(1, 2))
         return ops.select(ops.bitwise_and(visible, real), _float(0), _float(-65504))
-
-
-def _input(name: str, rank: int, element_type: ov.Type) -> ov.Node:
-    parameter = ops.parameter([-1] * rank, element_type, name=name)
-    parameter.output(0).set_names({name})
-    return parameter
 
 
 def _ints(*values: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 import openvino as ov
 
-from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
+from pagedcl.transformations.evaluate import NUMPY_TYPES, stored_data
 
 # Every float is computed in f32, f64 too: many GPUs have no doubles.
 C_TYPES = {
@@ -15,14 +15,6 @@ C_TYPES = {
 NIBBLES = ("u4", "i4")  # two a byte, low one first; only constants are stored so
 # Types of constants that a kernel reads as unsigned codes, which it looks up in a table of their values.
 CODED = {"nf4": "u4", "f4e2m1": "u4", "f8e4m3": "u8", "f8e5m2": "u8", "f8e8m0": "u8"}
-
-NUMPY_TYPES: dict[str, np.dtype] = {
-    **FLOAT_TYPES,
-    "f64": np.dtype(np.float64),
-    "boolean": np.dtype(np.bool_),
-    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
 
 
 def is_float(element: str) -> bool:
@@ -39,17 +31,10 @@ def storable(element: str) -> str:
     return "f32" if element == "f64" else CODED.get(element, element)
 
 
-def array_of(tensor: ov.Tensor) -> np.ndarray:
-    """A view of a tensor's memory."""
-    if tensor.element_type == ov.Type.bf16:
-        return tensor.data.view(FLOAT_TYPES["bf16"])  # OpenVINO labels these bits float16
-    return tensor.data
-
-
 def tensor_of(array: np.ndarray) -> ov.Tensor:
     """A tensor that shares the array's memory where it can."""
-    if array.dtype == FLOAT_TYPES["bf16"]:
+    if array.dtype == NUMPY_TYPES["bf16"]:
         tensor = ov.Tensor(ov.Type.bf16, array.shape)
-        array_of(tensor)[...] = array
+        stored_data(tensor)[...] = array
         return tensor
     return ov.Tensor(np.require(array, requirements=["C", "W"]), shared_memory=array.size > 0)

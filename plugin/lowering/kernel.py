@@ -10,9 +10,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from pagedcl.lowering.elements import C_TYPES, NIBBLES, NUMPY_TYPES, is_float
+from pagedcl.lowering.elements import C_TYPES, NIBBLES, is_float
 from pagedcl.lowering.lengths import Length, is_fixed
 from pagedcl.lowering.tensors import Storage, Tensor, View, is_scalar
+from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 

@@ -10,8 +10,9 @@ import openvino as ov
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
-from pagedcl.lowering.elements import NIBBLES, NUMPY_TYPES, array_of, full_type, storable
+from pagedcl.lowering.elements import NIBBLES, full_type, storable
 from pagedcl.lowering.lengths import Length, Shape, contiguous_strides
+from pagedcl.transformations.evaluate import NUMPY_TYPES, stored_data
 
 if TYPE_CHECKING:
     from pagedcl.lowering.kernel import Code, Index, Kernel
@@ -97,7 +98,7 @@ class Known(View):
     def __init__(self, value: ov.Tensor, shape: Sequence[int], constant: bool) -> None:
         dtype = value.element_type.get_type_name()
         self.value = value
-        self.array = array_of(value)
+        self.array = stored_data(value)
         content = self.array.astype(np.float32) if dtype == "f64" else self.array
         storage = Storage(storable(dtype), math.prod(shape), content=content)
         super().__init__(storage, shape, dtype, constant=constant)

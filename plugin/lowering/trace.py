@@ -9,11 +9,12 @@ from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch, Rows
 from pagedcl.errors import InputError
 from pagedcl.lowering import host, movement
-from pagedcl.lowering.elements import NUMPY_TYPES, full_type, tensor_of
+from pagedcl.lowering.elements import full_type, tensor_of
 from pagedcl.lowering.fuser import Assignment, fuse
 from pagedcl.lowering.lengths import is_fixed
 from pagedcl.lowering.nodes import Node, Value
 from pagedcl.lowering.tensors import Computed, Known, Reshaped, Storage, Tensor, View
+from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 if TYPE_CHECKING:
     from pagedcl.lowering.graph import Graph
@@ -140,7 +141,7 @@ class Trace:
         if isinstance(tensor, Known):
             return tensor
         view = self.contiguous(tensor, full_type(tensor.dtype))
-        self.add_step([view], list)
+        self.add_step([view], lambda: [])  # no launch: this only sees that it has a buffer
         self._run_now(self.steps)
         self.replayable = False
         array = download(self.device, view).astype(NUMPY_TYPES[tensor.dtype], copy=False)

@@ -10,7 +10,6 @@ from pagedcl import transformations
 from pagedcl.cl_kernels.device import Device
 from pagedcl.config import Config, look_up_property
 from pagedcl.errors import InputError, ModelError
-from pagedcl.lowering.elements import NUMPY_TYPES
 from pagedcl.runtime.block_session import BlockModel, is_cache
 from pagedcl.runtime.dense_session import DenseModel
 from pagedcl.runtime.executable import Executable
@@ -19,6 +18,7 @@ from pagedcl.runtime.ports import Results, find_port
 from pagedcl.runtime.stateful_session import StatefulModel
 from pagedcl.runtime.variable_state import VariableState
 from pagedcl.transformations.adopt_paged import PAGED_TYPES
+from pagedcl.transformations.evaluate import NUMPY_TYPES
 from pagedcl.transformations.graph import port_name
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from pagedcl.cl_kernels.arrays import check_range
-from pagedcl.lowering.elements import NUMPY_TYPES
 from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.nodes import Value
 from pagedcl.lowering.tensors import View
@@ -14,6 +13,7 @@ from pagedcl.lowering.trace import download
 from pagedcl.runtime.arena import Slot
 from pagedcl.runtime.executable import Executable, Program, Timings
 from pagedcl.runtime.ports import check_lookups
+from pagedcl.transformations.evaluate import NUMPY_TYPES
 from pagedcl.transformations.graph import port_name
 
 _MOST_PROGRAMS = 16

@@ -8,7 +8,6 @@ import numpy as np
 import openvino as ov
 
 from pagedcl.errors import InputError
-from pagedcl.lowering.elements import NUMPY_TYPES, array_of
 from pagedcl.runtime.executable import Timings
 from pagedcl.runtime.ports import (
     Results,
@@ -23,6 +22,7 @@ from pagedcl.runtime.profiling import ProfilingInfo, profile
 from pagedcl.runtime.runs import Runs
 from pagedcl.runtime.session import Session
 from pagedcl.runtime.variable_state import VariableState
+from pagedcl.transformations.evaluate import NUMPY_TYPES, stored_data
 from pagedcl.transformations.graph import port_name
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class InferRequest:
 
     @property
     def results(self) -> Results:
-        outputs = self._outputs or [array_of(tensor) for tensor in self.output_tensors]
+        outputs = self._outputs or [stored_data(tensor) for tensor in self.output_tensors]
         return Results(dict(zip(self.model_outputs, outputs, strict=True)))
 
     @property

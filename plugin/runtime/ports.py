@@ -9,7 +9,8 @@ from openvino.utils.data_helpers import OVDict
 
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
-from pagedcl.lowering.elements import NUMPY_TYPES, array_of, tensor_of
+from pagedcl.lowering.elements import tensor_of
+from pagedcl.transformations.evaluate import NUMPY_TYPES, stored_data
 from pagedcl.transformations.graph import port_name
 
 
@@ -44,7 +45,7 @@ def as_array(what: str, value: object, element: ov.Type, copy: bool) -> np.ndarr
             raise InputError(
                 f"{what} must be {element.get_type_name()}, not {value.element_type.get_type_name()}"
             )
-        return array_of(value).copy() if copy else array_of(value)
+        return stored_data(value).copy() if copy else stored_data(value)
     dtype = NUMPY_TYPES[element.get_type_name()]
     try:
         given = np.asarray(value)
@@ -90,4 +91,4 @@ def fill_tensor(tensor: ov.Tensor, array: np.ndarray, name: str) -> None:
         raise InputError(
             f"the tensor that was set for {name} is too small for {list(array.shape)}"
         ) from error
-    array_of(tensor)[...] = array
+    stored_data(tensor)[...] = array

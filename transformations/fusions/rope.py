@@ -51,6 +51,7 @@ class FuseRoPE(NodePass):
     def __init__(self) -> None:
         super().__init__()
         self._tables: dict[tuple[ov.Output, int], ov.Output] = {}
+        self._doubled: dict[ov.Output, ov.Output] = {}  # tables that held each angle once
 
     def rewrite(self, node: ov.Node) -> bool:
         result = node.output(0)
@@ -81,9 +82,9 @@ class FuseRoPE(NodePass):
                 table = ops.unsqueeze(table, constant(range(missing))).output(0)
             self._tables[key] = ops.squeeze(table, constant([head_axis])).output(0)
         table = self._tables[key]
-        if is_half and (table, 0) not in self._tables:
-            self._tables[table, 0] = ops.concat([table, table], -1).output(0)
-        return self._tables[table, 0] if is_half else table
+        if is_half and table not in self._doubled:
+            self._doubled[table] = ops.concat([table, table], -1).output(0)
+        return self._doubled[table] if is_half else table
 
 
 class MergeRoPE(NodePass):

@@ -8,10 +8,10 @@ import openvino.opset13 as opset
 from pagedcl.cl_kernels.device import Device
 from pagedcl.errors import InputError, ModelError
 from pagedcl.lowering import host
-from pagedcl.lowering.elements import NUMPY_TYPES
 from pagedcl.lowering.nodes import Node, Rule
 from pagedcl.lowering.tensors import Tensor
 from pagedcl.lowering.trace import Trace
+from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 
 @cache

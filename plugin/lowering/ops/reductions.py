@@ -7,7 +7,7 @@ import numpy as np
 
 from pagedcl.errors import InputError
 from pagedcl.lowering import movement
-from pagedcl.lowering.elements import C_TYPES, NUMPY_TYPES, is_float
+from pagedcl.lowering.elements import C_TYPES, is_float
 from pagedcl.lowering.kernel import Code, Index, Kernel
 from pagedcl.lowering.lengths import is_fixed
 from pagedcl.lowering.movement import normal_axis, replaced
@@ -15,6 +15,7 @@ from pagedcl.lowering.nodes import Node, is_ours, lowers
 from pagedcl.lowering.ops.elementwise import apply, filled
 from pagedcl.lowering.tensors import Computed, Known, Statistic, Tensor
 from pagedcl.lowering.trace import Trace
+from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 COMBINE = {
     "sum": "{0} + {1}",

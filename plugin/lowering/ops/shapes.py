@@ -8,7 +8,7 @@ import openvino as ov
 
 from pagedcl.errors import InputError
 from pagedcl.lowering import movement
-from pagedcl.lowering.elements import C_TYPES, NUMPY_TYPES, is_float
+from pagedcl.lowering.elements import C_TYPES, is_float
 from pagedcl.lowering.kernel import Code, Index, Kernel
 from pagedcl.lowering.lengths import Length, is_fixed, like
 from pagedcl.lowering.movement import normal_axis, replaced
@@ -16,6 +16,7 @@ from pagedcl.lowering.nodes import EVERY, Node, lowers
 from pagedcl.lowering.ops.elementwise import expand, filled
 from pagedcl.lowering.tensors import Computed, Known, Tensor
 from pagedcl.lowering.trace import MOST_COMPLEXITY, Trace
+from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 _AFTER_DATA = EVERY[1:]
 

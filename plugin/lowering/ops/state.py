@@ -22,11 +22,16 @@ def read_value(trace: Trace, node: Node, initial: Tensor | None = None) -> Tenso
 
 @lowers("Assign", moves=[0])
 def assign(trace: Trace, node: Node, x: Tensor) -> Tensor:
-    own = isinstance(x, View) and x.storage.buffer is None and x.storage.content is None
-    if not (own and isinstance(x, View) and movement.is_contiguous(x) and x.size == x.storage.size):
+    if not isinstance(x, View) or not _is_whole_and_unplaced(x):
         [x] = trace.copy([x], trace.precision if node.inputs[0].narrow else None)
-    x.storage.buffer = trace.device.allocate(
-        x.storage.nbytes, "the model's state"
-    )  # not the arena's to reuse
+    # With a buffer of its own, it is not the arena's to reuse.
+    x.storage.buffer = trace.device.allocate(x.storage.nbytes, "the model's state")
     trace.new_state[node.attributes["variable_id"]] = x
     return x
+
+
+def _is_whole_and_unplaced(view: View) -> bool:
+    """Whether the kernel that computes the view can write straight into the variable."""
+    storage = view.storage
+    unplaced = storage.buffer is None and storage.content is None
+    return unplaced and movement.is_contiguous(view) and view.size == storage.size
