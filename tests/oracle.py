@@ -1,5 +1,6 @@
 """OpenVINO's CPU plugin as the reference for whole models, and a conversation to compare them on."""
 
+from collections import Counter
 from functools import cache
 
 import numpy as np
@@ -30,8 +31,13 @@ def relative_error(actual, expected):
     return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
 
 
+def kinds(model: ov.Model):
+    """How many nodes there are of each type."""
+    return Counter(op.get_type_name() for op in model.get_ops())
+
+
 def count_nodes(model: ov.Model, type_name):
-    return sum(op.get_type_name() == type_name for op in model.get_ops())
+    return kinds(model)[type_name]
 
 
 def decoder_inputs(request, ids, mask, beam=None):

@@ -5,8 +5,8 @@ import pytest
 from tests.intel import needs_emulation
 from tests.models.test_exports import error_in_conversation
 from tests.oracle import core
-from tests.subgraph.graphs import stateful_attention
-from tests.subgraph.test_sdpa_with_state import SLOPES, Pair
+from tests.subgraph.graphs import SLOPES, stateful_attention
+from tests.subgraph.test_sdpa_with_state import Pair
 
 pytestmark = needs_emulation
 

@@ -59,10 +59,8 @@ def test_a_random_graph(seed, device):
 
     target = copy.copy(device)
     target.caps = replace(device.caps, is_gpu=seed % 2 == 1)  # whether a work-group shares each row
-    compiled, programs = (
-        CompiledModel(ov.Model([node], [parameter]), target, Config(cpu_fallback=False)),
-        set(),
-    )
+    compiled = CompiledModel(ov.Model([node], [parameter]), target, Config(cpu_fallback=False))
+    programs = set()
     for given, expected in zip(inputs, arrays, strict=True):
         np.testing.assert_allclose(compiled(given)[0], expected, rtol=1e-4, atol=1e-5)
         programs.add(len(device.programs))

@@ -131,9 +131,8 @@ class GpuPlugin:
         )
         self.programs.add(source)
         options = [word for each in layer.iter("CompilerOptions") for word in each.get("options").split()]
-        (kernel,) = self.device.programs.get(
-            source, tuple(options)
-        ).all_kernels()  # the plugin insists on one
+        program = self.device.programs.get(source, tuple(options))
+        (kernel,) = program.all_kernels()  # the plugin insists on one
         assert kernel.function_name == layer.find("Kernel").get("entry")
         assert kernel.num_args == len(layer.find("Buffers"))
         for tensor in layer.iter("Tensor"):

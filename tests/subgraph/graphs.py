@@ -7,6 +7,7 @@ from openvino.op.util import Variable, VariableInfo
 
 # Ways to spell "causal, within the window, and not padding". All of them can be paged.
 MASKS = ("boolean", "additive", "arithmetic", "infinite", "table")
+SLOPES = [0.5, 0.25, 0.125, 0.0625]  # ALiBi's, for the default four heads
 TABLE_ROWS = 96  # the "table" mask is cut from a constant, so it ends here
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 

@@ -121,10 +121,8 @@ def block_table(past, new):
 def checked_steps(request, sizes, steps, rows=None, **scoring):
     """A step is the numbers of new tokens of three sequences. Yields once each has matched float64."""
     shapes = [(3, 512, HEADS, sizes[0]), (3, 512, KV_HEADS, sizes[0]), (3, 512, KV_HEADS, sizes[1])]
-    tensors, past = (
-        dict(zip(("query", "key", "value"), random_arrays(*shapes), strict=True)),
-        np.zeros(3, int),
-    )
+    tensors = dict(zip(("query", "key", "value"), random_arrays(*shapes), strict=True))
+    past = np.zeros(3, int)
     for new in steps:
         inputs = {}
         for name, tensor in tensors.items():
@@ -186,12 +184,8 @@ def with_f32_weights(model):
 def test_a_whole_decoder_gives_the_originals_logits(core, tmp_path):
     model = with_f32_weights(ov.Core().read_model(model_path("llama")))
     converted = pagedcl.to_custom_gpu_ops(sdpa_to_paged_attention(model), tmp_path, num_blocks=BLOCKS)
-    request, original, rng, past = (
-        PagedRequest(*converted, core=core),
-        oracle(model),
-        np.random.default_rng(0),
-        0,
-    )
+    request, original = PagedRequest(*converted, core=core), oracle(model)
+    rng, past = np.random.default_rng(0), 0
     for new in (15, 1, 1, 1):
         inputs = step_inputs(model, rng, np.ones((1, past + new), np.int64), new)
         tokens = {name: inputs[name][0] for name in ("input_ids", "position_ids")}

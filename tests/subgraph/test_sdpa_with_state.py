@@ -6,11 +6,10 @@ import pytest
 
 import pagedcl
 from tests.oracle import count_nodes, on_cpu, on_device, relative_error
-from tests.subgraph.graphs import AttentionGraph, stateful_attention, step_inputs
+from tests.subgraph.graphs import SLOPES, AttentionGraph, stateful_attention, step_inputs
 
 LEFT_PADDED = (np.arange(14) >= np.array([[0], [5]])).astype(np.int64)
 ITERATIONS = [(1, [0, 1]), (1, [1, 0]), (3, [1, 1]), (1, [0, 1]), (20, [1, 0])]  # new tokens, beam_idx
-SLOPES = [0.5, 0.25, 0.125, 0.0625]
 
 
 class Pair:

@@ -37,10 +37,8 @@ def restore(request, tensors):
 def test_the_state_is_that_of_the_cpu_plugin_and_moves_between_them(compiled):
     ours, theirs = compiled.create_infer_request(), on_cpu(exports.model_path("llama")).create_infer_request()
     feed(ours, 0, 20), feed(theirs, 0, 20)
-    our_state, their_state = (
-        saved(ours),
-        {name: ov.Tensor(t.data.copy()) for name, t in saved(theirs).items()},
-    )
+    our_state = saved(ours)
+    their_state = {name: ov.Tensor(tensor.data.copy()) for name, tensor in saved(theirs).items()}
     assert our_state.keys() == their_state.keys()
     for name, tensor in our_state.items():
         actual, expected = (

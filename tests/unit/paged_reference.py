@@ -1,21 +1,12 @@
 """Runs rewritten models with no OpenCL: our ops in plain numpy, and the others as OpenVINO defines them."""
 
-import math
-
 import numpy as np
 import openvino as ov
 
 from pagedcl import transformations
+from pagedcl.cl_kernels.checks.reference import ACTIVATIONS
 from pagedcl.transformations.evaluate import evaluator
 from tests.subgraph.graphs import oracle, step_inputs
-
-erf = np.vectorize(math.erf)
-GATES = {
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "relu": lambda x: np.maximum(x, 0),
-    "gelu": lambda x: x * (1 + erf(x / np.sqrt(2))) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
-}
 
 
 def dense(weight):
@@ -43,7 +34,7 @@ def linear(node, x, *others):
         result += node.bias
     if node.gate:
         first, second = np.split(result, 2, axis=-1)
-        result = GATES[node.gate](first) * second
+        result = ACTIVATIONS[node.gate](first) * second
     return result + others[-1] if node.residual else result
 
 

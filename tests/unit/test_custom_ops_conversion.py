@@ -9,6 +9,7 @@ import pagedcl
 from pagedcl.custom_ops import PagedRequest
 from pagedcl.transformations import sdpa_to_paged_attention
 from pagedcl.transformations.graph import new_input
+from tests.oracle import kinds
 from tests.subgraph.gpu_plugin import GpuPlugin
 from tests.subgraph.graphs import stateful_attention
 
@@ -23,10 +24,6 @@ def sdpa_model(shape=(1, 2, 3, 16), element_type=ov.Type.f32):
     return ov.Model([node], inputs)
 
 
-def kinds(model):
-    return [node.get_type_name() for node in model.get_ordered_ops()]
-
-
 def test_the_interface_is_kept_and_the_argument_is_unchanged(tmp_path):
     model = sdpa_model((2, 3, 16), ov.Type.f16)
     converted, config = pagedcl.to_custom_gpu_ops(model, str(tmp_path / "new"))
@@ -34,9 +31,8 @@ def test_the_interface_is_kept_and_the_argument_is_unchanged(tmp_path):
     for old, new in zip(model.inputs + model.outputs, converted.inputs + converted.outputs, strict=True):
         assert (new.names, new.shape, new.element_type) == (old.names, old.shape, old.element_type)
     assert config.keys() == {"CONFIG_FILE", "INFERENCE_PRECISION_HINT"}
-    assert not any(
-        "\n" in node.get_friendly_name() for node in converted.get_ops()
-    )  # it goes into the source
+    # A node's name goes into the source.
+    assert not any("\n" in node.get_friendly_name() for node in converted.get_ops())
 
 
 def test_a_paged_model_has_fixed_capacities(tmp_path):

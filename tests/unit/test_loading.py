@@ -7,20 +7,18 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
-import openvino as ov
 import pytest
 
 import pagedcl
 from pagedcl.loading import LlamaConfig, ModelSource, load_model, random_weights
 from tests.exports import model_path, unpack
 from tests.models.folders import config_of, tensors_of, write_checkpoint, write_json, write_tokenizer
-
-EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+from tests.subgraph.graphs import oracle
 
 
 def logits(model):
     """A left-padded prefill, then a decode step that swaps the two beams."""
-    request = ov.Core().compile_model(model, "CPU", EXACT).create_infer_request()
+    request = oracle(model)
     ids = np.random.default_rng(0).integers(128, size=(2, 21))
     mask = (np.arange(21) >= [[0], [3]]).astype(np.int64)
     positions = np.maximum(mask.cumsum(1) - 1, 0)

@@ -2,7 +2,6 @@
 
 import gc
 import os
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ import pagedcl
 from pagedcl.transformations import fuse, page_attention, select_logit_rows
 from pagedcl.transformations.graph import upstream
 from tests.exports import NAMES, model_path
+from tests.oracle import kinds
 from tests.subgraph.graphs import oracle, step_inputs
 from tests.unit.paged_reference import assert_matches_original, run
 
@@ -35,10 +35,6 @@ def read(name):
     return ov.Core().read_model(model_path(name))
 
 
-def kinds(model):
-    return Counter(node.get_type_name() for node in model.get_ops())
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_export_is_paged_and_gives_the_same_logits(name):
     model = read(name)
@@ -47,7 +43,7 @@ def test_export_is_paged_and_gives_the_same_logits(name):
     assert [layer.sliding_window for layer in rewrite.layers] == WINDOWS.get(name, [0, 0])
     assert {layer.alibi for layer in rewrite.layers} == {name in ("bloom", "mpt")}
     assert {layer.sinks for layer in rewrite.layers} == {name == "gpt_oss"}
-    assert rewrite.context_limit == 512 if name in ENDS_AT_512 else rewrite.context_limit >= 65536
+    assert (rewrite.context_limit == 512) if name in ENDS_AT_512 else (rewrite.context_limit >= 65536)
 
     select_logit_rows(rewrite.model)
     fuse(rewrite.model)

@@ -17,6 +17,7 @@ from pagedcl.transformations import (
 )
 from tests.subgraph.graphs import (
     MASKS,
+    SLOPES,
     TABLE_ROWS,
     AttentionGraph,
     dimension,
@@ -26,8 +27,6 @@ from tests.subgraph.graphs import (
     variable,
 )
 from tests.unit.paged_reference import assert_matches_original, run
-
-SLOPES = [0.5, 0.25, 0.125, 0.0625]
 
 
 def paged(model, **options):
