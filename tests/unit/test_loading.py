@@ -7,18 +7,19 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
+import openvino as ov
 import pytest
 
 import pagedcl
 from pagedcl.loading import LlamaConfig, ModelSource, load_model, random_weights
 from tests.exports import model_path, unpack
 from tests.models.folders import config_of, tensors_of, write_checkpoint, write_json, write_tokenizer
-from tests.subgraph.graphs import oracle
+from tests.subgraph.graphs import EXACT
 
 
 def logits(model):
     """A left-padded prefill, then a decode step that swaps the two beams."""
-    request = oracle(model)
+    request = ov.Core().compile_model(model, "CPU", EXACT).create_infer_request()
     ids = np.random.default_rng(0).integers(128, size=(2, 21))
     mask = (np.arange(21) >= [[0], [3]]).astype(np.int64)
     positions = np.maximum(mask.cumsum(1) - 1, 0)
