@@ -4,24 +4,34 @@
     python -m benchmarks.model 8b --batch 64 --int4 --mixed 256
     python -m benchmarks.model FOLDER                 # an export, beside OpenVINO GenAI on the CPU
 
-A shape has random f16 weights. All of our rows are printed before any peer starts.
+A shape has random weights. All of our rows are printed before any peer starts. Then the tokens of each row's
+last timed run are checked: by transformers for a shape, if it is installed, or else by OpenVINO's CPU plugin.
 """
 
 import argparse
 import json
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import pagedcl
-from benchmarks.model_peers import Answer, measure_genai, measure_transformers
-from pagedcl.engine import LLM, Completion
+from benchmarks.model_checks import Generated, Reference, Verdict, check, cpu_plugin_reference
+from benchmarks.model_peers import (
+    Answer,
+    load_transformers,
+    measure_genai,
+    measure_transformers,
+    transformers_reference,
+)
+from pagedcl.engine import LLM, Completion, Options
 from pagedcl.engine.speed import decode_tokens_per_second, prefill_seconds, random_prompts
 from pagedcl.loading import LlamaConfig, ModelSource, load_model, random_weights
 
@@ -61,6 +71,7 @@ class Result:
     model: str
     ours: dict[str, float] = field(default_factory=dict)
     peer: dict[str, float] = field(default_factory=dict)
+    checks: dict[str, Verdict] = field(default_factory=dict)
 
     def add(self, name: str, value: float, note: str = "") -> None:
         self.ours[name] = value
@@ -74,6 +85,30 @@ class Result:
             note = f"; ours is {speed:.2f}x as fast"
         print(f"{self.model:10} {name:28} {value:12.5g}  {peer}{note}", flush=True)
 
+    def add_check(self, reference: str, name: str, verdict: Verdict) -> None:
+        self.checks[name] = verdict
+        word = "right" if verdict.passed else "WRONG"
+        print(f"{self.model:10} {name + ' tokens':28} {word:>12}  by {reference}: {verdict}", flush=True)
+
+
+@dataclass
+class Output:
+    """What a model generated while it was measured."""
+
+    answer: Answer
+    timed: dict[str, list[Generated]]
+
+
+class RecordingLLM(LLM):
+    """Keeps the last call's tokens, so that what is checked is the very run that was timed."""
+
+    last: list[Generated]
+
+    def generate(self, prompts: Any, *arguments: Any, **options: Any) -> list[Completion]:
+        answers = super().generate(prompts, *arguments, **options)
+        self.last = [Generated(prompts[done.index], done.token_ids) for done in answers]
+        return answers
+
 
 def open_source(model: str, bits: int = 16) -> ModelSource:
     if model not in SHAPES:
@@ -82,30 +117,35 @@ def open_source(model: str, bits: int = 16) -> ModelSource:
     return ModelSource.from_weights(config, random_weights(LlamaConfig.parse(config).tensor_shapes(), bits))
 
 
-def measure(result: Result, source: ModelSource, options: argparse.Namespace, f16: Result | None) -> Answer:
-    """Fill in our rows, and return an answer for the peer to check. `f16` is given for compressed weights."""
+def measure(result: Result, source: ModelSource, options: argparse.Namespace, f16: Result | None) -> Output:
+    """Fill in our rows. `f16` is given for compressed weights."""
     started = time.perf_counter()
     sequences = max(options.batch, min(options.mixed, 96), 1)
     tokens = sequences * (options.cached + options.new_tokens + 32) + options.prefill
-    llm = LLM(source, options.device, num_blocks=tokens // 16 + 1)
+    llm = RecordingLLM(source, options.device, num_blocks=tokens // 16 + 1)
+    llm.defaults = Options()  # a folder's penalties would change the tokens
     result.add("load s", time.perf_counter() - started)
 
     decode = decode_tokens_per_second(llm, options.cached, options.new_tokens, 1, options.repeats)
     result.add("decode tokens/s", decode, f"{decode / f16.ours['decode tokens/s']:.2f}x f16" if f16 else "")
+    timed = {"decode": llm.last}
     result.add("prefill ms", 1000 * prefill_seconds(llm, options.prefill, options.repeats))
+    timed["prefill"] = llm.last
     if options.batch > 1:
         rate = decode_tokens_per_second(llm, options.cached, options.new_tokens, options.batch, repeats=1)
         result.add(f"batch {options.batch} tokens/s", rate, f"{rate / decode:.1f}x batch 1")
+        timed[f"batch {options.batch}"] = llm.last
     if options.mixed and not f16:
         mixed_requests(llm, options)  # the first run compiles kernels for each size of step
-        for name, value in mixed_requests(llm, options):
+        rows, timed["mixed"] = mixed_requests(llm, options)
+        for name, value in rows:
             result.add(name, value)
     [prompt] = random_prompts(llm, 1, options.cached)
-    [done] = llm.generate(prompt, 8, temperature=0, ignore_eos=True, logprobs=20)
-    return Answer(prompt, done.token_ids, [each.top for each in done.logprobs])
+    [done] = llm.generate([prompt], 8, temperature=0, ignore_eos=True, logprobs=20)
+    return Output(Answer(prompt, done.token_ids, [each.top for each in done.logprobs]), timed)
 
 
-def mixed_requests(llm: LLM, options: argparse.Namespace) -> list[tuple[str, float]]:
+def mixed_requests(llm: LLM, options: argparse.Namespace) -> tuple[list[tuple[str, float]], list[Generated]]:
     """Requests that all arrive at once. The lengths of prompts and answers are evenly spread."""
     lengths = np.random.default_rng(0).integers(
         2, [options.cached + 1, 2 * options.new_tokens + 1], (options.mixed, 2)
@@ -116,9 +156,10 @@ def mixed_requests(llm: LLM, options: argparse.Namespace) -> list[tuple[str, flo
     def record(times: list[float], piece: Completion) -> None:
         times.append(time.perf_counter() - started)
 
+    requests = []
     started = time.perf_counter()
     for times, prompt, count in zip(arrivals, prompts, lengths[:, 1], strict=True):
-        llm.submit(prompt, partial(record, times), max_new_tokens=count, temperature=0, ignore_eos=True)
+        requests += llm.submit(prompt, partial(record, times), max_new_tokens=count, ignore_eos=True)
     while llm.step():
         pass
     seconds = time.perf_counter() - started
@@ -133,17 +174,44 @@ def mixed_requests(llm: LLM, options: argparse.Namespace) -> list[tuple[str, flo
     }
     for name, values in latencies.items():
         rows += [(f"mixed {name} p{rank} ms", 1000 * np.percentile(values, rank)) for rank in (50, 90, 99)]
-    return rows
+    answers = (request.completion.token_ids for request in requests)
+    return rows, [Generated(*pair) for pair in zip(prompts, answers, strict=True)]
 
 
-def peer_rows(
-    model: str, source: ModelSource, answer: Answer, options: argparse.Namespace
-) -> Iterator[tuple[str, str, float]]:
-    sizes = options.prefill, options.new_tokens, options.repeats
-    if model in SHAPES:
-        yield from (("transformers", *row) for row in measure_transformers(source, answer, *sizes))
+def compare(
+    result: Result, model: str, source: ModelSource, output: Output, options: argparse.Namespace, peer: bool
+) -> None:
+    """Time the peer if one is wanted, and then check our tokens."""
+    reference: Reference | None
+    if model in SHAPES and find_spec("torch") and find_spec("transformers"):
+        torch_model = load_transformers(source)
+        judge, reference = "transformers", transformers_reference(torch_model)
+        sizes = options.prefill, options.new_tokens, options.repeats
+        if peer:
+            add_peer_rows(result, "transformers", measure_transformers(torch_model, output.answer, *sizes))
     else:
-        yield from (("OpenVINO GenAI on the CPU", *row) for row in measure_genai(model, answer, *sizes))
+        judge, reference = "the CPU plugin", cpu_plugin_reference(source) if options.check_seconds else None
+        if peer and model in SHAPES:
+            print(f"{result.model:10} no peer: it needs torch and transformers")
+        elif peer:
+            rows = measure_genai(
+                model, output.timed["decode"][0], reference, options.prefill, options.repeats
+            )
+            add_peer_rows(result, "OpenVINO GenAI on the CPU", rows)
+    if reference and options.check_seconds:
+        for name, sequences in output.timed.items():
+            result.add_check(judge, name, check(sequences, reference, options.check_seconds))
+
+
+def add_peer_rows(result: Result, peer: str, rows: Iterable[tuple[str, float]]) -> None:
+    """A peer that fails costs us nothing but its own rows."""
+    try:
+        for row in rows:
+            result.add_peer(peer, *row)
+    except ImportError as error:
+        print(f"{result.model:10} no peer: {error}")
+    except Exception:
+        traceback.print_exc()
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -159,20 +227,29 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--int4", action="store_true", help="also measure each shape with int4 weights")
     parser.add_argument("--int8", action="store_true", help="and with int8 weights")
     parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument(
+        "--check-seconds", type=float, default=2, help="spent on checking each row's tokens; 0 checks none"
+    )
     parser.add_argument("--json", type=Path, help="save the results here, after each measurement")
     return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Returns 1 if one of our measurements failed. The others still run."""
+    """Returns 1 if one of our measurements failed, or its tokens were wrong. The others still run."""
     options = parse(argv)
     device = pagedcl.get_device(options.device).caps.name
     print(f"{device}; decode with {options.cached} tokens cached; prefill of {options.prefill}")
     results: list[Result] = []
-    for_peers = []
-    status = 0
+    comparisons = []
+    failures = []
 
-    def save() -> None:
+    @contextmanager
+    def step() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            failures.append(str(error))
         if options.json:
             record = {
                 "format": 1,
@@ -186,26 +263,18 @@ def main(argv: list[str] | None = None) -> int:
         f16 = None
         for bits in [16] + [bits for bits in (8, 4) if model in SHAPES and getattr(options, f"int{bits}")]:
             results.append(result := Result(Path(model).name + (f" int{bits}" if bits < 16 else "")))
-            try:
+            with step():
                 source = open_source(model, bits)
-                answer = measure(result, source, options, f16)
-                if bits == 16:
-                    f16 = result
-                    for_peers.append((model, source, answer, result))
-            except Exception:
-                traceback.print_exc()
-                status = 1
-            save()
-    for model, source, answer, result in [] if options.no_peer else for_peers:
-        try:
-            for row in peer_rows(model, source, answer, options):
-                result.add_peer(*row)
-        except ImportError as error:
-            print(f"{result.model:10} no peer: {error}")
-        except Exception:
-            traceback.print_exc()
-        save()
-    return status
+                output = measure(result, source, options, f16)
+                f16 = result if bits == 16 else f16
+                peer = bits == 16 and not options.no_peer
+                if peer or options.check_seconds:
+                    comparisons.append(partial(compare, result, model, source, output, options, peer))
+    for comparison in comparisons:
+        with step():
+            comparison()
+    right = all(verdict.passed for result in results for verdict in result.checks.values())
+    return 0 if right and not failures else 1
 
 
 if __name__ == "__main__":

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.model_checks import Generated, Reference
 from pagedcl.engine.speed import median_seconds
 from pagedcl.loading import ModelSource
+from pagedcl.loading.weights import Weight
 
 _WARM_UP_STEPS = 2
 
@@ -20,17 +22,14 @@ class Answer(NamedTuple):
 
 
 def measure_transformers(
-    source: ModelSource, answer: Answer, prefill: int, new_tokens: int, repeats: int
+    model: Any, answer: Answer, prefill: int, new_tokens: int, repeats: int
 ) -> Iterator[tuple[str, float]]:
-    """The same weights in f16, with a static cache under a CUDA graph. Without CUDA: eager, in f32."""
+    """With a static cache, and under a CUDA graph where there is CUDA."""
     import torch
     import transformers
 
-    cuda = torch.cuda.is_available()
-    device = torch.device("cuda" if cuda else "cpu")
-    model = _torch_model(source, device, torch.float16 if cuda else torch.float32)
-    torch.set_grad_enabled(False)
-
+    device = model.device
+    cuda = device.type == "cuda"
     long_prompt = torch.randint(model.config.vocab_size, (1, prefill), device=device)
     seconds = median_seconds(lambda: model(long_prompt, logits_to_keep=1).logits.argmax().item(), repeats + 2)
     yield "prefill ms", 1000 * seconds
@@ -75,22 +74,55 @@ def measure_transformers(
     yield "decode tokens/s", new_tokens / median_seconds(decode, repeats)
 
 
-def _torch_model(source: ModelSource, device: Any, dtype: Any) -> Any:
+def transformers_reference(model: Any) -> Reference:
+    import torch
+
+    def gaps(sequence: Generated) -> np.ndarray:
+        prompt, new = (torch.tensor(part, device=model.device) for part in sequence)
+        ids = torch.cat([prompt, new])
+        # Padding at the end changes nothing, and spares torch a new attention kernel for each length.
+        ids = torch.nn.functional.pad(ids, (0, -len(ids) % 128))
+        rows = torch.arange(len(new), device=model.device) + len(prompt) - 1
+        logits = model(ids[None], use_cache=False, logits_to_keep=rows).logits[0].float()
+        return (logits.amax(1) - logits.gather(1, new[:, None])[:, 0]).cpu().numpy()
+
+    return gaps
+
+
+def load_transformers(source: ModelSource) -> Any:
+    """The same weights, expanded if they are compressed: in f16 with CUDA, and in f32 without."""
     import torch
     import transformers
 
+    torch.set_grad_enabled(False)
+    device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
     config = transformers.AutoConfig.for_model(**source.config, attn_implementation="sdpa")
     with torch.device("meta"):  # or it would spend a minute on weights of its own
         model = transformers.LlamaForCausalLM(config)
-    tensors = {name: torch.from_numpy(weight).to(device, dtype) for name, weight in source.weights.items()}
+    tensors = {name: _expanded(weight, device).to(dtype) for name, weight in source.weights.items()}
     tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
     model.load_state_dict(tensors, assign=True)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
     return model.eval()
 
 
+def _expanded(weight: Weight, device: str) -> Any:
+    import torch
+
+    if isinstance(weight, np.ndarray):
+        return torch.from_numpy(weight).to(device)
+
+    def unpacked(packed: np.ndarray) -> Any:
+        codes = torch.from_numpy(packed).to(device)
+        return (torch.stack([codes & 15, codes >> 4], -1) if weight.bits == 4 else codes).flatten().float()
+
+    scales = torch.from_numpy(weight.scales).to(device).reshape(-1, 1).float()
+    codes = unpacked(weight.codes).reshape(len(scales), -1)
+    return ((codes - unpacked(weight.zero_points)[: len(scales), None]) * scales).reshape(weight.shape)
+
+
 def measure_genai(
-    folder: str, answer: Answer, prefill: int, new_tokens: int, repeats: int
+    folder: str, ours: Generated, reference: Reference | None, prefill: int, repeats: int
 ) -> Iterator[tuple[str, float]]:
     """`LLMPipeline` on the CPU as it comes, by its own clock. It computes in bf16 where the processor can."""
     import openvino as ov
@@ -98,11 +130,19 @@ def measure_genai(
 
     pipeline = openvino_genai.LLMPipeline(folder, "CPU")
 
-    def metrics(length: int, count: int) -> list[Any]:
-        prompts = np.random.default_rng().choice(answer.prompt, (repeats + 1, 1, length))
-        settings = {"max_new_tokens": count, "ignore_eos": True, "do_sample": False}
-        return [pipeline.generate(ov.Tensor(prompt), **settings).perf_metrics for prompt in prompts][1:]
+    def generate(prompt: Any, count: int) -> Any:
+        settings = {"ignore_eos": True, "do_sample": False, "repetition_penalty": 1.0}
+        return pipeline.generate(ov.Tensor(np.array([prompt])), max_new_tokens=count, **settings)
 
-    runs = metrics(len(answer.prompt), new_tokens)
+    def metrics(length: int, count: int) -> list[Any]:
+        prompts = np.random.default_rng().choice(ours.prompt, (repeats + 1, length))
+        return [generate(prompt, count).perf_metrics for prompt in prompts][1:]
+
+    runs = metrics(len(ours.prompt), len(ours.token_ids))
     yield "decode tokens/s", 1000 / float(np.median([run.get_tpot().mean for run in runs]))
     yield "prefill ms", float(np.median([run.get_ttft().mean for run in metrics(prefill, 1)]))
+    # It also quantises its cache and its activations, so its tokens are reported and not judged.
+    [theirs] = generate(ours.prompt, len(ours.token_ids)).tokens
+    yield "first tokens that are ours", float(np.equal(theirs, ours.token_ids).cumprod().sum())
+    if reference:
+        yield "worst gap to the reference", float(reference(Generated(ours.prompt, theirs)).max())

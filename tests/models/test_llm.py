@@ -1,6 +1,5 @@
 """`LLM` on real graphs, against OpenVINO's CPU plugin."""
 
-import json
 import os
 import re
 import runpy
@@ -16,7 +15,6 @@ import openvino as ov
 import pytest
 
 import pagedcl
-from benchmarks import model as benchmark
 from pagedcl.config import Config
 from pagedcl.loading import load_model
 from pagedcl.runtime.decoder import PagedDecoder
@@ -135,17 +133,6 @@ def test_a_table_of_positions_limits_the_context():
     llm = pagedcl.LLM(unpack("gpt2"), config=F32, context_limit=10_000)
     with pytest.raises(pagedcl.CapacityError, match="context is 512"):
         llm.generate(prompt(513))
-
-
-def test_the_benchmark_keeps_our_rows_when_the_peer_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(benchmark, "measure_transformers", mock.Mock(side_effect=RuntimeError("no luck")))
-    sizes = ["--cached=16", "--prefill=16", "--new-tokens=2", "--repeats=1", "--batch=2", "--mixed=2"]
-    assert benchmark.main(["tiny", *sizes, "--json", str(tmp_path / "out.json")]) == 0
-    [result] = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert {"decode tokens/s", "prefill ms", "batch 2 tokens/s", "mixed first token p99 ms"} < set(
-        result["ours"]
-    )
-    assert min(result["ours"].values()) > 0
 
 
 @pytest.mark.hub

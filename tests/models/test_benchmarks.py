@@ -1,0 +1,70 @@
+"""`benchmarks.model` reports its rows, and notices wrong tokens in each of them."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import pagedcl
+from benchmarks import model as benchmark
+from pagedcl.loading import ModelSource
+from tests.exports import unpack
+
+SIZES = ["--cached=16", "--prefill=16", "--new-tokens=4", "--repeats=1", "--batch=2", "--mixed=3"]
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*arguments):
+        status = benchmark.main([*map(str, arguments), *SIZES, "--json", str(tmp_path / "out.json")])
+        return status, json.loads((tmp_path / "out.json").read_text())["results"]
+
+    return run
+
+
+def wrong_rows(result):
+    return {name for name, verdict in result["checks"].items() if verdict["worst_gap"] > 0.1}
+
+
+def test_a_peer_that_fails_costs_us_no_row_and_no_check(run, monkeypatch):
+    def fail(*_):
+        yield "decode tokens/s", 1
+        raise RuntimeError("no luck")
+
+    monkeypatch.setattr(benchmark, "measure_genai", fail)
+    status, [result] = run(unpack("llama"))
+    assert status == 0 and result["peer"] == {"decode tokens/s": 1}
+    assert {"decode tokens/s", "prefill ms", "batch 2 tokens/s", "mixed first token p99 ms"} < {
+        *result["ours"]
+    }
+    assert min(result["ours"].values()) > 0
+    checked = {name: verdict["sequences"] for name, verdict in result["checks"].items()}
+    assert checked == {"decode": 1, "prefill": 1, "batch 2": 2, "mixed": 3}
+
+
+def test_a_batch_whose_answers_are_swapped_is_wrong(run, monkeypatch):
+    generate = pagedcl.LLM.generate
+
+    def swapped(*arguments, **options):
+        answers = generate(*arguments, **options)
+        return [replace(done, index=index) for index, done in enumerate(reversed(answers))]
+
+    monkeypatch.setattr(pagedcl.LLM, "generate", swapped)
+    status, [result] = run(unpack("llama"), "--no-peer")
+    assert status == 1 and wrong_rows(result) == {"batch 2"}
+
+
+def test_nibbles_in_the_wrong_order_are_wrong(run, monkeypatch):
+    measure = benchmark.measure
+
+    def misread(weight):
+        packed = getattr(weight, "bits", 16) == 4
+        return replace(weight, codes=weight.codes << 4 | weight.codes >> 4) if packed else weight
+
+    def measure_misread(result, source, *arguments):
+        weights = {name: misread(weight) for name, weight in source.weights.items()}
+        return measure(result, ModelSource.from_weights(source.config, weights), *arguments)
+
+    monkeypatch.setattr(benchmark, "measure", measure_misread)
+    status, [f16, int4] = run("tiny", "--int4", "--no-peer")
+    assert status == 1 and not wrong_rows(f16) and "batch 2" in wrong_rows(int4)
