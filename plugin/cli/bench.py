@@ -12,6 +12,7 @@ from pagedcl.engine.memory import describe_size
 from pagedcl.engine.options import checked_number
 from pagedcl.engine.speed import decode_tokens_per_second, prefill_seconds
 from pagedcl.errors import CapacityError
+from pagedcl.runtime.paged_runner import BLOCK_SIZE
 
 _COUNTS = {
     "prompt_tokens": (512, "the length of each prompt"),
@@ -33,6 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
     tokens, new_tokens, batch, repeats = (
         checked_number(name, getattr(arguments, name), int, 1) for name in _COUNTS
     )
+    if arguments.num_blocks is None and arguments.cache_size is None:  # the default may not hold the batch
+        arguments.num_blocks = (batch + 1) * ((tokens + new_tokens) // BLOCK_SIZE + 2)
     llm = llm_arguments.open_llm(arguments, max_sequences=batch)
     if tokens + new_tokens > llm.context_limit:
         raise CapacityError(
