@@ -3,9 +3,9 @@
 These need CMake and a C++ compiler, so they are apart from tests/: run `pytest extension`.
 """
 
-import subprocess
+import shlex
+import shutil
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,26 +16,25 @@ import pytest
 from pagedcl.cli import main
 from pagedcl.custom_ops import register_gpu_ops
 from pagedcl.transformations import register_ops, sdpa_to_paged_attention
-from tests.exports import model_path
+from tests.exports import model_path, unpack
+from tests.models.examples import example, link_checkout, shell
 from tests.subgraph.graphs import EXACT, AttentionGraph, oracle, stateful_attention, step_inputs
 
 BLOCK_SIZE, BLOCKS = 4, 12
 
 
-def call(*command):
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    build, prefix = tmp_path_factory.mktemp("build"), tmp_path_factory.mktemp("installed here")
-    call("cmake", "-S", Path(__file__).parents[1], "-B", build, f"-DPython3_EXECUTABLE={sys.executable}")
-    call("cmake", "--build", build, "--config", "Release")
-    call("cmake", "--install", build, "--prefix", prefix)
+    folder, prefix = (
+        link_checkout(tmp_path_factory.mktemp("build")),
+        tmp_path_factory.mktemp("installed here"),
+    )
+    script = example("extension.md", "cmake -B", {"PREFIX": shlex.quote(str(prefix))})
+    printed = shell(script, folder, VIRTUAL_ENV=sys.prefix)
+    for path in unpack("llama").glob("openvino_model.*"):
+        shutil.copy(path, folder)
     (library,), (sample,) = prefix.glob("*/*pagedcl_extension.*"), prefix.glob("bin/pagedcl_generate*")
-    return SimpleNamespace(folder=build, library=library, sample=sample)
+    return SimpleNamespace(folder=folder, printed=printed, library=library, sample=sample)
 
 
 def saved(model, folder):
@@ -189,18 +188,24 @@ def test_a_wrong_block_table_changes_nothing(built, tmp_path, name, values):
 
 
 def test_ctest_and_the_installed_sample(built):
-    assert "100% tests passed" in call("ctest", "--test-dir", built.folder, "-C", "Release")
-    check_sample(built, built.folder / "tiny-llama" / "paged.xml")
+    assert "100% tests passed, 0 tests failed out of 2" in built.printed
+    command = [built.sample, built.library, "build/native/tiny-llama/paged.xml", 20, 5, 6, 7]
+    check_tokens(shell(shlex.join(map(str, command)), built.folder))
 
 
-@pytest.mark.gpu
+def test_the_sample_on_the_cpu_plugin(built):
+    check_tokens(shell(example("extension.md", "pagedcl transform"), built.folder))
+
+
 @pytest.mark.skipif("GPU" not in " ".join(ov.Core().available_devices), reason="needs a real GPU")
-def test_the_sample_on_the_gpu_plugin(built, tmp_path):
-    assert main(["transform", str(model_path("llama")), "-o", str(tmp_path / "gpu.xml"), "--custom-ops"]) == 0
-    check_sample(built, tmp_path / "gpu.xml")
+@pytest.mark.gpu
+def test_the_sample_on_the_gpu_plugin(built):
+    shell(example("custom-ops.md", "pagedcl transform"), built.folder)
+    check_tokens(shell(example("custom-ops.md", "pagedcl_generate"), built.folder))
 
 
-def check_sample(built, path):
+def check_tokens(printed):
+    """The last line must be the 20 tokens that the original model generates after 5, 6 and 7."""
     original, tokens = oracle(ov.Core().read_model(model_path("llama"))), [5, 6, 7]
     past = 0
     while len(tokens) < 23:
@@ -210,5 +215,4 @@ def check_sample(built, path):
         tokens.append(
             original.infer({name: np.array(value) for name, value in inputs.items()})[0][0, -1].argmax()
         )
-    printed = call(built.sample, built.library, path, 20, *tokens[:3])
-    assert list(map(int, printed.split())) == tokens[3:]
+    assert list(map(int, printed.splitlines()[-1].split())) == tokens[3:]

@@ -4,13 +4,13 @@ import json
 import re
 import shutil
 import string
-from pathlib import Path
 
 import numpy as np
 import openvino as ov
 from safetensors.numpy import save_file
 
 from tests.exports import VOCABULARY, model_path, unpack
+from tests.models.examples import examples_of as examples_of
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EURO = [99, 100, 101]
@@ -18,12 +18,6 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
-
-
-def examples_of(page):
-    """The Python code on a page of the docs."""
-    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
-    return "".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
 
 
 def write_json(path, content):

@@ -1,69 +1,255 @@
 """The examples in the README and the docs, with a tiny model in the place of a real one."""
 
-import io
+import json
+import os
 import re
-import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 import pytest
 
 import pagedcl
-from pagedcl import cli
-from tests.models.folders import SMOLLM2, examples_of, write_chat_model
+from pagedcl.cl_kernels.checks.cases import SELFTEST
+from pagedcl.cl_kernels.program_cache import default_cache_dir
+from pagedcl.lowering.nodes import RULES
+from tests.exports import model_path, unpack
+from tests.models.examples import BASH, PAGES, ROOT, activated, blocks_of, example, find, link_checkout, shell
+from tests.models.folders import SMOLLM2, config_of, write_chat_model, write_json
+from tests.oracle import count_nodes, decoder_inputs, on_cpu, on_device, relative_error
 
-ROOT = Path(__file__).parents[2]
-PAGES = ["../README.md", *sorted(path.name for path in (ROOT / "docs").glob("*.md"))]
-# These pages' Python needs a server or OpenVINO's GPU plugin, or has a check of its output, in other tests.
-RUN_ELSEWHERE = {"generation.md", "serving.md", "custom-ops.md"}
-# These run for minutes or for ever. Their own tests run them; here only their flags are checked.
-LONG_COMMANDS = {"serve", "selftest", "tune", "bench"}
-
-
-def text_of(page):
-    return (ROOT / "docs" / page).read_text(encoding="utf-8")
-
-
-@pytest.fixture
-def in_model_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_chat_model(tmp_path))
+CALLERS = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("extension/test_*.py"), ROOT / ".ci" / "run"]
+NOT_PROGRAMS = [("architecture.md", "flowchart"), ("attention.md", "score = softcap")]
+TINY = {SMOLLM2: "MODEL"}
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+STARTS = ["The capital of Japan is", "One, two, three,"]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples_of(page) and page not in RUN_ELSEWHERE])
-def test_python_examples(page, in_model_folder):
-    ids = np.array([[5, 6, 7]])
-    given = {"ids": ids, "mask": np.ones_like(ids), "positions": ids - 5, "beams": np.zeros(1, np.int32)}
-    given["model"] = ov.Core().read_model("openvino_model.xml")
-    if "another_request" in text_of(page):
-        given["another_request"] = pagedcl.Core().compile_model(given["model"], "OCL").create_infer_request()
-    exec(examples_of(page).replace(SMOLLM2, "."), given)
+def test_something_runs_every_block():
+    """A test or .ci/run claims a block by naming it to `example`, or a page's Python to `examples_of`."""
+    code = "".join(path.read_text(encoding="utf-8") for path in CALLERS)
+    named = re.findall(r'\bexample[( ]\s*"(\S+\.md)",? "([^"]+)"', code)
+    whole_pages = re.findall(r'\bexamples_of\("(\S+\.md)"\)', code)
+    claimed = {find(*pair) for pair in named + NOT_PROGRAMS}
+    claimed |= {block for page in whole_pages for block in blocks_of(page) if block.language == "python"}
+    assert [block for page in PAGES for block in blocks_of(page) if block not in claimed] == []
 
 
-def commands():
-    for page in PAGES:
-        for block in re.findall(r"^```(?:sh|console)\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE):
-            yield from re.findall(r"(?:^|\$ |bin/)pagedcl ([^#>&\n]+)", block, re.MULTILINE)
-
-
-@pytest.mark.parametrize("command", sorted({command.strip() for command in commands()}))
-def test_commands(command, in_model_folder, monkeypatch):
-    words = ["." if word in ("MODEL", SMOLLM2) else word for word in shlex.split(command)]
-    if words[0] in LONG_COMMANDS:
-        assert cli._parse(words).run
-        return
-    Path("questions.txt").write_text("Why?\n", encoding="utf-8")
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Why?\n"), "utf-8"))
-    assert cli.main(words + ["--max-new-tokens=2"] * (words[0] in ("generate", "chat"))) == 0
+def test_something_runs_every_sample():
+    code = "".join(path.read_text(encoding="utf-8") for path in [*CALLERS, ROOT / "CMakeLists.txt"])
+    samples = [path.name for path in (ROOT / "samples").iterdir() if path.is_file()]
+    assert [name for name in samples if not re.search(rf'["/]{re.escape(name)}', code)] == []
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
-        path = (ROOT / "docs" / page).parent / (target or Path(page).name)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text("utf-8")):
+        path = PAGES[page].parent / (target or page)
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_files_that_a_page_names_exist(page):
+    folders = [ROOT, *ROOT.glob("cl_kernels/**"), *ROOT.glob("plugin/**"), *ROOT.glob("transformations/**")]
+    folders.append(ROOT / "tests" / "exports")
+    names = re.findall(r"`([a-z_/]+\.(?:py|cl|cpp|sh))`", PAGES[page].read_text(encoding="utf-8"))
+    assert [name for name in names if not any((folder / name).exists() for folder in folders)] == []
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = write_chat_model(tmp_path_factory.mktemp("model"))
+    write_json(folder / "config.json", config_of("llama") | {"max_position_embeddings": 2048})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    return pagedcl.LLM(model, prefix_caching=False)
+
+
+@pytest.fixture
+def here(model, tmp_path, monkeypatch):
+    """A working folder with the checkout's programs, an IR, and a model that is called MODEL."""
+    (tmp_path / "MODEL").symlink_to(model)
+    for path in model.glob("openvino_model.*"):
+        shutil.copy(path, tmp_path)
+    monkeypatch.chdir(link_checkout(tmp_path))
+    return tmp_path
+
+
+def test_the_readmes_program(here, llm, capsys):
+    exec(example("README.md", "import pagedcl", TINY), {})
+    assert capsys.readouterr().out == "".join(f"{done.text}\n" for done in llm.generate(STARTS, 8))
+
+
+def test_generating(here, llm, capsys):
+    names = {}
+    exec(example("generation.md", "llm.stream(", TINY), names)
+    lines = [f"{done.text} {done.finish_reason}\n" for done in llm.generate(STARTS, 8)]
+    assert capsys.readouterr().out == "".join(lines) + llm.generate(QUESTION)[0].text
+
+    exec(example("generation.md", "llm.fork("), names)
+    first, second = names["first"].completion, names["second"].completion
+    assert (first.finish_reason, second.finish_reason) == ("cancelled", "length")
+    assert first.token_ids and second.token_ids[: len(first.token_ids)] == first.token_ids
+    assert second.text in capsys.readouterr().out
+
+
+def test_the_commands_that_generate(here, llm):
+    def answer(prompt):
+        return llm.generate([prompt], 512)[0].text
+
+    (here / "questions.txt").write_text(QUESTION[0]["content"], encoding="utf-8")
+    printed = shell(example("generation.md", "pagedcl chat"), here, stdin=QUESTION[0]["content"])
+    system = [{"role": "system", "content": "Answer in one sentence."}]
+    answers = "".join(f"{answer(each)}\n" for each in (QUESTION, "Once upon a time", system + QUESTION))
+    assert printed.startswith(answers)
+    assert re.search(r"\ndecode +[\d,.]+ tokens/s \(batch 8, 512 tokens", printed.removeprefix(answers))
+    assert json.loads((here / "answers.jsonl").read_text(encoding="utf-8"))["text"] == answer(QUESTION)
+
+
+def test_the_server_and_its_client(here, llm, capsys):
+    script = "exec " + example("serving.md", "pagedcl serve", TINY | {"8000": 0})
+    with subprocess.Popen([*BASH, script], env=activated(), stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(line for line in server.stderr if line.startswith("Serving at")).split()[-1]
+            exec(example("serving.md", "import openai", {"http://127.0.0.1:8000/v1": address}), {})
+        finally:
+            server.kill()
+    assert capsys.readouterr().out == llm.generate(QUESTION, 32)[0].text
+
+
+def test_the_plugin_and_its_state(here):
+    oracle = on_cpu("openvino_model.xml").create_infer_request()
+    inputs = decoder_inputs(oracle, [[5, 6, 7]], [[1] * 3])
+    names = {"ids": "input_ids", "mask": "attention_mask", "positions": "position_ids", "beams": "beam_idx"}
+    names = {name: inputs[key] for name, key in names.items()}
+    exec(example("plugin.md", "pagedcl.Core()"), names)
+    tolerance = 1e-2 if pagedcl.get_device().caps.is_gpu else 1e-4  # the example leaves the precision open
+    assert relative_error(names["logits"], oracle.infer(inputs)[0]) < tolerance
+
+    names["another_request"] = names["compiled"].create_infer_request()
+    exec(example("plugin.md", "query_state()"), names)
+    inputs = decoder_inputs(oracle, [[8]], [[1] * 4])
+    assert relative_error(names["another_request"].infer(inputs)[0], oracle.infer(inputs)[0]) < tolerance
+
+
+def test_transforming(tmp_path):
+    shutil.copytree(unpack("gpt_oss"), tmp_path, dirs_exist_ok=True)
+    command, shown = example("transformations.md", "$ pagedcl transform").removeprefix("$ ").split("\n", 1)
+    assert shell(command, tmp_path) == shown
+    assert count_nodes(pagedcl.Core().read_model(tmp_path / "paged.xml"), "PagedAttention") == 2
+
+    names = {"model": ov.Core().read_model(model_path("gpt_oss"))}
+    exec(example("transformations.md", "page_attention(model)"), names)
+    assert [count_nodes(names[name], "PagedAttention") for name in ("model", "paged")] == [0, 2]
+    assert names["rewrite"].paged and names["rewrite"].layers[0].sliding_window == 8
+
+
+def test_transforming_to_custom_ops(here):
+    printed = shell(example("custom-ops.md", "pagedcl transform"), here)
+    assert json.loads(printed.split("compile it for GPU with ")[1])["CONFIG_FILE"].endswith("gpu.layers.xml")
+    assert {path.name for path in here.glob("gpu.*")} >= {"gpu.xml", "gpu.bin", "gpu.layers.xml"}
+    assert len(list(here.glob("*.cl"))) == 4
+
+
+def test_the_attention_library(device):
+    """Every value is 1 or 0, so each result is the share of a row's attention that goes to the ones."""
+    names = {}
+    exec(example("attention.md", "new_cache(num_blocks=64)"), names)
+    np.testing.assert_allclose(names["out"], np.ones((25, 8 * 128)), atol=1e-3)
+    exec(example("attention.md", "merge_states"), names)  # it checks itself
+
+    exec(example("attention.md", "reserve_plan"), names)
+    np.testing.assert_allclose(device.download(names["out"].buffer, (1024,), np.float16), 20 / 24, atol=1e-3)
+    exec(example("attention.md", "BlockTable("), names)
+    zeros = (np.zeros((1, width), np.float16) for width in (1536, 384, 256))
+    np.testing.assert_allclose(
+        names["attention"].run(names["plan"], *zeros, names["cache"]), 20 / 25, atol=1e-3
+    )
+
+    exec(example("attention.md", "latent=True"), names)
+    np.testing.assert_allclose(names["out"], np.ones((1, 16 * 512)), atol=1e-3)
+
+
+def test_adding_an_op(monkeypatch):
+    x, values = ops.parameter([9], np.float32), np.linspace(-2, 2, 9, dtype=np.float32)
+    model = ov.Model([ops.selu(x, np.float32([1.5]), np.float32([2]))], [x])
+    with pytest.raises(pagedcl.ModelError, match="Selu"):
+        on_device(model)
+    with monkeypatch.context() as patch:
+        patch.setitem(RULES, "Selu", None)  # so that the example's rule is removed again
+        exec(example("architecture.md", "@lowers"), {})
+        np.testing.assert_allclose(on_device(model)(values)[0], on_cpu(model)(values)[0], atol=1e-5)
+
+
+def test_adding_a_pass():
+    x = ops.parameter([3], np.float32)
+    model = ov.Model([ops.negative(ops.negative(ops.negative(ops.relu(x))))], [x])
+    exec(example("architecture.md", "NodePass"), {"model": model})
+    assert count_nodes(model, "Negative") == 1
+    assert on_cpu(model)(np.float32([-1, 0, 2]))[0].tolist() == [0, 0, -2]
+
+
+def test_from_an_intel_driver_to_a_sample(here, llm):
+    """On whichever device there is: the commands are the same."""
+    printed = shell(example("intel.md", "pagedcl selftest", TINY), here)
+    assert len(re.findall(r" ok +error", printed)) == len(SELFTEST)
+    assert f"all passed\n{llm.generate(QUESTION, 512)[0].text}\n" in printed
+    assert float(printed.split("largest difference:")[1]) < 5e-3
+
+
+def test_tuning_and_measuring(here):
+    cache = here / "cache"  # other tests must not meet what is tuned here, but the programs can be shared
+    cache.mkdir()
+    (default_cache_dir() / "programs").mkdir(parents=True, exist_ok=True)
+    (cache / "programs").symlink_to(default_cache_dir() / "programs")
+    script = example("intel.md", "pagedcl tune", TINY | {"pagedcl tune": "pagedcl tune --seconds 0"})
+    printed = shell(script, here, PAGEDCL_CACHE_DIR=str(cache))
+    assert re.search(r"attention, .* tried\)\n(.*\n)+prefill .*\ndecode +[\d,.]+ tokens/s", printed)
+    assert Path(re.search("stored in (.*)", printed)[1]).is_file()
+
+
+@pytest.mark.ocloc
+def test_reading_intels_assembly(tmp_path):
+    shell(example("intel.md", "ocloc compile"), tmp_path)
+    assembly = "".join(path.read_text() for path in tmp_path.glob("dump/*.asm"))
+    assert "dpas" in assembly and "numGRF=256" in assembly
+
+
+def test_the_attention_benchmark(here):
+    script = example("performance.md", "benchmarks.attention").strip() + " --only 'decode, 8 x' --shrink 256"
+    assert shell(script, here).strip() == (here / "build/attention/attention.md").read_text("utf-8").strip()
+
+
+def beside_a_peer(script, folder):
+    """The benchmark's figures, from the environment that has the peers. It fails if its tokens are wrong."""
+    script = f"{script.strip()} --new-tokens 8 --repeats 1 --json out.json"
+    shell(script, folder, python=os.environ["PAGEDCL_EXPORT_PYTHON"])
+    results = json.loads((folder / "out.json").read_text(encoding="utf-8"))["results"]
+    assert results[0]["peer"]["decode tokens/s"] > 0
+    assert all(result["checks"].keys() >= {"decode", "prefill"} for result in results)
+    return results[0]["peer"]
+
+
+@pytest.mark.export
+def test_the_model_benchmark_beside_transformers(here):
+    script = example("performance.md", "benchmarks.model 1b 8b", {"1b 8b": "tiny"}).strip()
+    peer = beside_a_peer(f"{script} --int4 --batch 2 --mixed 3 --cached 16 --prefill 16", here)
+    assert peer["log-probability difference"] < 0.01
+
+
+@pytest.mark.export
+def test_the_model_benchmark_beside_genai(here):
+    folder = Path(os.environ["PAGEDCL_EXPORTS"], "smollm2-fp16")
+    script = example("performance.md", "benchmarks.model FOLDER", {"FOLDER": folder, "128": 16})
+    assert beside_a_peer(script, here)["worst gap to the reference"] < 1

@@ -1,90 +1,103 @@
-"""Two replicas on a Ray cluster that stays on loopback."""
+"""The docs' `serve run` command, on a Ray cluster that has no network but loopback."""
 
-import os
-import socket
 import subprocess
 import sys
 import time
 from unittest import mock
 
+import openai
 import pytest
+from fastapi.testclient import TestClient
 
 import pagedcl
-from tests.models.folders import write_chat_model
+from tests.models.examples import BASH, ROOT, activated, example
+from tests.models.folders import SMOLLM2, write_chat_model
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
-SETTINGS = {"config": {"INFERENCE_PRECISION_HINT": "f32"}, "max_batched_tokens": 16}
-LOCAL_ONLY = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-}
+# Ray listens on every interface, and has no setting that stops it.
+ON_LOOPBACK = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
-def test_requests_are_answered_after_a_replica_dies(tmp_path):
-    """Ray runs in a process of its own, since it reads its environment on import and takes over signals."""
-    folder = write_chat_model(tmp_path / "model")
-    [expected] = pagedcl.LLM(folder, **SETTINGS).generate("hello", 6)
-    command = [sys.executable, "-m", __name__, str(folder), expected.text]
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return str(write_chat_model(tmp_path_factory.mktemp("model")))
+
+
+def test_a_replica_follows_its_settings(folder, monkeypatch):
+    from pagedcl.server.ray_serve import Settings, _Replica
+
+    monkeypatch.setenv("PAGEDCL_API_KEY", "key")
+    replica = _Replica(Settings(model=folder, name="tiny", max_queue=2, llm={"context_limit": 8}))
+    with TestClient(replica.__serve_build_asgi_app__(), headers={"Authorization": "Bearer key"}) as client:
+        assert client.get("/v1/models/tiny").status_code == 200
+        assert client.get("/v1/models", headers={"Authorization": "Bearer wrong"}).status_code == 401
+        assert "at most 2" in client.post("/v1/completions", json={"prompt": [5], "n": 3}).text
+        assert "context is 8" in client.post("/v1/completions", json={"prompt": [5] * 9}).text
+
+
+def test_requests_are_answered_after_a_replica_dies(folder):
+    [expected] = pagedcl.LLM(folder).generate("hello", 6)
+    command = [*ON_LOOPBACK, sys.executable, "-m", __name__, folder, expected.text]
     process = subprocess.run(
-        command, env=os.environ | LOCAL_ONLY, capture_output=True, text=True, timeout=600
+        command, cwd=ROOT, env=activated(**LOCAL_ONLY), capture_output=True, text=True, timeout=600
     )
-    assert process.returncode == 0, process.stderr
+    assert process.returncode == 0, process.stdout + process.stderr
 
 
-def keep_replicas_on_loopback():
-    """Each replica opens a gRPC port on every interface, and Ray has no setting for it."""
-    from ray.serve._private import replica
+def serve_and_lose_a_replica(folder, expected):
+    import ray.serve
 
-    add_port = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
+    # Even with usage statistics off, the dashboard's process asks cloud metadata addresses where it is.
+    # `serve run` would start one with a cluster of its own, so it joins this one. The GPUs are only counted.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init("local", num_cpus=2, num_gpus=2, include_dashboard=False, object_store_memory=100 * 2**20)
+    script = "exec " + example("serving.md", "serve run", {SMOLLM2: folder})
+    server = subprocess.Popen(
+        [*BASH, script], env=activated(RAY_ADDRESS=ray.get_runtime_context().gcs_address)
+    )
+    client = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="none", timeout=120)
 
+    def wait_until(condition):
+        end = time.monotonic() + 240
+        while not condition():
+            assert server.poll() is None and time.monotonic() < end
+            time.sleep(0.2)
 
-def lose_a_replica(folder, expected):
-    import openai
-    import ray
-    from ray import serve
-
-    from pagedcl.server.ray_serve import Settings, build
-
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", timeout=120)
+    def is_serving():
+        try:
+            return bool(client.with_options(max_retries=0).models.list().data)
+        except (openai.APIConnectionError, openai.NotFoundError):
+            return False
 
     def replicas():
         actors = ray.util.list_named_actors(all_namespaces=True)
         return {actor["name"] for actor in actors if actor["name"].startswith("SERVE_REPLICA")}
 
+    def both_run():
+        states = ray.serve.status().applications["default"].deployments["pagedcl"].replica_states
+        return states == {"RUNNING": 2}
+
     def check_answers():
-        request = {"model": "tiny", "prompt": "hello", "max_tokens": 6}
+        request = {"model": folder, "prompt": "hello", "max_tokens": 6}
         for _ in range(4):
             assert client.completions.create(**request).choices[0].text == expected
             chunks = client.completions.create(**request, stream=True)
             assert "".join(chunk.choices[0].text for chunk in chunks) == expected
 
-    # Even with usage statistics off, the dashboard's process asks cloud metadata addresses where it is.
-    with mock.patch("ray._private.node.Node.start_api_server"):
-        ray.init(
-            "local",
-            num_cpus=2,
-            num_gpus=0,
-            include_dashboard=False,
-            object_store_memory=100 * 2**20,
-            runtime_env={"worker_process_setup_hook": keep_replicas_on_loopback},
-        )
     try:
-        serve.start(http_options={"host": "127.0.0.1", "port": port})
-        serve.run(build(Settings(model=folder, name="tiny", replicas=2, gpus=0, llm=SETTINGS)))
+        wait_until(lambda: is_serving() and both_run())
         check_answers()
         victim, survivor = replicas()
         ray.kill(ray.get_actor(victim, namespace="serve"))
-        while victim in replicas():
-            time.sleep(0.1)
+        wait_until(lambda: victim not in replicas())
         check_answers()
         assert survivor in replicas()
     finally:
+        server.kill()
         ray.shutdown()
 
 
 if __name__ == "__main__":
-    lose_a_replica(*sys.argv[1:])
+    serve_and_lose_a_replica(*sys.argv[1:])

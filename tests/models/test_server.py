@@ -17,7 +17,7 @@ import pytest
 
 import pagedcl
 from pagedcl.cli import main
-from tests.models.folders import examples_of, write_chat_model
+from tests.models.folders import write_chat_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 
@@ -99,13 +99,6 @@ def is_idle(metrics):
 def test_models_and_health(client):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
     assert fetch(client, "/health") == (200, '{"status":"ok"}')
-
-
-def test_the_example_in_the_docs(client, llm, capsys):
-    example = examples_of("serving.md").replace("http://127.0.0.1:8000/v1", str(client.base_url))
-    exec(example.replace("unused", KEY), {})
-    [expected] = llm.generate([{"role": "user", "content": "What is the capital of France?"}], 32)
-    assert capsys.readouterr().out == expected.text
 
 
 def test_completions(client, llm):
