@@ -42,8 +42,7 @@ if(BUILD_TESTING AND Python3_FOUND)
     set(tiny ${PROJECT_BINARY_DIR}/tiny-llama)
     file(ARCHIVE_EXTRACT INPUT ${PROJECT_SOURCE_DIR}/tests/exports/archives/llama.tar.xz DESTINATION ${tiny})
     add_test(NAME transform
-             COMMAND ${Python3_EXECUTABLE} -c "import sys, pagedcl.cli; sys.exit(pagedcl.cli.main())"
-                     transform ${tiny}/openvino_model.xml -o ${tiny}/paged.xml)
+             COMMAND ${Python3_EXECUTABLE} -m pagedcl transform ${tiny}/openvino_model.xml -o ${tiny}/paged.xml)
     add_test(NAME sample COMMAND pagedcl_generate $<TARGET_FILE:pagedcl_extension> ${tiny}/paged.xml 20 5 6 7)
     set_tests_properties(transform PROPERTIES FIXTURES_SETUP paged_model)
     set_tests_properties(sample PROPERTIES FIXTURES_REQUIRED paged_model)

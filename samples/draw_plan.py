@@ -1,15 +1,19 @@
 """Draw who does what in one attention step: python samples/draw_plan.py [plan.png]
 
-One long sequence decodes among twenty short ones. Needs matplotlib.
+One long sequence decodes among twenty short ones. Needs matplotlib, which is in the `dev` extra.
 """
 
-import sys
+import argparse
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 import pagedcl
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("path", nargs="?", default="plan.png")
+path = parser.parse_args().path
 
 past_lens = np.array([6000, *range(100, 900, 40)])
 block_begins = np.cumsum([0, *(past_lens // 16 + 1)])
@@ -33,6 +37,5 @@ axes.set(
     title="A colour is a sequence; hatched work is split, and merged later", xlabel="steps", ylabel="worker"
 )
 
-path = sys.argv[1] if len(sys.argv) > 1 else "plan.png"
 figure.savefig(path, dpi=100)
 print(f"{len(items)} items, {(items['part'] >= 0).sum()} of them split; drawn in {path}")

@@ -3,11 +3,13 @@
 python samples/generate.py [folder or hub id]
 """
 
-import sys
+import argparse
 
 import pagedcl
 
-llm = pagedcl.LLM(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+llm = pagedcl.LLM(parser.parse_args().model)
 
 # A string is continued as it stands. The prompts share each step, and one paged cache.
 prompts = ["The capital of Japan is", "One, two, three, four,"]

@@ -1,14 +1,18 @@
-"""`benchmarks.model` reports its rows, and notices wrong tokens in each of them."""
+"""The benchmarks report their figures, and the one of whole models notices wrong tokens."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
 import pagedcl
 from benchmarks import model as benchmark
-from pagedcl.loading import ModelSource
+from benchmarks import perplexity, planner
+from pagedcl.loading import ModelSource, load_model
 from tests.exports import unpack
+from tests.models.folders import write_chat_model
+from tests.oracle import on_cpu
 
 SIZES = ["--cached=16", "--prefill=16", "--new-tokens=4", "--repeats=1", "--batch=2", "--mixed=3"]
 
@@ -68,3 +72,18 @@ def test_nibbles_in_the_wrong_order_are_wrong(run, monkeypatch):
     monkeypatch.setattr(benchmark, "measure", measure_misread)
     status, [f16, int4] = run("tiny", "--int4", "--no-peer")
     assert status == 1 and not wrong_rows(f16) and "batch 2" in wrong_rows(int4)
+
+
+def test_the_perplexity_is_the_cpu_plugins(tmp_path, monkeypatch, capsys):
+    source = load_model(write_chat_model(tmp_path))
+    monkeypatch.setattr(perplexity, "KV_TYPES", ["f32"])
+    monkeypatch.setattr("sys.argv", ["perplexity", str(tmp_path), "--tokens=16"])
+    perplexity.main()
+    windows = [source.tokenizer.encode(perplexity.topics[topic])[:16] for topic in perplexity.TOPICS]
+    expected = perplexity.perplexity(on_cpu(source.graph).create_infer_request(), windows)
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_planners_table(capsys):
+    planner.main()
+    assert len(re.findall(r"\| decode.* \| [\d,]+ \| [\d,]+ \| [\d.]+ \|", capsys.readouterr().out)) == 2
