@@ -32,6 +32,7 @@ _MIN_SHARE = 3  # a smaller share costs more to start and to merge than it saves
 _SPLIT_COST = {False: 1, True: 5}  # writing and reducing parts, by whether tiles are wide
 _NEARLY_ALL = 0.95  # of the workers: memory is as busy without the rest
 _MIN_DEALT_WORKERS = 16  # fewer have little to gain from sharing keys
+_MIN_ROUND = 16  # jobs dealt at once, which bounds the time that dealing takes
 _SECTION_KEYS = 1 << 15  # about as many keys and values as stay in a GPU's last cache
 
 
@@ -156,25 +157,21 @@ class Planner:
         return jobs
 
     def _deal(self, jobs: np.ndarray, costs: np.ndarray) -> tuple[Schedule, int]:
-        """Whole jobs in rounds, the longest to the least loaded. Also gives the heaviest load."""
+        """Whole jobs in their running order, each to the least loaded. Also gives the heaviest load."""
         order = self._running_order(jobs, costs)
-        rounds = ceil_div(len(jobs), self.workers)
-        dealt = np.full((rounds, self.workers), -1)
-        dealt.flat[: len(jobs)] = order
-        round_costs = np.where(dealt < 0, 0, costs[dealt])
-        ranking = np.argsort(-round_costs, axis=1, kind="stable")
-        dealt, round_costs = (
-            np.take_along_axis(dealt, ranking, 1),
-            np.take_along_axis(round_costs, ranking, 1),
-        )
-        hands, loads = np.empty((self.workers, rounds), np.int64), np.zeros(self.workers, np.int64)
-        for turn in range(rounds):
-            takers = loads.argsort(kind="stable")
-            hands[takers, turn] = dealt[turn]
-            loads[takers] += round_costs[turn]
-        held = hands >= 0
-        begins = np.concatenate([[0], held.sum(axis=1).cumsum()])
-        return Schedule(jobs.take(hands[held], axis=0), begins, 0), int(loads.max())
+        costs = costs[order]
+        takers, loads = np.empty(len(order), np.int64), np.zeros(self.workers, np.int64)
+        dealt = 0
+        while dealt < len(order):
+            # Workers take one job each, up to the first who would still be busy when one of them is done.
+            line = loads.argsort(kind="stable")[: len(order) - dealt]
+            free = loads[line]
+            done = free + costs[dealt : dealt + len(line)]
+            count = max(np.count_nonzero(free <= np.minimum.accumulate(done)), min(_MIN_ROUND, len(line)))
+            takers[dealt : dealt + count], loads[line[:count]] = line[:count], done[:count]
+            dealt += count
+        begins = np.concatenate([[0], np.bincount(takers, minlength=self.workers).cumsum()])
+        return Schedule(jobs.take(order[takers.argsort(kind="stable")], axis=0), begins, 0), int(loads.max())
 
     def _running_order(self, jobs: np.ndarray, costs: np.ndarray) -> np.ndarray:
         """Jobs that share keys run together. Those that do not wait for memory, and are spread among them."""

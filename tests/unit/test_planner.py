@@ -94,3 +94,8 @@ def test_the_device_decides_whether_to_split():
     assert schedule(replace(DECODE, workers=8), [(32767, 1)])[0].parts == 0
     assert schedule(replace(DECODE, workers=64), [(32767, 1)])[1].parts.tolist() == [8] * 64
     assert schedule(DECODE, [(40, 1)])[0].parts == 0
+
+
+def test_a_long_prefill_is_level_across_its_sections():
+    load = loads(PREFILL, [(0, 8192)])
+    assert load.max() <= 1.01 * load.mean()
