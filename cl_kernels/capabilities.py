@@ -63,6 +63,12 @@ class Capabilities:
         return self.is_gpu and "cl_intel_subgroups" in self.extensions
 
     @property
+    def nvidia_driver(self) -> int:
+        """Its major version, or 0."""
+        version = re.search(r"(\d+)\.\d+", self.driver)
+        return int(version[1]) if version and self.nvidia_arch else 0
+
+    @property
     def smallest_subgroup(self) -> int:
         return min(self.subgroup_sizes, default=0)
 

@@ -33,7 +33,7 @@ typedef struct {
     long mask_key;             // the mask's stride along the keys
     float score_factor, unit;  // see softmax.cl
     int causal, window;
-    int begins_at, items_at, counters_at, blocks_at;  // sections of the plan, in ints
+    int begins_at, items_at, scratch_at, blocks_at;  // sections of the plan, in ints
     int team_size, parts_per_member;
     int plan_lines;            // of 128 bytes
 } Settings;
@@ -62,9 +62,12 @@ typedef struct {
 // each member does them for the next KV head, with parts of its own.
 INLINE int team_of(const Tensors *t, uint worker) { return worker / t->settings.team_size; }
 INLINE int first_item(const Tensors *t, int team) { return t->plan[t->settings.begins_at + team]; }
+INLINE global const Item *planned_items(const Tensors *t) {
+    return (global const Item *)(t->plan + t->settings.items_at);
+}
 
 INLINE Item item_at(const Tensors *t, uint worker, int index) {
-    Item item = ((global const Item *)(t->plan + t->settings.items_at))[index];
+    Item item = planned_items(t)[index];
     int member = worker % t->settings.team_size;
     item.kv_head += member;
     item.first_part += member * t->settings.parts_per_member;

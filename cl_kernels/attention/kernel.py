@@ -24,6 +24,8 @@ from pagedcl.cl_kernels.source import Defines
 
 _SETTINGS = struct.Struct("25q2f9i4x")  # item.cl's Settings
 _MAX_FOLDED_BYTES = 288 << 10  # of parts, for one work-group to reduce sooner than a launch would
+_MAP_INTS = 32  # copy_engine.cl's RowMap
+_FIRST_MAPPING_DRIVER = 570  # older assemblers may count a map's strides in other units
 
 
 class Operand(NamedTuple):
@@ -49,7 +51,7 @@ class Sections(NamedTuple):
 
     begins: int
     items: int
-    counters: int
+    scratch: int
     blocks: int
     team_size: int
     parts_per_member: int
@@ -103,6 +105,7 @@ class AttentionKernel:
         # All heads cost the same, so one job is split among at most a head's share of the workers.
         split_bytes = ceil_div(self.workers, geometry.kv_heads) * geometry.group * geometry.v_size * 4
         self.folds_reduction = backend.sees_other_groups and not wide and split_bytes <= _MAX_FOLDED_BYTES
+        self._reads_once = backend.warpgroups and not wide
         self._programs: dict[object, cl.Program] = {}
 
     def planner(self, causal: bool, window: int, workers: int | None = None) -> Planner:
@@ -111,6 +114,11 @@ class AttentionKernel:
             geometry.group, geometry.kv_heads, tiling.rows, tiling.keys, workers or self.workers,
             self.wide, causal, window, 0 if workers or self.wide else self._enough_workers,
         )  # fmt: skip
+
+    def scratch_ints(self, workers: int, parts: int) -> int:
+        """What the kernel writes in the plan: two maps for each worker, or a counter for each part."""
+        has_maps = self.tiling.asynchronous and not self.geometry.block_size
+        return 2 * _MAP_INTS * workers if has_maps else parts
 
     def launches(
         self,
@@ -134,7 +142,9 @@ class AttentionKernel:
         )  # fmt: skip
         sizes = (self.geometry.k_size, self.geometry.v_size)
         aligned = math.gcd(8, *sizes, *query.layout, *out.layout, *key.layout, *value.layout) == 8
-        program = self._program(scoring.switches, mask_type, aligned)
+        program = self._program(
+            scoring.switches, mask_type, aligned, aligned and self._copies_in_bulk(key, value)
+        )
         launches = [Launch(program, self.name, arguments, (workers * self.work_group,), (self.work_group,))]
         if parts is not None and not self.folds_reduction:
             cells = self.tiling.rows * ceil_div(self.geometry.v_size, 8)
@@ -143,8 +153,24 @@ class AttentionKernel:
             )
         return launches
 
-    def _program(self, switches: tuple[tuple[str, bool], ...], mask_type: str, aligned: bool) -> cl.Program:
-        variant = (switches, mask_type, aligned)
+    def _copies_in_bulk(self, key: Operand, value: Operand) -> bool:
+        """Whether Hopper's copy engine can fetch these keys and values."""
+        geometry = self.geometry
+        if not self.tiling.asynchronous:
+            return False
+        if geometry.block_size:
+            return geometry.block_size >= 16
+        return (
+            self.device.caps.nvidia_driver >= _FIRST_MAPPING_DRIVER
+            and geometry.k_size % 64 == geometry.v_size % 64 == 0
+            # A map counts 16-byte pieces in 31 bits, and its rows go forwards.
+            and all(each.buffer and each.buffer.size < 2**35 and each.layout[3] > 0 for each in (key, value))
+        )
+
+    def _program(
+        self, switches: tuple[tuple[str, bool], ...], mask_type: str, aligned: bool, bulk: bool
+    ) -> cl.Program:
+        variant = (switches, mask_type, aligned, bulk)
         if variant not in self._programs:
             geometry = self.geometry
             defines = {
@@ -152,11 +178,17 @@ class AttentionKernel:
                 "ALIGNED": aligned,
                 "FOLD_REDUCTION": self.folds_reduction,
                 "FUSE_EXPONENT": self.tiling.asynchronous and mask_type in ("none", "bool"),
+                "READ_ONCE": self._reads_once,
             }
-            schedule = "schedule_hopper" if self.tiling.asynchronous else "workers"
+            files = [self.name, "workers"]
+            if self.tiling.asynchronous:
+                files = [f"{self.name}_bulk", "schedule_hopper"]
+                defines |= {
+                    "BULK": bulk,
+                    "QUERY_STAGES": self.tiling.query_stages(geometry, self.device.caps),
+                }
             self._programs[variant] = self.device.build_tiled(
-                f"attention/{self.name}.cl",
-                f"attention/{schedule}.cl",
+                *(f"attention/{file}.cl" for file in files),
                 "attention/reduce_parts.cl",
                 operand=geometry.format.operand,
                 defines=defines,

@@ -14,9 +14,20 @@
 #define SLICES (WORK_GROUP == 1 ? 1 : 4)
 INLINE int slice_row(int slice) { return slice / (8 * SLICES) * 8 + (slice & 7); }
 
-// The key's block. Keys that the item does not have may lie in no block at all.
+// A key's place is its block. PLACE_KEYS keys in a row are sure to have the same.
+#define PLACE_KEYS MIN(BLOCK_SIZE, 16)
+
+INLINE global const int *block_entry(const Tensors *t, const Item *item, int key) {
+    return t->blocks + t->settings.blocks_at + item->first_block + (uint)key / BLOCK_SIZE;
+}
+
+// Keys that the item does not have may lie in no block at all.
 INLINE uint locate(const Tensors *t, const Item *item, int key) {
-    return has_key(item, key) ? t->blocks[t->settings.blocks_at + item->first_block + (uint)key / BLOCK_SIZE] : 0;
+    return has_key(item, key) ? *block_entry(t, item, key) : 0;
+}
+
+INLINE void stage_place(const Tensors *t, const Item *item, int key, local int *place) {
+    copy_index(place, block_entry(t, item, key), key < item->key_end);
 }
 
 INLINE uint slot_of(uint block, uint key) { return block * BLOCK_SIZE + key % BLOCK_SIZE; }

@@ -18,10 +18,16 @@ typedef struct {
     Scale key_scales[QUANTISED ? KEYS : 1], value_scales[QUANTISED ? KEYS : 1];
 } __attribute__((aligned(128))) Stage;
 
+// Where a step's keys lie is copied LEAD steps before they are. A load would return only after the copies
+// that were started before it, and so leave just one stage in flight.
+#define LEAD MAX(STAGES - 1, 1)
+#define STEP_PLACES (KEYS / PLACE_KEYS)
+
 typedef union {
     struct {
         Stage stages[STAGES];
         OperandPiece queries[ROUND_UP(ROWS, 8) * Q_WIDTH];
+        int places[2 * LEAD][STEP_PLACES];
     } inputs;
     struct {
         float values[KEY_GROUPS * ROWS][MERGE_STRIDE];
@@ -38,15 +44,21 @@ INLINE int own_v_tile(void) { return subgroup() / (KEY_GROUPS * ROW_GROUPS) % VA
 
 #define TURNS CEIL_DIV(KEYS * SLICES, WORK_GROUP)  // slices of a stage for each work-item
 
-INLINE void locate_step(const Tensors *t, const Item *item, int step, uint *places) {
-    EACH(turn, TURNS)
-        places[turn] = locate(t, item, first_key(item) + step * KEYS + slice_row(turn * WORK_GROUP + work_item()));
+INLINE void stage_places(const Tensors *t, const Item *item, local Workspace *space, uint step) {
+    _Pragma("nounroll") SHARED(place, STEP_PLACES) {
+        int key = first_key(item) + step * KEYS + place * PLACE_KEYS;
+        stage_place(t, item, key, &space->inputs.places[step % (2 * LEAD)][place]);
+    }
 }
 
-// Copies the keys at `places`, and looks up those of the next step, so that no copy waits for a look-up.
-INLINE void start_stage(const Tensors *t, const Item *item, local Workspace *space, int step, uint *places) {
+INLINE void start_stage(const Tensors *t, const Item *item, local Workspace *space, int step) {
     local Stage *stage = &space->inputs.stages[RING_SLOT(step)];
     if (step < step_count(item)) {
+        uint places[TURNS];
+        EACH(turn, TURNS) {
+            int row = slice_row(turn * WORK_GROUP + work_item()) % KEYS;
+            places[turn] = DENSE ? 0 : space->inputs.places[(uint)step % (2 * LEAD)][row / PLACE_KEYS];
+        }
         EACH(turn, TURNS) {
             int slice = turn * WORK_GROUP + work_item();
             if (KEYS * SLICES % WORK_GROUP && slice >= KEYS * SLICES) break;
@@ -56,7 +68,7 @@ INLINE void start_stage(const Tensors *t, const Item *item, local Workspace *spa
                 stage_value(t, item, key, places[turn], has_key(item, key), stage->values, stage->value_scales,
                             slice);
         }
-        locate_step(t, item, step + 1, places);
+        stage_places(t, item, space, step + LEAD);
     }
     commit_copies();
 }
@@ -139,10 +151,15 @@ INLINE void finish(const Tensors *t, Item item, local Workspace *space) {
 }
 
 INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
-    uint places[TURNS];
-    locate_step(t, item, 0, places);
+    EACH(step, LEAD) stage_places(t, item, space, step);
+    commit_copies();
     SHARED(slice, ROUND_UP(ROWS, 8) * VECTOR_SLICES) stage_queries(t, item, space->inputs.queries, 0, slice);
-    EACH(step, STAGES - 1) start_stage(t, item, space, step, places);
+    commit_copies();
+    if (!DENSE) {
+        await_copies(1);
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    EACH(step, STAGES - 1) start_stage(t, item, space, step);
 
     Softmax softmax[ROW_TILES];
     Sums output[ROW_TILES][HELD_V_TILES];
@@ -152,7 +169,7 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
     }
 
     for (int step = 0; step < step_count(item); step++) {
-        ADVANCE_RING(start_stage(t, item, space, step + STAGES - 1, places));
+        ADVANCE_RING(start_stage(t, item, space, step + STAGES - 1));
         local const Stage *stage = &space->inputs.stages[RING_SLOT(step)];
         Panel keys = {stage->keys, stage->key_scales, K_WIDTH, DENSE};
         Panel values = {stage->values, stage->value_scales, V_WIDTH, DENSE};

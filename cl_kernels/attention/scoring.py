@@ -39,7 +39,7 @@ class Scoring:
         self.slopes = device and _per_head(device, alibi_slopes, "alibi_slopes", geometry.heads)
         self.sinks = device and _per_head(device, sinks, "sinks", geometry.heads, allow_minus_infinity=True)
 
-        prescale = not self.softcap and self.scale < _SMALLEST_UNIT
+        prescale = self.scale < _SMALLEST_UNIT
         self.score_factor = self.scale / (self.softcap or 1)
         self.unit = math.log2(math.e) * (self.softcap or (1 if prescale else self.scale))
         self.switches = (

@@ -8,6 +8,9 @@
 
 #include "attention/item.cl"
 
+// A cap keeps the order of the scores. So if nothing is added to them, softmax_lazy.cl can apply it last.
+#define LATE_CAP (SOFTCAP && FUSE_EXPONENT && !ALIBI && !PRESCALE)
+
 // A lane's view of the HELD_ROWS rows that it has of one tile.
 typedef struct {
     float maximum[HELD_ROWS];
@@ -31,9 +34,8 @@ INLINE Softmax start_softmax(const Tensors *t, const Item *item, int row) {
 
 // Whether some row cannot see some of the KEYS keys from `key`. Most steps need no masking.
 INLINE bool is_edge(const Tensors *t, const Item *item, int key) {
-    int last = key + KEYS - 1;
-    return last >= item->key_end || (t->settings.causal && last > position_of(item, 0)) ||
-           (WINDOWED && position_of(item, ROWS) - key >= t->settings.window);
+    const int seen_by_all = t->settings.causal ? min(item->key_end, position_of(item, 0) + 1) : item->key_end;
+    return (key > seen_by_all - KEYS) | (WINDOWED && key <= position_of(item, ROWS) - t->settings.window);
 }
 
 // Masks filled with the most negative float must stay finite in any unit, as they are in the operator.
@@ -49,56 +51,71 @@ INLINE float mask_bias(float mask, float unit) {
 
 #define EACH_SCORE(tile, j) EACH(tile, KEY_TILES) UNROLL for (int j = 0; j < HELD_COLUMNS; j++)
 
-// Turns products into scores, and finds each row's highest. `key` is that of the lane's first column.
-INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *softmax, Sums *scores, int key, bool edge,
-                         float *highest) {
+// Turns KEY_TILES tiles of products, from key `first` on, into scores.
+INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *softmax, Sums *scores, int first,
+                         bool edge) {
+    const int key = first + held_column(0);
     EACH(i, HELD_ROWS) {
         const long mask_row = row_start(t->settings.mask, item, softmax->row + held_row(i));
+        EACH_SCORE(tile, j) {
+            int offset = 16 * tile + COLUMN_OFFSET(j);
+            float score = scores[tile].at[i][j];
+            if ((SOFTCAP || PRESCALE) && !LATE_CAP) score *= t->settings.score_factor;
+            if (SOFTCAP && !LATE_CAP) score = fast_tanh(score);
+            if (ALIBI) score = fma(softmax->slope[i], (float)offset, score);  // shared_bias is the rest
+            long at = mask_row + min(key + offset, max(item->key_end - 1, 0)) * t->settings.mask_key;
+            scores[tile].at[i][j] = PASTE(APPLY_MASK_, MASK)(score, t->mask, at, t->settings.unit);
+        }
+    }
+    if (edge) EACH(i, HELD_ROWS) {
         const int position = softmax->position[i];
         const int begin = position - t->settings.window + 1 - key;
         const int end = (t->settings.causal ? min(item->key_end, position + 1) : item->key_end) - key;
         EACH_SCORE(tile, j) {
             int offset = 16 * tile + COLUMN_OFFSET(j);
-            float score = scores[tile].at[i][j];
-            if (SOFTCAP || PRESCALE) score *= t->settings.score_factor;
-            if (SOFTCAP) score = fast_tanh(score);
-            if (ALIBI) score = fma(softmax->slope[i], (float)offset, score);  // softmax_step adds the rest
-            long at = mask_row + min(key + offset, max(item->key_end - 1, 0)) * t->settings.mask_key;
-            score = PASTE(APPLY_MASK_, MASK)(score, t->mask, at, t->settings.unit);
-            if (edge && ((WINDOWED && offset < begin) || offset >= end)) score = -INFINITY;
-            scores[tile].at[i][j] = score;
-            highest[i] = tile + j ? fmax(highest[i], score) : score;
+            if ((WINDOWED && offset < begin) || offset >= end) scores[tile].at[i][j] = -INFINITY;
         }
     }
 }
 
-// Replaces KEY_TILES tiles of products, from key `first` on, by their weights. What was summed under the
-// old maximum is to be multiplied by `decay`.
+// The part of ALiBi's bias that all of a lane's scores in a row have in common.
+INLINE float shared_bias(const Softmax *softmax, int i, int first) {
+    return ALIBI ? softmax->slope[i] * (first + held_column(0) - softmax->position[i]) : 0;
+}
+
+INLINE float reference_of(float maximum) { return maximum == -INFINITY ? 0 : maximum; }  // inf - inf would be NaN
+
+// The fused form saves an instruction, but its rounding shows in scores above some 1e7.
+INLINE float exponent_of(const Tensors *t, float score, float reference) {
+    const float unit = t->settings.unit;
+    return FUSE_EXPONENT ? fma(score, unit, -reference * unit) : (score - reference) * unit;
+}
+
+// Takes these scores into the maximum. What was summed under the old one is to be multiplied by `decay`.
+INLINE void raise_maximum(const Tensors *t, Softmax *softmax, const Sums *scores, int first, float *decay) {
+    EACH(i, HELD_ROWS) {
+        float highest = scores[0].at[i][0];
+        EACH_SCORE(tile, j) if (tile + j) highest = fmax(highest, scores[tile].at[i][j]);
+        highest = row_max(ALIBI ? highest + shared_bias(softmax, i, first) : highest);
+        if (LATE_CAP && highest > -INFINITY) highest = fast_tanh(highest * t->settings.score_factor);
+        const float maximum = fmax(softmax->maximum[i], highest);
+        decay[i] = fast_exp2((softmax->maximum[i] - reference_of(maximum)) * t->settings.unit);
+        softmax->maximum[i] = maximum;
+        softmax->sum[i] *= decay[i];
+    }
+}
+
+// All of the above: replaces products by their weights.
 INLINE void softmax_step(const Tensors *t, const Item *item, Softmax *softmax, Sums *scores, int first, bool edge,
                          float *decay) {
-    const int key = first + held_column(0);
-    const float unit = t->settings.unit;
-    float highest[HELD_ROWS];
-    if (edge)  // two copies, each without a branch
-        shape_scores(t, item, softmax, scores, key, true, highest);
-    else
-        shape_scores(t, item, softmax, scores, key, false, highest);
+    shape_scores(t, item, softmax, scores, first, edge);
+    raise_maximum(t, softmax, scores, first, decay);
     EACH(i, HELD_ROWS) {
-        float shared_bias = ALIBI ? softmax->slope[i] * (key - softmax->position[i]) : 0;
-        float maximum = fmax(softmax->maximum[i], row_max(ALIBI ? highest[i] + shared_bias : highest[i]));
-        float reference = maximum == -INFINITY ? 0 : maximum;  // inf - inf would be NaN
-        decay[i] = fast_exp2((softmax->maximum[i] - reference) * unit);
-        softmax->maximum[i] = maximum;
-
-        reference -= shared_bias;
-        float sum = softmax->sum[i] * decay[i];
+        const float reference = reference_of(softmax->maximum[i]) - shared_bias(softmax, i, first);
+        float sum = softmax->sum[i];
         EACH_SCORE(tile, j) {
-            float score = scores[tile].at[i][j];
-            // The fused form saves an instruction, but its rounding shows in scores above some 1e7.
-            float exponent = FUSE_EXPONENT ? fma(score, unit, -reference * unit) : (score - reference) * unit;
-            float weight = fast_exp2(exponent);
-            scores[tile].at[i][j] = weight;
-            sum += weight;
+            scores[tile].at[i][j] = fast_exp2(exponent_of(t, scores[tile].at[i][j], reference));
+            sum += scores[tile].at[i][j];
         }
         softmax->sum[i] = sum;
     }

@@ -45,7 +45,13 @@ class Tiling:
         key_bytes = geometry.bytes_per_key if geometry.block_size else k_bytes + v_bytes  # swizzled if dense
         inputs = self.stages * (self.keys * key_bytes + 128) + round_up(self.rows, 8) * k_bytes
         results = self.key_groups * self.rows * 4 * (round_up(geometry.v_size, 16) + 10)
-        return inputs + 1024 if self.asynchronous else max(inputs, results) + 256
+        places = 8 * max(self.stages - 1, 1) * self.keys // min(geometry.block_size or 16, 16)
+        return inputs + 1024 if self.asynchronous else max(inputs + places, results) + 256
+
+    def query_stages(self, geometry: Geometry, caps: Capabilities) -> int:
+        """Where there is room, schedule_hopper.cl also holds the queries of the next item."""
+        queries = self.rows * round_up(geometry.k_size, 64) * geometry.format.operand_bytes
+        return 2 if self.local_bytes(geometry) + queries <= caps.local_memory else 1
 
     def defines(self) -> Defines:
         fields = {name.upper(): value for name, value in asdict(self).items()}

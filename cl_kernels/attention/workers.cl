@@ -7,9 +7,10 @@ TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
     const Tensors t = TENSORS;
     // An item, its blocks and its keys are found one after another. This spares the first two a trip to memory.
     if (get_global_id(0) < settings.plan_lines) warm_line(plan + 32 * get_global_id(0));
-    const int team = team_of(&t, get_group_id(0)), end = first_item(&t, team + 1);
-    for (int index = first_item(&t, team); index < end; index++) {
-        Item item = item_at(&t, get_group_id(0), index);
+    const int team = team_of(&t, get_group_id(0)), begin = first_item(&t, team), end = first_item(&t, team + 1);
+    Item item = item_at(&t, get_group_id(0), team);  // a guess that saves a wait, if each team has one item
+    for (int index = begin; index < end; index++) {
+        if (index != team || index != begin) item = item_at(&t, get_group_id(0), index);
         attend(&t, &item, &space);
     }
 }

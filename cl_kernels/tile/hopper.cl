@@ -12,8 +12,16 @@
 #define SM_90A(text) "/*sm_90a " text " sm_90a*/"
 #define WARPGROUP 128
 
-// Uniform by construction, which lets the compiler keep what depends on it in uniform registers.
-INLINE int warpgroup(void) { return as_int(lane_read(as_float(work_item() / WARPGROUP), 0)); }
+// Shows the compiler that all lanes have this value, so that what depends on it goes to uniform registers.
+INLINE int uniform(int x) { return as_int(lane_read(as_float(x), 0)); }
+INLINE int warpgroup(void) { return uniform(work_item() / WARPGROUP); }
+
+INLINE bool any_lane(bool x) {
+    int any;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; vote.sync.any.pred p, p, -1; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(any) : "r"((int)x));
+    return any;
+}
 
 #define give_up_registers(left) asm volatile(SM_90A("setmaxnreg.dec.sync.aligned.u32 " #left ";"))
 #define take_registers(total) asm volatile(SM_90A("setmaxnreg.inc.sync.aligned.u32 " #total ";"))
@@ -120,6 +128,7 @@ INLINE void commit_products(void) { asm volatile(SM_90A("wgmma.commit_group.sync
                          ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define WGMMA(columns, names) \
     "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." PTX_OPERAND "." PTX_OPERAND " {" names "}, "
+#define WITH_ADD(flag, text) SM_90A("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;" text " }")
 
 // Keeps the compiler from moving uses of these sums across the calls above.
 INLINE void pin_sums(Sums *sums, int tiles) {
@@ -129,30 +138,28 @@ INLINE void pin_sums(Sums *sums, int tiles) {
 // sums = left x right^T, or += if `add`; for 4, 8 or 16 tiles. Both are described rows_along_depth.
 INLINE void multiply_panels(Sums *sums, int tiles, ulong left, ulong right, bool add) {
     if (tiles == 16)
-        asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %130, 0;"
-                            WGMMA(256, NAMES_16) "%128, %129, add, 1, 1, 0, 0; }")
+        asm volatile(WITH_ADD("%130", WGMMA(256, NAMES_16) "%128, %129, add, 1, 1, 0, 0;")
                      : SUMS_16(sums) : "l"(left), "l"(right), "r"((int)add));
     else if (tiles == 8)
-        asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %66, 0;"
-                            WGMMA(128, NAMES_8) "%64, %65, add, 1, 1, 0, 0; }")
+        asm volatile(WITH_ADD("%66", WGMMA(128, NAMES_8) "%64, %65, add, 1, 1, 0, 0;")
                      : SUMS_8(sums) : "l"(left), "l"(right), "r"((int)add));
     else
-        asm volatile(SM_90A("{ .reg .pred add; setp.ne.b32 add, %34, 0;"
-                            WGMMA(64, NAMES_4) "%32, %33, add, 1, 1, 0, 0; }")
+        asm volatile(WITH_ADD("%34", WGMMA(64, NAMES_4) "%32, %33, add, 1, 1, 0, 0;")
                      : SUMS_4(sums) : "l"(left), "l"(right), "r"((int)add));
 }
 
-// sums += left x right, for any number of tiles, from `row` on of rows_across_depth.
-INLINE void multiply_add_panel(Sums *sums, int tiles, Left left, Operand right, int row) {
-#define OPERANDS(tile) "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(describe(right, row, 16 * (tile)))
+// sums = left x right, or += if `add`; for any number of tiles, from `row` on of rows_across_depth.
+INLINE void multiply_by_panel(Sums *sums, int tiles, Left left, Operand right, int row, bool add) {
+#define OPERANDS(tile) \
+    "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(describe(right, row, 16 * (tile))), "r"((int)add)
     UNROLL for (int tile = 0; tile < tiles / 8 * 8; tile += 8)
-        asm volatile(SM_90A(WGMMA(128, NAMES_8) "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;")
+        asm volatile(WITH_ADD("%69", WGMMA(128, NAMES_8) "{%64, %65, %66, %67}, %68, add, 1, 1, 1;")
                      : SUMS_8(sums + tile) : OPERANDS(tile));
     UNROLL for (int tile = tiles / 8 * 8; tile < tiles / 4 * 4; tile += 4)
-        asm volatile(SM_90A(WGMMA(64, NAMES_4) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;")
+        asm volatile(WITH_ADD("%37", WGMMA(64, NAMES_4) "{%32, %33, %34, %35}, %36, add, 1, 1, 1;")
                      : SUMS_4(sums + tile) : OPERANDS(tile));
     UNROLL for (int tile = tiles / 4 * 4; tile < tiles; tile++)
-        asm volatile(SM_90A(WGMMA(16, NAMES_1) "{%8, %9, %10, %11}, %12, 1, 1, 1, 1;")
+        asm volatile(WITH_ADD("%13", WGMMA(16, NAMES_1) "{%8, %9, %10, %11}, %12, add, 1, 1, 1;")
                      : SUMS_1(sums + tile) : OPERANDS(tile));
 #undef OPERANDS
 }

@@ -3,7 +3,9 @@
 #include "tile/pieces.cl"
 
 #define SUBGROUP_ATTRIBUTE
-#define PARTS_AT_ONCE 16  // there are registers to spare
+#ifndef READ_ONCE  // then what is copied leaves the last cache first, and code and plan stay in it
+#define READ_ONCE 0
+#endif
 
 INLINE float lane_read(float x, int source) {
     float read;
@@ -25,6 +27,17 @@ INLINE void copy_async(local void *to, global const void *from, int size, bool p
         UNROLL for (int at = 0; at < size; at += 4)
             asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
                          :: "r"(local_address(to) + at), "l"((global const char *)from + at), "r"(present ? 4 : 0));
+    } else if (READ_ONCE) {
+        ulong policy;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        UNROLL for (int at = 0; at < size; at += 16) {
+            // NVIDIA's assembler (13.0) makes an illegal instruction of a hinted copy whose address is a sum
+            // with a uniform register. This minimum changes nothing, but hides the sum.
+            uint address = local_address(to) + at;
+            asm("min.u32 %0, %0, 0xffffff0;" : "+r"(address));
+            asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+                         :: "r"(address), "l"((global const char *)from + at), "r"(present ? 16 : 0), "l"(policy));
+        }
     } else {
         UNROLL for (int at = 0; at < size; at += 16)
             asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
@@ -34,6 +47,7 @@ INLINE void copy_async(local void *to, global const void *from, int size, bool p
 
 #define copy_piece(to, from, present) copy_async(to, from, sizeof(Piece), present)
 #define copy_operand_piece(to, from, present) copy_async(to, from, sizeof(OperandPiece), present)
+#define copy_index(to, from, present) copy_async(to, from, sizeof(int), present)
 #define copy_scale(to, from, present) copy_async(to, from, sizeof(Scale), present)
 
 INLINE void commit_copies(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }

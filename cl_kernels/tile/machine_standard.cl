@@ -15,6 +15,7 @@
 #define SCALE_BITS_f32 uint2
 COPY_OR_ZERO(copy_piece, Piece, Piece)
 COPY_OR_ZERO(copy_operand_piece, OperandPiece, OperandPiece)
+COPY_OR_ZERO(copy_index, int, int)
 COPY_OR_ZERO(copy_scale, Scale, PASTE(SCALE_BITS_, OPERAND))
 
 INLINE void commit_copies(void) {}

@@ -1,0 +1,77 @@
+"""Scores that rise, fall and leap along the keys, which a running maximum and a soft cap have to follow.
+
+On Hopper these reach each turn of softmax_lazy.cl, and each way in which supply_hopper.cl copies.
+"""
+
+import numpy as np
+import pyopencl.array
+import pytest
+
+import pagedcl
+from tests.single_layer.attention_reference import PagedStep, assert_rows_close, attend, random_tensor
+
+KEYS, QUERIES, SIZE = 700, 40, 64
+ALONG = np.linspace(0, 1, KEYS)
+# What is added to each key's score.
+PROFILES = {
+    "level": 0 * ALONG,
+    "rising": 60 * ALONG,
+    "falling": -60 * ALONG,
+    "falling gently": 14 - 14 * ALONG,
+    "high": 12 + 4 * ALONG,
+    "low": -25 - 4 * ALONG,
+    "deep troughs": -300.0 * (np.arange(KEYS) % 3 > 0),
+    "a leap early in a step": 200.0 * (np.arange(KEYS) == 260),
+    "a leap late in a step": 25.0 * (np.arange(KEYS) == 380),
+}
+
+
+def check(query, key, value, mask=None, **options):
+    out, lse = pagedcl.sdpa(query, key, value, mask, return_lse=True, workers=1, **options)
+    exact, exact_lse = attend(query[0], key[0], value[0], causal=False, mask=mask, **options)
+    assert_rows_close(out[0], exact, 3e-3)
+    np.testing.assert_allclose(lse[0], exact_lse, rtol=1e-4, atol=3e-3)
+
+
+def tensors_with_scores(profile):
+    rng = np.random.default_rng(0)
+    query, key, value = (random_tensor(rng, (1, 2, length, SIZE), "f16") for length in (QUERIES, KEYS, KEYS))
+    query[..., 0], key[..., 0] = SIZE**0.5, profile
+    return query, key, value
+
+
+@pytest.mark.parametrize("softcap", [None, 5.0, 30.0, 50.0, 1e9])
+@pytest.mark.parametrize("profile", PROFILES)
+def test_scores_of_any_profile(profile, softcap):
+    check(*tensors_with_scores(PROFILES[profile]), softcap=softcap)
+
+
+@pytest.mark.parametrize("softcap", [None, 5.0, 30.0])
+def test_rows_that_meet_their_first_key_late_or_never(softcap):
+    positions, rows = np.arange(KEYS), np.arange(QUERIES)[:, None]
+    mask = np.where(rows % 2, positions < 17 * rows, positions >= KEYS - 17 * rows)
+    check(*tensors_with_scores(PROFILES["level"]), mask, softcap=softcap)
+
+
+def test_a_cap_over_a_negative_scale():
+    check(*tensors_with_scores(PROFILES["rising"]), softcap=30.0, scale=-0.125)
+
+
+@pytest.mark.parametrize("block_size", [8, 16, 64])
+def test_whole_steps_between_ragged_ends(block_size):
+    PagedStep(
+        [(900, 40), (0, 30), (283, 20)], 2, 1, 64, 64, block_size=block_size, sliding_window=411
+    ).check()
+
+
+@pytest.mark.parametrize(
+    "view", [np.s_[:, 1:, :, :SIZE], np.s_[:, :2, ::2, SIZE:], np.s_[:, :2, ::-1, :SIZE]]
+)
+def test_keys_and_values_that_are_views(view, device):
+    rng = np.random.default_rng(0)
+    query = random_tensor(rng, (1, 2, QUERIES, SIZE), "f16")
+    whole = random_tensor(rng, (1, KEYS, 3, 2 * SIZE), "f16")
+    seen = pyopencl.array.to_device(device.queue, whole).transpose((0, 2, 1, 3))[view]
+    out = pagedcl.sdpa(pyopencl.array.to_device(device.queue, query), seen, seen).get()
+    keys = whole.swapaxes(1, 2)[view][0]
+    assert_rows_close(out[0], attend(query[0], keys, keys, causal=False)[0], 3e-3)
