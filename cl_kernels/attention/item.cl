@@ -32,15 +32,17 @@ typedef struct {
     Layout query, out, lse, key, value, mask;
     long mask_key;             // the mask's stride along the keys
     float score_factor, unit;  // see softmax.cl
+    float query_factor;        // this and the next are for a LATE_CAP
+    float cap_terms[2];
     int causal, window;
-    int begins_at, items_at, scratch_at, blocks_at;  // sections of the plan, in ints
+    int begins_at, items_at, counters_at, blocks_at;  // sections of the plan, in ints
     int team_size, parts_per_member;
     int plan_lines;            // of 128 bytes
 } Settings;
 
 typedef struct {
     global int *plan;
-    global const int *blocks;            // the plan again, or a block table
+    global const int *blocks;            // the plan again, a block table, or the maps of sdpa_opt_bulk.cl
     global const ELEMENT *query;
     global const uchar *keys, *values;
     global const uchar *mask;

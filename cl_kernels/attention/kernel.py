@@ -18,13 +18,13 @@ from pagedcl.cl_kernels.attention.tiling import (
     count_workers,
 )
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.launch import Launch
+from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 from pagedcl.cl_kernels.source import Defines
 
-_SETTINGS = struct.Struct("25q2f9i4x")  # item.cl's Settings
+_SETTINGS = struct.Struct("25q5f9i")  # item.cl's Settings
 _MAX_FOLDED_BYTES = 288 << 10  # of parts, for one work-group to reduce sooner than a launch would
-_MAP_INTS = 32  # copy_engine.cl's RowMap
+_MAPS_BYTES = 384  # sdpa_opt_bulk.cl's Maps
 _FIRST_MAPPING_DRIVER = 570  # older assemblers may count a map's strides in other units
 
 
@@ -51,7 +51,7 @@ class Sections(NamedTuple):
 
     begins: int
     items: int
-    scratch: int
+    counters: int
     blocks: int
     team_size: int
     parts_per_member: int
@@ -69,6 +69,7 @@ def body_defines(
     return {
         **geometry.defines(),
         **tiling.defines(),
+        "LATE_CAP": False,
         **dict(switches),
         "GROUP": geometry.group,
         "WORK_GROUP": work_group,
@@ -115,11 +116,6 @@ class AttentionKernel:
             self.wide, causal, window, 0 if workers or self.wide else self._enough_workers,
         )  # fmt: skip
 
-    def scratch_ints(self, workers: int, parts: int) -> int:
-        """What the kernel writes in the plan: two maps for each worker, or a counter for each part."""
-        has_maps = self.tiling.asynchronous and not self.geometry.block_size
-        return 2 * _MAP_INTS * workers if has_maps else parts
-
     def launches(
         self,
         scoring: Scoring,
@@ -132,19 +128,22 @@ class AttentionKernel:
     ) -> list[Launch]:
         """The kernel, and then the reduction if there may be `parts`."""
         query, out, lse, key, value, mask, mask_type, mask_key_stride = operands
+        late_cap = scoring.late_cap if self.tiling.asynchronous and mask_type in ("none", "bool") else None
+        factors = late_cap or (scoring.score_factor, scoring.unit, 1, 0, 0)
         settings = _SETTINGS.pack(
             *query.layout, *out.layout, *lse.layout, *key.layout, *value.layout, *mask.layout,
-            mask_key_stride, scoring.score_factor, scoring.unit, scoring.causal, scoring.window, *sections,
+            mask_key_stride, *factors, scoring.causal, scoring.window, *sections,
         )  # fmt: skip
+        sizes = (self.geometry.k_size, self.geometry.v_size)
+        aligned = math.gcd(8, *sizes, *query.layout, *out.layout, *key.layout, *value.layout) == 8
+        bulk = aligned and self._copies_in_bulk(key, value)
+        program = self._program((*scoring.switches, ("LATE_CAP", bool(late_cap))), mask_type, aligned, bulk)
+        if bulk and not self.geometry.block_size:
+            blocks = self._map_tensors(program, key, value)
         arguments = (
             plan, blocks, query.buffer, key.buffer, value.buffer, mask.buffer, scoring.slopes, scoring.sinks,
             out.buffer, lse.buffer, parts, settings,
         )  # fmt: skip
-        sizes = (self.geometry.k_size, self.geometry.v_size)
-        aligned = math.gcd(8, *sizes, *query.layout, *out.layout, *key.layout, *value.layout) == 8
-        program = self._program(
-            scoring.switches, mask_type, aligned, aligned and self._copies_in_bulk(key, value)
-        )
         launches = [Launch(program, self.name, arguments, (workers * self.work_group,), (self.work_group,))]
         if parts is not None and not self.folds_reduction:
             cells = self.tiling.rows * ceil_div(self.geometry.v_size, 8)
@@ -166,6 +165,12 @@ class AttentionKernel:
             # A map counts 16-byte pieces in 31 bits, and its rows go forwards.
             and all(each.buffer and each.buffer.size < 2**35 and each.layout[3] > 0 for each in (key, value))
         )
+
+    def _map_tensors(self, program: cl.Program, key: Operand, value: Operand) -> cl.Buffer:
+        maps = self.device.uploader.pool.allocate(_MAPS_BYTES)
+        arguments = (maps, key.buffer, value.buffer, struct.pack("2q", key.layout[3], value.layout[3]))
+        replay(self.device.queue, [Launch(program, "map_tensors", arguments, (32,), (32,))])
+        return maps
 
     def _program(
         self, switches: tuple[tuple[str, bool], ...], mask_type: str, aligned: bool, bulk: bool

@@ -21,11 +21,7 @@ INLINE global const int *block_entry(const Tensors *t, const Item *item, int key
     return t->blocks + t->settings.blocks_at + item->first_block + (uint)key / BLOCK_SIZE;
 }
 
-// Keys that the item does not have may lie in no block at all.
-INLINE uint locate(const Tensors *t, const Item *item, int key) {
-    return has_key(item, key) ? *block_entry(t, item, key) : 0;
-}
-
+// Keys past the end may lie in no block at all.
 INLINE void stage_place(const Tensors *t, const Item *item, int key, local int *place) {
     copy_index(place, block_entry(t, item, key), key < item->key_end);
 }

@@ -2,7 +2,7 @@
 
 The buffer holds int32 sections, each aligned to 128 bytes:
 
-    slots of the new tokens | for each kernel: teams' first items, its scratch, items | block list
+    slots of the new tokens | for each kernel: teams' first items, counters, items | block list
 """
 
 from collections.abc import Hashable
@@ -88,9 +88,9 @@ class Plan:
         end, part_bytes = round_up(slots, _ALIGNMENT), 0
         for (kernel, planner), room in zip(passes, rooms, strict=True):
             parts = room.parts * planner.team_size
-            scratch = end + round_up(room.teams + 1, _ALIGNMENT)
-            items = scratch + round_up(kernel.scratch_ints(room.teams, parts), _ALIGNMENT)
-            self._sections.append((end, items, scratch))
+            counters = end + round_up(room.teams + 1, _ALIGNMENT)
+            items = counters + round_up(parts, _ALIGNMENT)
+            self._sections.append((end, items, counters))
             # workers.cl reads the item with its team's number before it knows if there is one.
             end = items + round_up(max(room.items, room.teams) * len(ITEM_FIELDS), _ALIGNMENT)
             part_bytes = max(part_bytes, parts * kernel.part_bytes)
@@ -120,11 +120,11 @@ class Plan:
             memory[: len(slots)] = slots
             memory[len(slots) : self.slot_room] = -1
             for schedule, room, sections in zip(schedules, self._rooms, self._sections, strict=True):
-                begins, items, scratch = sections
+                begins, items, counters = sections
                 if room.teams:
                     memory[begins : begins + len(schedule.begins)] = schedule.begins
-                    memory[begins + len(schedule.begins) : scratch] = len(schedule.items)  # idle teams
-                    memory[scratch:items] = 0
+                    memory[begins + len(schedule.begins) : counters] = len(schedule.items)  # idle teams
+                    memory[counters:items] = 0
                     memory[items : items + schedule.items.size] = schedule.items.ravel()
             memory[self._blocks_at :] = blocks
 

@@ -33,7 +33,7 @@ _SPLIT_COST = {False: 1, True: 5}  # writing and reducing parts, by whether tile
 _NEARLY_ALL = 0.95  # of the workers: memory is as busy without the rest
 _MIN_DEALT_WORKERS = 16  # fewer have little to gain from sharing keys
 _MIN_ROUND = 16  # jobs dealt at once, which bounds the time that dealing takes
-_SECTION_KEYS = 1 << 15  # about as many keys and values as stay in a GPU's last cache
+_SECTION_KEYS = 1 << 14  # few enough to stay in a GPU's last cache while their queries and results pass
 
 
 class Sequences(NamedTuple):

@@ -71,7 +71,7 @@ INLINE State merge_parts(const Tensors *t, const Item *item, int row, int column
 INLINE bool wrote_last_part(const Tensors *t, const Item *item, local int *is_last) {
     barrier(CLK_GLOBAL_MEM_FENCE);
     if (work_item() == 0) {
-        global int *written = t->plan + t->settings.scratch_at + item->first_part;
+        global int *written = t->plan + t->settings.counters_at + item->first_part;
         *is_last = count_arrival(written) == item->parts - 1;
         if (*is_last) *written = 0;  // ready for the next launch
     }

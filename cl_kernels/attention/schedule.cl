@@ -181,7 +181,7 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
         multiply_keys(scores, space->inputs.queries, keys);
         EACH(r, ROW_TILES) {
             float decay[HELD_ROWS];
-            softmax_step(t, item, &softmax[r], scores[r], key + own_key(), is_edge(t, item, key), decay);
+            softmax_step(t, item, &softmax[r], scores[r], key + own_key(), decay);
             EACH(v, HELD_V_TILES) EACH_HELD(i, j) output[r][v].at[i][j] *= decay[i];
         }
         multiply_values(output, scores, values);

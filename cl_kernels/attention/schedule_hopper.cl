@@ -17,8 +17,6 @@ typedef struct {
 
 INLINE void start_scores(Tiles *tiles, Operand queries, local Workspace *space, uint step) {
     Operand keys = rows_along_depth(space->keys[step % STAGES], K_WIDTH, DENSE);
-    pin_sums(tiles->scores, KEY_TILES);
-    begin_products();
     EACH(depth, K_TILES) {
         ulong left = describe(queries, 0, 16 * depth), right = describe(keys, 0, 16 * depth);
         multiply_panels(tiles->scores, KEY_TILES, left, right, depth > 0);
@@ -28,10 +26,7 @@ INLINE void start_scores(Tiles *tiles, Operand queries, local Workspace *space, 
 
 // Adds the weights of the step before times their values. An item's first ones are `fresh`: they overwrite.
 INLINE void start_output(Tiles *tiles, bool fresh, local Workspace *space, uint step) {
-    await_full(space->value_ring, STAGES, step);
     Operand values = rows_across_depth(space->values[step % STAGES], V_WIDTH, DENSE);
-    pin_sums(tiles->output, V_TILES);
-    begin_products();
     EACH(tile, KEY_TILES)
         multiply_by_panel(tiles->output, V_TILES, tiles->weights[tile], values, 16 * tile, tile > 0 || !fresh);
     commit_products();
@@ -89,21 +84,22 @@ INLINE void write_rows(const Tensors *t, Item written, const Softmax *softmax, c
 // So many tiles are weighed while the product still reads the old weights. More would not fit the registers.
 #define EARLY_TILES (KEY_TILES * 3 / 8)
 
-// Replaces the weights, unless they exceed a leeway that was not just `raised`. Releases the old ones' values.
+// Replaces the weights, unless they exceed a leeway that was not just `raised`. Releases the step's stage.
 INLINE bool try_weights(const Tensors *t, Softmax *softmax, const Leeway *leeway, bool mild, bool raised, Tiles *tiles,
                         int key, local Workspace *space, uint step, bool *released) {
     Sums early[EARLY_TILES];
-    float sums[HELD_ROWS];
+    float references[HELD_ROWS], sums[HELD_ROWS];
+    EACH(i, HELD_ROWS) references[i] = leeway->reference[i] - shared_bias(softmax, i, key);
     pin_sums(tiles->scores, KEY_TILES);
-    EACH(tile, EARLY_TILES) early[tile] = weigh_tile(t, softmax, tiles->scores, tile, key, mild, sums);
+    EACH(tile, EARLY_TILES) early[tile] = weigh_tile(t, references, tiles->scores, tile, mild, sums);
     if (exceeds(leeway, sums) && !raised) return false;  // this branch also keeps the wait from moving up
     await_output(tiles);
-    if (!*released) release(space->value_ring, STAGES, step);
+    if (!*released) release(space->ring, STAGES, step);
     *released = true;
     pin_sums(early, EARLY_TILES);
     EACH(tile, KEY_TILES)
         tiles->weights[tile] =
-            to_left(tile < EARLY_TILES ? early[tile] : weigh_tile(t, softmax, tiles->scores, tile, key, mild, sums));
+            to_left(tile < EARLY_TILES ? early[tile] : weigh_tile(t, references, tiles->scores, tile, mild, sums));
     if (exceeds(leeway, sums) && !raised) return false;
     EACH(i, HELD_ROWS) softmax->sum[i] += sums[i];
     return true;
@@ -127,6 +123,15 @@ INLINE bool weigh_step(const Tensors *t, Softmax *softmax, Leeway *leeway, Tiles
     return raised;
 }
 
+// In place, for a LATE_CAP. The barrier in await_turn comes before any product reads them.
+INLINE void scale_queries(local OperandPiece *queries, float factor) {
+    EACH(turn, TILE_ROWS * Q_WIDTH / LANES) {
+        local OperandPiece *piece = queries + (subgroup() - 4) * TILE_ROWS * Q_WIDTH + turn * LANES + lane();
+        *piece = NARROW8(OPERAND, WIDEN8(OPERAND, *piece) * factor);
+    }
+    async_fence();
+}
+
 INLINE void compute_items(const Tensors *t, int count, local Workspace *space, int consumer) {
     Tiles tiles;  // the first step multiplies whatever these hold, and the second overwrites the result
     Softmax softmax = {0};
@@ -135,6 +140,7 @@ INLINE void compute_items(const Tensors *t, int count, local Workspace *space, i
     if (consumer == 1) pass_turn(consumer);
     for (uint index = 0; index < count; index++) {
         await_full(space->query_ring, QUERY_STAGES, index);
+        if (LATE_CAP) scale_queries(space->queries[index % QUERY_STAGES], t->settings.query_factor);
         const Item item = space->items[index % ITEMS_KEPT];
         const Operand queries =
             rows_along_depth(space->queries[index % QUERY_STAGES] + consumer * 64 * Q_WIDTH, Q_WIDTH, true);
@@ -143,24 +149,30 @@ INLINE void compute_items(const Tensors *t, int count, local Workspace *space, i
         Leeway leeway = {.holds = false};
 
         for (int key = opening_key(&item); key >= first_key(&item); key -= KEYS, step++) {
-            await_full(space->key_ring, STAGES, step);
+            await_full(space->ring, STAGES, step);
             await_turn(consumer);
+            pin_sums(tiles.scores, KEY_TILES);
+            pin_sums(tiles.output, V_TILES);
+            begin_products();
             start_scores(&tiles, queries, space, step);
             start_output(&tiles, fresh, space, step);
             pass_turn(consumer);
             await_products(1);
             pin_sums(tiles.scores, KEY_TILES);
-            release(space->key_ring, STAGES, step);
-            if (key == first_key(&item)) release(space->query_ring, QUERY_STAGES, index);
+            if (QUERY_STAGES == 1 && key == first_key(&item)) release(space->query_ring, QUERY_STAGES, index);
 
             float decay[HELD_ROWS];
-            shape_scores(t, &item, &softmax, tiles.scores, key, is_edge(t, &item, key));
+            shape_scores(t, &item, &softmax, tiles.scores, key);
             const bool raised = weigh_step(t, &softmax, &leeway, &tiles, key, space, step, decay);
             fresh = key == opening_key(&item);
             if (raised && !fresh) EACH(v, V_TILES) EACH_HELD(i, j) tiles.output[v].at[i][j] *= decay[i];
             if (fresh && index > 0) write_rows(t, space->items[(index - 1) % ITEMS_KEPT], &finished, tiles.output);
         }
+        if (QUERY_STAGES > 1) release(space->query_ring, QUERY_STAGES, index);  // soon enough, and out of the loop
     }
+    await_full(space->ring, STAGES, step);
+    pin_sums(tiles.output, V_TILES);
+    begin_products();
     start_output(&tiles, fresh, space, step);
     await_output(&tiles);
     write_rows(t, space->items[(count - 1u) % ITEMS_KEPT], &softmax, tiles.output);
@@ -170,14 +182,12 @@ TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
     local Workspace space;
     const Tensors t = TENSORS;
     const int begin = first_item(&t, get_group_id(0)), count = first_item(&t, get_group_id(0) + 1) - begin;
-    if (BULK) prepare_bulk(&t, space.drafts);
-    if (work_item() == WARPGROUP) {
+    if (work_item() == 0) {
         init_ring(space.query_ring, QUERY_STAGES);
-        init_ring(space.key_ring, STAGES);
-        init_ring(space.value_ring, STAGES);
+        init_ring(space.ring, STAGES);
         async_fence();
     }
-    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    barrier(CLK_LOCAL_MEM_FENCE);
     if (count == 0) return;
 
     const int consumer = warpgroup() - 1;

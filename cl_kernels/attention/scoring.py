@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -13,6 +13,21 @@ from pagedcl.cl_kernels.device import Device
 from pagedcl.errors import InputError
 
 _SMALLEST_UNIT = 1e-6  # biases are divided by the unit, so a tiny scale cannot be one
+_TANH_A, _TANH_B = -0.330454, 0.108763  # tanh(x) is near x + A x^3 + B x^5; see softmax_lazy.cl
+_SMALLEST_QUERY_FACTOR = 2**-11  # smaller queries would lose bits in f16
+
+
+class LateCap(NamedTuple):
+    """The floats of item.cl's Settings for queries that are multiplied by `query_factor` first.
+
+    Their product y with a key has the exponent y * ((y^2 + inner)^2 + outer), in three instructions.
+    """
+
+    score_factor: float
+    unit: float
+    query_factor: float
+    inner: float
+    outer: float
 
 
 class Scoring:
@@ -39,7 +54,7 @@ class Scoring:
         self.slopes = device and _per_head(device, alibi_slopes, "alibi_slopes", geometry.heads)
         self.sinks = device and _per_head(device, sinks, "sinks", geometry.heads, allow_minus_infinity=True)
 
-        prescale = self.scale < _SMALLEST_UNIT
+        prescale = not self.softcap and self.scale < _SMALLEST_UNIT
         self.score_factor = self.scale / (self.softcap or 1)
         self.unit = math.log2(math.e) * (self.softcap or (1 if prescale else self.scale))
         self.switches = (
@@ -48,6 +63,15 @@ class Scoring:
             ("PRESCALE", prescale),
             ("WINDOWED", self.window < MAX_POSITION),
         )
+        self.late_cap = self._late_cap() if self.softcap and alibi_slopes is None else None
+
+    def _late_cap(self) -> LateCap | None:
+        stretch = (_TANH_B * self.unit) ** 0.2  # y / x
+        query_factor = self.score_factor * stretch
+        if not _SMALLEST_QUERY_FACTOR <= query_factor <= 1:
+            return None
+        inner = _TANH_A * self.unit / stretch**3 / 2
+        return LateCap(1 / stretch, self.unit, query_factor, inner, self.unit / stretch - inner**2)
 
 
 def _finite(value: Any, name: str) -> float:

@@ -15,16 +15,12 @@ INLINE int slice_row(int slice) { return slice >> 3; }
 
 // Dense keys need no look-up.
 #define PLACE_KEYS 16
-INLINE uint locate(const Tensors *t, const Item *item, int key) { return 0; }
 INLINE void stage_place(const Tensors *t, const Item *item, int key, local int *place) {}
 
-// The host makes sure that the stride fits 32 bits, which makes the product one instruction.
-INLINE long key_start(Layout layout, const Item *item, int key) {
-    return vector_start(layout, item->origin, item->kv_head, 0) + (long)key * (int)layout.token;
-}
-
 INLINE global const ELEMENT *vector_at(global const uchar *tensor, Layout layout, const Item *item, int key) {
-    return (global const ELEMENT *)tensor + key_start(layout, item, key);
+    // The host makes sure that the stride fits 32 bits, which makes this one instruction.
+    return (global const ELEMENT *)tensor + vector_start(layout, item->origin, item->kv_head, 0) +
+           (long)key * (int)layout.token;
 }
 
 INLINE void stage_key(const Tensors *t, const Item *item, int key, uint place, bool present,

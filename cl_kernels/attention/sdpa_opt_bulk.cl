@@ -1,28 +1,53 @@
-// How supply_hopper.cl copies whole strips of dense keys and values: through two maps of each worker's own.
+// How supply_hopper.cl copies whole strips of dense keys and values: through a map of each tensor.
+//
+// map_tensors makes the two when the launch is bound. They take the place of a block list.
 
 #include "attention/sdpa_opt.cl"
-#include "tile/copy_engine.cl"
+#include "attention/bulk.cl"
 
-INLINE global RowMap *own_map(const Tensors *t, bool is_value) {
-    return (global RowMap *)(t->plan + t->settings.scratch_at) + 2 * get_group_id(0) + is_value;
+typedef struct {
+    RowMap maps[2];
+    ulong addresses[2];
+} Maps;
+
+// One subgroup. Strides count in elements.
+kernel void map_tensors(global Maps *to, global const uchar *keys, global const uchar *values, long2 strides) {
+    local RowMap drafts[2];
+    if (!BULK) return;
+    make_map(to->maps, drafts, keys, strides.x * sizeof(ELEMENT), K_WIDTH, OWN_KEYS);
+    make_map(to->maps + 1, drafts + 1, values, strides.y * sizeof(ELEMENT), V_WIDTH, OWN_KEYS);
+    to->addresses[0] = (ulong)keys;
+    to->addresses[1] = (ulong)values;
 }
 
-// A barrier stands between these two.
-INLINE void prepare_bulk(const Tensors *t, local RowMap *drafts) {
-    const int rows = KEYS * LANES / WARPGROUP;  // a subgroup's share of a step
-    if (subgroup() == 0)
-        make_map(own_map(t, false), drafts, t->keys, t->settings.key.token * sizeof(ELEMENT), K_WIDTH, rows);
-    if (subgroup() == 1)
-        make_map(own_map(t, true), drafts + 1, t->values, t->settings.value.token * sizeof(ELEMENT), V_WIDTH, rows);
+INLINE global const Maps *maps_of(const Tensors *t) { return (global const Maps *)t->blocks; }
+
+// Whether the maps can be used: OpenCL does not promise that a buffer stays where it was.
+INLINE bool begin_bulk(const Tensors *t) {
+    global const Maps *made = maps_of(t);
+    const bool unmoved = (made->addresses[0] == (ulong)t->keys) & (made->addresses[1] == (ulong)t->values);
+    EACH(is_value, 2) acquire_map(made->maps + is_value);
+    return unmoved;
 }
 
-INLINE void begin_bulk(const Tensors *t) {
-    acquire_map(own_map(t, false));
-    acquire_map(own_map(t, true));
+// Where OWN_KEYS keys and their values begin, in pieces.
+typedef struct {
+    int key, value;
+} Places;
+
+// Where vector_at points, in pieces.
+INLINE int first_piece(Layout layout, const Item *item, int key) {
+    return (uint)(vector_start(layout, item->origin, item->kv_head, 0) >> 3) + key * ((uint)layout.token >> 3);
 }
 
-INLINE void copy_in_bulk(const Tensors *t, const Item *item, int key, int strips, const uint *places, bool is_value,
+INLINE Places locate_keys(const Tensors *t, const Item *item, int first) {
+    Places places = {first_piece(t->settings.key, item, first), first_piece(t->settings.value, item, first)};
+    return places;
+}
+
+INLINE uint place_of(const Tensors *t, const Item *item, const Places *places, int strip, int key) { return 0; }
+
+INLINE void copy_in_bulk(const Tensors *t, const Item *item, int first, const Places *places, bool is_value,
                          local Piece *panel, local Signal *signal) {
-    long start = key_start(is_value ? t->settings.value : t->settings.key, item, key);
-    copy_rows(panel, own_map(t, is_value), start >> 3, signal);
+    copy_rows(panel, maps_of(t)->maps + is_value, is_value ? places->value : places->key, signal);
 }

@@ -5,11 +5,10 @@
 //   plain      score = q.k                          unit = scale * log2(e)
 //   SOFTCAP    score = tanh(q.k * score_factor)     unit = soft cap * log2(e)
 //   PRESCALE   score = q.k * score_factor           unit = log2(e)     for scales that are not positive
+//
+// A LATE_CAP leaves the products as they are until softmax_lazy.cl weighs them. Only their maximum is a score.
 
 #include "attention/item.cl"
-
-// A cap keeps the order of the scores. So if nothing is added to them, softmax_lazy.cl can apply it last.
-#define LATE_CAP (SOFTCAP && FUSE_EXPONENT && !ALIBI && !PRESCALE)
 
 // A lane's view of the HELD_ROWS rows that it has of one tile.
 typedef struct {
@@ -32,10 +31,10 @@ INLINE Softmax start_softmax(const Tensors *t, const Item *item, int row) {
     return softmax;
 }
 
-// Whether some row cannot see some of the KEYS keys from `key`. Most steps need no masking.
+// Whether some row cannot see some of KEY_TILES tiles of keys from `key` on. Most steps need no masking.
 INLINE bool is_edge(const Tensors *t, const Item *item, int key) {
     const int seen_by_all = t->settings.causal ? min(item->key_end, position_of(item, 0) + 1) : item->key_end;
-    return (key > seen_by_all - KEYS) | (WINDOWED && key <= position_of(item, ROWS) - t->settings.window);
+    return (key > seen_by_all - 16 * KEY_TILES) | (WINDOWED && key <= position_of(item, ROWS) - t->settings.window);
 }
 
 // Masks filled with the most negative float must stay finite in any unit, as they are in the operator.
@@ -52,8 +51,7 @@ INLINE float mask_bias(float mask, float unit) {
 #define EACH_SCORE(tile, j) EACH(tile, KEY_TILES) UNROLL for (int j = 0; j < HELD_COLUMNS; j++)
 
 // Turns KEY_TILES tiles of products, from key `first` on, into scores.
-INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *softmax, Sums *scores, int first,
-                         bool edge) {
+INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *softmax, Sums *scores, int first) {
     const int key = first + held_column(0);
     EACH(i, HELD_ROWS) {
         const long mask_row = row_start(t->settings.mask, item, softmax->row + held_row(i));
@@ -67,7 +65,7 @@ INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *soft
             scores[tile].at[i][j] = PASTE(APPLY_MASK_, MASK)(score, t->mask, at, t->settings.unit);
         }
     }
-    if (edge) EACH(i, HELD_ROWS) {
+    if (is_edge(t, item, first)) EACH(i, HELD_ROWS) {
         const int position = softmax->position[i];
         const int begin = position - t->settings.window + 1 - key;
         const int end = (t->settings.causal ? min(item->key_end, position + 1) : item->key_end) - key;
@@ -106,9 +104,8 @@ INLINE void raise_maximum(const Tensors *t, Softmax *softmax, const Sums *scores
 }
 
 // All of the above: replaces products by their weights.
-INLINE void softmax_step(const Tensors *t, const Item *item, Softmax *softmax, Sums *scores, int first, bool edge,
-                         float *decay) {
-    shape_scores(t, item, softmax, scores, first, edge);
+INLINE void softmax_step(const Tensors *t, const Item *item, Softmax *softmax, Sums *scores, int first, float *decay) {
+    shape_scores(t, item, softmax, scores, first);
     raise_maximum(t, softmax, scores, first, decay);
     EACH(i, HELD_ROWS) {
         const float reference = reference_of(softmax->maximum[i]) - shared_bias(softmax, i, first);

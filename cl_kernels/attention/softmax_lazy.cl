@@ -9,31 +9,32 @@
 #include "attention/softmax.cl"
 #include "tile/hopper.cl"
 
-#define LARGEST_EXPONENT 11
+#define LARGEST_EXPONENT 15
 
-// x + x^3 * (A + x^2 * B) is within 3e-5 of tanh(x) while that is within +-MILD, and rises everywhere.
+// x + A x^3 + B x^5 rises everywhere, and is within 3e-5 of tanh(x) while that is within +-MILD.
+// scoring.py has A and B. It scales the queries so that the highest power needs no factor.
 #define MILD 0.537f
-#define TANH_A -0.330454f
-#define TANH_B 0.108763f
 
 // How long a subgroup can keep its maxima.
 typedef struct {
-    float largest_sum[HELD_ROWS];
-    bool holds;  // not until each row has seen a key
-    bool mild;   // whether the polynomial will do
+    float reference[HELD_ROWS], largest_sum[HELD_ROWS];
+    int holds;  // not until each row has seen a key
+    int mild;   // whether the polynomial will do
 } Leeway;
 
 INLINE Leeway find_leeway(const Tensors *t, const Softmax *softmax) {
+    Leeway leeway;
     bool blind = false, harsh = false;
     float headroom[HELD_ROWS];
     EACH(i, HELD_ROWS) {
         blind |= softmax->maximum[i] == -INFINITY;
+        leeway.reference[i] = reference_of(softmax->maximum[i]);
+        headroom[i] = (MILD - leeway.reference[i]) * t->settings.unit;
         // Scores below -MILD come out too low, so they must weigh next to nothing.
-        const float reference = reference_of(softmax->maximum[i]), depth = (reference + MILD) * t->settings.unit;
-        headroom[i] = (MILD - reference) * t->settings.unit;
-        harsh |= (headroom[i] < 6) | (depth < 14);
+        harsh |= (headroom[i] < 6) | ((leeway.reference[i] + MILD) * t->settings.unit < 14);
     }
-    Leeway leeway = {.holds = !any_lane(blind), .mild = LATE_CAP && !any_lane(harsh)};
+    leeway.holds = !any_lane(blind);
+    leeway.mild = LATE_CAP && !any_lane(harsh);
     EACH(i, HELD_ROWS)
         leeway.largest_sum[i] = leeway.mild ? fast_exp2(fmin(headroom[i], LARGEST_EXPONENT)) : 1 << LARGEST_EXPONENT;
     return leeway;
@@ -47,21 +48,22 @@ INLINE bool exceeds(const Leeway *leeway, const float *sums) {
 INLINE float capped_exponent_of(const Tensors *t, float product, float reference, bool mild) {
     const float unit = t->settings.unit, factor = t->settings.score_factor, shift = -reference * unit;
     if (!mild) return fma(fast_tanh(product * factor), unit, fma(product, FLT_MIN, shift));
-    const float linear = unit * factor, cubic = linear * factor * factor;
-    const float quintic = fmax(TANH_B * cubic * factor * factor, FLT_MIN), square = product * product;
-    return fma(product, fma(fma(square, quintic, TANH_A * cubic), square, linear), shift);
+    const float inner = fma(product, product, t->settings.cap_terms[0]);
+    return fma(product, fma(inner, inner, t->settings.cap_terms[1]), shift);
 }
 
-// The weights of a tile of the step from key `first` on. `sums` starts anew with tile 0.
-INLINE Sums weigh_tile(const Tensors *t, const Softmax *softmax, const Sums *scores, int tile, int first, bool mild,
+// The weights of one tile of a step. `sums` starts anew with tile 0.
+INLINE Sums weigh_tile(const Tensors *t, const float *references, const Sums *scores, int tile, bool mild,
                        float *sums) {
     Sums weights;
     EACH_HELD(i, j) {
-        const float score = scores[tile].at[i][j];
-        const float reference = reference_of(softmax->maximum[i]) - shared_bias(softmax, i, first);
+        const float score = scores[tile].at[i][j], reference = references[i];
         weights.at[i][j] =
             fast_exp2(LATE_CAP ? capped_exponent_of(t, score, reference, mild) : exponent_of(t, score, reference));
-        sums[i] = tile + j ? sums[i] + weights.at[i][j] : weights.at[i][j];
+    }
+    EACH(i, HELD_ROWS) {
+        const float sum = (weights.at[i][0] + weights.at[i][1]) + (weights.at[i][2] + weights.at[i][3]);
+        sums[i] = tile ? sums[i] + sum : sum;
     }
     return weights;
 }

@@ -1,18 +1,18 @@
-// The warpgroup of schedule_hopper.cl that copies: queries, keys and values, each through a ring of its own.
+// The warpgroup of schedule_hopper.cl that copies: queries through one ring, keys and values through another.
 //
+// A stage of that holds a step's keys, and the values of the step before.
 // Each of its four subgroups takes a quarter of a step's keys. With BULK, the copy engine moves a quarter
 // that the item has all of (see the *_bulk.cl files). The rest goes piece by piece, padded with zeros.
 
-#include "tile/copy_engine.cl"
+#include "attention/bulk.cl"
 
 #define ITEMS_KEPT 4  // the one being written, the one being computed, and those whose queries wait
 
 typedef struct {
     OperandPiece queries[QUERY_STAGES][ROWS * Q_WIDTH];
     Piece keys[STAGES][KEYS * K_WIDTH], values[STAGES][KEYS * V_WIDTH];
-    RowMap drafts[2];
     Item items[ITEMS_KEPT];  // they come with their queries: a load from the plan would queue behind the copies
-    Signals query_ring[QUERY_STAGES], key_ring[STAGES], value_ring[STAGES];
+    Signals query_ring[QUERY_STAGES], ring[STAGES];
 } __attribute__((aligned(1024))) Workspace;
 
 // An item without keys still takes one step, all of it masked.
@@ -20,9 +20,6 @@ INLINE int steps_of(const Item *item) { return max(step_count(item), 1); }
 
 // Steps run from the last key to the first. With ALiBi the highest scores then come first.
 INLINE int opening_key(const Item *item) { return first_key(item) + (steps_of(item) - 1) * KEYS; }
-
-#define OWN_KEYS (KEYS * LANES / WARPGROUP)
-#define OWN_STRIPS (OWN_KEYS / 16)
 
 INLINE void publish(local Signals *signals) {
     if (ALIGNED) {
@@ -35,11 +32,21 @@ INLINE void publish(local Signals *signals) {
     }
 }
 
-INLINE void copy_in_pieces(const Tensors *t, const Item *item, int first, const uint *places, bool is_value,
-                           local Piece *panel) {
+// A subgroup's share of a step.
+typedef struct {
+    Item item;
+    int first;  // key
+    Places places;
+} Share;
+
+INLINE void copy_in_pieces(const Tensors *t, Share share, bool is_value, local Piece *panel) {
+    const Item *item = &share.item;
+    int first_slice = lane();
+    // This is rare beside bulk copies, so its addresses must not be worked out beforehand, and kept.
+    if (BULK) asm volatile("" : "+r"(share.item.origin), "+r"(share.item.kv_head), "+r"(first_slice));
     EACH(strip, OWN_STRIPS) EACH(turn, 16 * SLICES / LANES) {
-        const int slice = turn * LANES + lane(), key = first + 16 * strip + slice_row(slice);
-        const uint place = PLACE_KEYS == 16 ? places[strip] : locate(t, item, key);
+        const int slice = turn * LANES + (first_slice & 31), key = share.first + 16 * strip + slice_row(slice);
+        const uint place = place_of(t, item, &share.places, strip, key);
         if (is_value)
             stage_value(t, item, key, place, has_key(item, key), panel + 16 * strip * V_WIDTH, 0, slice);
         else
@@ -47,17 +54,30 @@ INLINE void copy_in_pieces(const Tensors *t, const Item *item, int first, const 
     }
 }
 
-// This subgroup's keys or values, from key `first` on. `places` locates each strip.
-INLINE void fill_stage(const Tensors *t, const Item *item, int first, const uint *places, bool is_value,
-                       local Piece *panel, local Signals *signals) {
-    if (BULK && first >= item->key_begin && first + OWN_KEYS <= item->key_end) {
+INLINE void copy_share(const Tensors *t, const Share *share, bool is_value, bool bulk, local Piece *panel,
+                       local Signal *full) {
+    const Item *item = &share->item;
+    const int pieces = OWN_KEYS * (is_value ? V_WIDTH : K_WIDTH);
+    if (bulk & (share->first >= item->key_begin) & (share->first + OWN_KEYS <= item->key_end)) {
         if (is_elected()) {
-            expect_bytes(&signals->full, OWN_KEYS * (is_value ? V_WIDTH : K_WIDTH) * sizeof(Piece));
-            copy_in_bulk(t, item, first, OWN_STRIPS, places, is_value, panel, &signals->full);
+            expect_bytes(full, pieces * sizeof(Piece));
+            copy_in_bulk(t, item, share->first, &share->places, is_value, panel, full);
         }
-    } else if (is_value || first < item->key_end) {  // a masked score may come from any old key
-        copy_in_pieces(t, item, first, places, is_value, panel);
+    } else if (share->first < item->key_end) {
+        copy_in_pieces(t, *share, is_value, panel);
+    } else if (is_value) {  // zeros; a masked score may come from any old key
+        EACH(turn, pieces / LANES) copy_piece(panel + lane() + turn * LANES, t->values, false);
     }
+}
+
+// Shares are located before the wait, so that their copies start at once.
+// The first stage has no values, and the last no keys.
+INLINE void fill_stage(const Tensors *t, const Share *keys, const Share *values, bool has_keys, bool bulk,
+                       local Workspace *space, int own, uint step) {
+    local Signals *signals = &space->ring[step % STAGES];
+    await_free(space->ring, STAGES, step);
+    if (has_keys) copy_share(t, keys, false, bulk, space->keys[step % STAGES] + own * K_WIDTH, &signals->full);
+    if (step > 0) copy_share(t, values, true, bulk, space->values[step % STAGES] + own * V_WIDTH, &signals->full);
     publish(signals);
 }
 
@@ -77,28 +97,24 @@ INLINE void warm_queries(const Tensors *t, const Item *item) {
 
 INLINE void supply_items(const Tensors *t, global const Item *items, int count, local Workspace *space) {
     const int own = uniform(subgroup()) * OWN_KEYS;
-    uint use = 0;
-    if (BULK) begin_bulk(t);
-    publish(space->value_ring);  // values are used a step after their keys, so the first step gets none
     Item next = items[0];
+    const bool bulk = BULK && begin_bulk(t);
+    Share before = {next};
+    uint step = 0;
     for (int index = 0; index < count; index++) {
         const Item item = next;
         next = items[min(index + 1, count - 1)];
-        for (int key = opening_key(&item); key >= first_key(&item); key -= KEYS) {
-            uint places[OWN_STRIPS];
-            EACH(strip, OWN_STRIPS) places[strip] = locate(t, &item, max(key + own + 16 * strip, item.key_begin));
-            await_free(space->key_ring, STAGES, use);
-            fill_stage(t, &item, key + own, places, false, space->keys[use % STAGES] + own * K_WIDTH,
-                       &space->key_ring[use % STAGES]);
+        for (int key = opening_key(&item); key >= first_key(&item); key -= KEYS, step++) {
+            const Share share = {item, key + own, locate_keys(t, &item, key + own)};
+            fill_stage(t, &share, &before, true, bulk, space, own, step);
+            before = share;
             if (key == opening_key(&item)) {
                 fill_queries(t, items + index, &item, space, index);
                 warm_queries(t, &next);
             }
-            await_free(space->value_ring, STAGES, ++use);
-            fill_stage(t, &item, key + own, places, true, space->values[use % STAGES] + own * V_WIDTH,
-                       &space->value_ring[use % STAGES]);
         }
     }
+    fill_stage(t, &before, &before, false, bulk, space, own, step);
     commit_copies();
     await_copies(0);
 }

@@ -41,7 +41,7 @@ typedef struct __attribute__((aligned(128))) {
     SET_64("global_stride", #previous ", %1", stride)
 
 // One subgroup maps `rows` rows of `width` pieces, a multiple of eight, that lie `stride` bytes apart.
-// OpenCL's host has no call for that. Those who use the map pass a barrier, and then call acquire_map.
+// OpenCL's host has no call for that. Later launches call acquire_map, and may then use it.
 INLINE void make_map(global RowMap *map, local RowMap *draft, global const void *tensor, long stride, int width,
                      int rows) {
     draft->words[lane()] = 0;
