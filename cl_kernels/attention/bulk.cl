@@ -1,4 +1,11 @@
-// What supply_hopper.cl and the *_bulk.cl files share: a copying subgroup's quarter of a step.
+// A copying subgroup's share of a step in supply_hopper.cl: OWN_KEYS keys, or OWN_STRIPS strips of 16.
+//
+// paged_attention_bulk.cl and sdpa_opt_bulk.cl say how shares are found and copied:
+//
+//   bool   begin_bulk(t)                              once, if BULK; whether the copy engine can be used
+//   Places locate_keys(t, item, first)                where the share from key `first` on lies
+//   void   copy_in_bulk(t, item, first, places, ...)  starts the engine on its keys or its values
+//   uint   place_of(t, item, places, strip, key)      for stage_key and stage_value, which copy pieces
 
 #include "tile/copy_engine.cl"
 

@@ -95,9 +95,8 @@ class AttentionKernel:
         self.tiling = device.tuning.choose(AttentionProblem(geometry, wide), built_in)
         self.work_group = self.tiling.subgroups * backend.lanes
         self.workers = count_workers(device.caps, self.work_group, self.tiling.local_bytes(geometry))
-        if (
-            device.caps.is_cpu and not wide
-        ):  # its runtime shares any number of work-groups out, so teams can be whole
+        # A processor's runtime shares any number of work-groups out, so teams can be whole.
+        if device.caps.is_cpu and not wide:
             self.workers = math.lcm(self.workers, geometry.kv_heads)
         # One work-group on each core keeps the memory busy, if it has this many bytes on their way.
         streams = self.tiling.stages > 1 and self.tiling.keys * geometry.bytes_per_key >= 32 << 10

@@ -167,7 +167,8 @@ class Planner:
             line = loads.argsort(kind="stable")[: len(order) - dealt]
             free = loads[line]
             done = free + costs[dealt : dealt + len(line)]
-            count = max(np.count_nonzero(free <= np.minimum.accumulate(done)), min(_MIN_ROUND, len(line)))
+            ready = int(np.count_nonzero(free <= np.minimum.accumulate(done)))
+            count = max(ready, min(_MIN_ROUND, len(line)))
             takers[dealt : dealt + count], loads[line[:count]] = line[:count], done[:count]
             dealt += count
         begins = np.concatenate([[0], np.bincount(takers, minlength=self.workers).cumsum()])

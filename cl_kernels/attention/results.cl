@@ -26,14 +26,10 @@ INLINE void write_output(const Tensors *t, const Item *item, int row, int column
     state = add_sink(t, item, row, state);
     global ELEMENT *vector = t->out + row_start(t->settings.out, item, row);
     float8 result = state.values * normaliser(state);
-    if (ALIGNED) {
+    if (ALIGNED)
         STORE8(ELEMENT, vector, column, result);
-    } else {
-        float elements[8];
-        vstore8(result, 0, elements);
-        UNROLL for (int i = 0; i < 8; i++)
-            if (column + i < V_HEAD_SIZE) STORE(ELEMENT, vector, column + i, elements[i]);
-    }
+    else
+        STORE8_RAGGED(ELEMENT, vector, column, result, V_HEAD_SIZE);
     if (t->lse && column == 0) t->lse[row_start(t->settings.lse, item, row)] = log_sum_exp(state);
 }
 

@@ -3,8 +3,8 @@
 // Weights are taken against the maximum that some earlier step found, so they may be above 1. A lane's sum
 // shows if one is too large for f16. Only then is the maximum raised, and the step weighed again.
 //
-// A LATE_CAP is applied here and not in shape_scores. While scores stay well below the cap, a polynomial
-// stands in for tanh, whose instruction competes with the exponentials.
+// A LATE_CAP is applied here and not in shape_scores. While scores stay below about half the cap, a polynomial
+// stands in for tanh, at a third of its cost.
 
 #include "attention/softmax.cl"
 #include "tile/hopper.cl"
@@ -30,7 +30,7 @@ INLINE Leeway find_leeway(const Tensors *t, const Softmax *softmax) {
         blind |= softmax->maximum[i] == -INFINITY;
         leeway.reference[i] = reference_of(softmax->maximum[i]);
         headroom[i] = (MILD - leeway.reference[i]) * t->settings.unit;
-        // Scores below -MILD come out too low, so they must weigh next to nothing.
+        // There must be room for an ordinary sum. Scores below -MILD come out too low, and must weigh next to nothing.
         harsh |= (headroom[i] < 6) | ((leeway.reference[i] + MILD) * t->settings.unit < 14);
     }
     leeway.holds = !any_lane(blind);

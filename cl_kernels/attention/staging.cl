@@ -7,12 +7,6 @@
 
 #define VECTOR_SLICES 8
 
-INLINE OperandPiece gather_piece(global const ELEMENT *vector, int first, int size, bool present) {
-    float values[8];
-    UNROLL for (int i = 0; i < 8; i++) values[i] = present && first + i < size ? LOAD(ELEMENT, vector, first + i) : 0;
-    return NARROW8(OPERAND, vload8(0, values));
-}
-
 // A slice of a vector of `size` elements, padded with zeros. ALIGNED vectors consist of whole pieces.
 INLINE void stage_vector(local OperandPiece *panel, int slice, global const ELEMENT *vector, int size, bool present) {
     const int width = ROUND_UP(size, 64) / 8, first = slice & 7;
@@ -23,7 +17,7 @@ INLINE void stage_vector(local OperandPiece *panel, int slice, global const ELEM
             copy_operand_piece(to + 8 * skip, from + skip,
                                present && (skip + 8 <= size / 8 || first + skip < size / 8));
         else
-            to[8 * skip] = gather_piece(vector, 8 * (first + skip), size, present);
+            to[8 * skip] = NARROW8(OPERAND, LOAD8_RAGGED(ELEMENT, vector, 8 * (first + skip), present ? size : 0));
     }
 }
 

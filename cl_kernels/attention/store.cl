@@ -24,12 +24,6 @@ INLINE Job own_job(void) {
     return job;
 }
 
-INLINE float8 padded_values(global const ELEMENT *vector, int first, int size) {
-    float values[8];
-    UNROLL for (int i = 0; i < 8; i++) values[i] = first + i < size ? LOAD(ELEMENT, vector, first + i) : 0;
-    return vload8(0, values);
-}
-
 // Integer codes span the vector's range, with zero exact. The largest float code unpacks to 1.75.
 INLINE Scale choose_scale(global const ELEMENT *vector, int size) {
     float low = 0, high = 0;
@@ -66,13 +60,13 @@ INLINE void write_piece(global uchar *keys, global uchar *values, global const E
     vector += job.head * job.size;
     global uchar *piece = cache + slot_piece(job.width, slot, job.head, job.piece);
     if (!QUANTISED) {
-        *(global Piece *)piece = NARROW8(WORD, padded_values(vector, 8 * job.piece, job.size));
+        *(global Piece *)piece = NARROW8(WORD, LOAD8_RAGGED(ELEMENT, vector, 8 * job.piece, job.size));
         return;
     }
     Scale scale = choose_scale(vector, job.size);
     uint8 words = 0;
     UNROLL for (int part = 0; part < PACK; part++) {
-        float8 eight = padded_values(vector, job.piece * PIECE_COLUMNS + 8 * part, job.size);
+        float8 eight = LOAD8_RAGGED(ELEMENT, vector, job.piece * PIECE_COLUMNS + 8 * part, job.size);
         words |= encode8(eight, scale) << (16 / PACK * part);
     }
     *(global uint4 *)piece = as_uint4(convert_ushort8(words));

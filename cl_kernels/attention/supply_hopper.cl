@@ -1,8 +1,8 @@
-// The warpgroup of schedule_hopper.cl that copies: queries through one ring, keys and values through another.
+// The warpgroup of schedule_hopper.cl that copies: queries through one ring, and through another each step's
+// keys together with the values of the step before.
 //
-// A stage of that holds a step's keys, and the values of the step before.
-// Each of its four subgroups takes a quarter of a step's keys. With BULK, the copy engine moves a quarter
-// that the item has all of (see the *_bulk.cl files). The rest goes piece by piece, padded with zeros.
+// Each of its four subgroups has a share of a step's keys (bulk.cl). The copy engine moves a share that the
+// item has all of. The others go piece by piece, padded with zeros.
 
 #include "attention/bulk.cl"
 
@@ -32,7 +32,6 @@ INLINE void publish(local Signals *signals) {
     }
 }
 
-// A subgroup's share of a step.
 typedef struct {
     Item item;
     int first;  // key
@@ -42,7 +41,7 @@ typedef struct {
 INLINE void copy_in_pieces(const Tensors *t, Share share, bool is_value, local Piece *panel) {
     const Item *item = &share.item;
     int first_slice = lane();
-    // This is rare beside bulk copies, so its addresses must not be worked out beforehand, and kept.
+    // This is rare beside bulk copies, so the compiler must not work its addresses out beforehand.
     if (BULK) asm volatile("" : "+r"(share.item.origin), "+r"(share.item.kv_head), "+r"(first_slice));
     EACH(strip, OWN_STRIPS) EACH(turn, 16 * SLICES / LANES) {
         const int slice = turn * LANES + (first_slice & 31), key = share.first + 16 * strip + slice_row(slice);

@@ -21,7 +21,8 @@ kernel void pagedcl_check_table(global const int *past_lens, global const int *b
     bool valid = !strays && begins[0] == 0 && block_begins[0] >= 0 && block_begins[MAX_SEQUENCES] <= MAX_BLOCKS;
     int count = 0, has_past = false;
     for (int i = 0; i < MAX_SEQUENCES; i++) {
-        long tokens = (long)begins[i + 1] - begins[i], room = ((long)block_begins[i + 1] - block_begins[i]) * BLOCK_SIZE;
+        long tokens = (long)begins[i + 1] - begins[i];
+        long room = ((long)block_begins[i + 1] - block_begins[i]) * BLOCK_SIZE;
         valid = valid && tokens >= 0 && room >= 0;
         if (tokens <= 0) continue;
         valid = valid && past_lens[i] >= 0 && past_lens[i] + tokens <= min(room, (long)CONTEXT_LIMIT);

@@ -8,8 +8,9 @@
 #include "attention/paged_attention.cl"
 #include "attention/schedule.cl"
 
-TILE_KERNEL void pagedcl_paged_attention(global const float *query, global const uchar *keys, global const uchar *values,
-                                         global const Table *table, global const int *blocks, global const int *kept,
+TILE_KERNEL void pagedcl_paged_attention(global const float *query, global const uchar *keys,
+                                         global const uchar *values, global const Table *table,
+                                         global const int *blocks, global const int *kept,
                                          global const float *per_head, global float *parts) {
     local Workspace space;
     Tensors t = shared_tensors(per_head, parts);

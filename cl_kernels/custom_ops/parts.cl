@@ -57,7 +57,8 @@ typedef struct {
 
 INLINE Cell own_cell(int tokens) {
     size_t id = get_global_id(0), row = id / ROW_CELLS;
-    Cell cell = {row / tokens / (KV_HEADS * GROUP), row / tokens % (KV_HEADS * GROUP), row % tokens, id % ROW_CELLS * 8};
+    Cell cell = {row / tokens / (KV_HEADS * GROUP), row / tokens % (KV_HEADS * GROUP), row % tokens};
+    cell.column = id % ROW_CELLS * 8;
     return cell;
 }
 

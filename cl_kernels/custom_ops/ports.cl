@@ -14,7 +14,8 @@
 
 // item.cl's Layout of a port whose tokens lie along this axis.
 #define LAYOUT(port, token_axis) {START(port), PITCH(port, 0), PITCH(port, 1), PITCH(port, token_axis)}
-#define IN_WHOLE_PIECES(port) ((START(port) | PITCH(port, 0) | PITCH(port, 1) | PITCH(port, 2) | EXTENT(port, 3)) % 8 == 0)
+#define IN_WHOLE_PIECES(port) \
+    ((START(port) | PITCH(port, 0) | PITCH(port, 1) | PITCH(port, 2) | EXTENT(port, 3)) % 8 == 0)
 
 // Stops the build, rather than reading halves as floats.
 #define REQUIRE_F32(port) typedef char PASTE(port, _must_be_f32)[sizeof(PASTE(port, _TYPE)) == 4 ? 1 : -1]

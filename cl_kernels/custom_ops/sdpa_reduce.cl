@@ -14,6 +14,7 @@ kernel void pagedcl_sdpa_reduce(global const float *query, global const float *p
 
     const int queries = EXTENT(OUTPUT0, 2);
     Cell cell = own_cell(queries);
-    Span span = {.origin = cell.origin, .queries = queries, .first_tile = cell.origin * CEIL_DIV(queries * GROUP, ROWS)};
+    Span span = {.origin = cell.origin, .queries = queries};
+    span.first_tile = cell.origin * CEIL_DIV(queries * GROUP, ROWS);
     if (cell.origin < EXTENT(OUTPUT0, 0)) reduce_cell(&t, span, cell.token, cell, EXTENT(INPUT1, 1));
 }

@@ -12,10 +12,12 @@
 REQUIRE_F32(INPUT0);
 
 #define STAMP 0x50434c31
-#define STAMP_OF(cache, port) ((global int *)(cache) + (EXTENT(port, 0) - 1L) * EXTENT(port, 1) * EXTENT(port, 2) * EXTENT(port, 3))
+#define STAMP_OF(cache, port) \
+    ((global int *)(cache) + (EXTENT(port, 0) - 1L) * EXTENT(port, 1) * EXTENT(port, 2) * EXTENT(port, 3))
 
-kernel void pagedcl_write_cache(global const float *key, global const float *value, global uchar *keys, global uchar *values,
-                                global const Table *table, global const int *blocks, global int *kept) {
+kernel void pagedcl_write_cache(global const float *key, global const float *value, global uchar *keys,
+                                global uchar *values, global const Table *table, global const int *blocks,
+                                global int *kept) {
     if (get_global_id(0) == 0) {
         kept[0] = *STAMP_OF(keys, INPUT2) == STAMP && *STAMP_OF(values, INPUT3) == STAMP;
         *STAMP_OF(keys, INPUT2) = *STAMP_OF(values, INPUT3) = STAMP;
@@ -25,5 +27,6 @@ kernel void pagedcl_write_cache(global const float *key, global const float *val
     Sequence sequence = table->sequences[sequence_of(table, job.token)];
     int position = sequence.past + job.token - sequence.first_token;
     int slot = blocks[sequence.first_block + position / BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE;
-    write_piece(keys, values, key, value, (long4)(PITCH(INPUT0, 0), PITCH(INPUT1, 0), START(INPUT0), START(INPUT1)), job, slot);
+    long4 strides = (long4)(PITCH(INPUT0, 0), PITCH(INPUT1, 0), START(INPUT0), START(INPUT1));
+    write_piece(keys, values, key, value, strides, job, slot);
 }

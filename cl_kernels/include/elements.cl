@@ -32,7 +32,6 @@ typedef float f32;
 #define STORE(type, to, index, value) ((to)[index] = NARROW(type, value))
 #define LOAD8(type, from, index) WIDEN8(type, *(global const PASTE(type, x8) *)((from) + (index)))
 #define STORE8(type, to, index, values) (*(global PASTE(type, x8) *)((to) + (index)) = NARROW8(type, values))
-
 INLINE float widen_f16(f16 bits) { return vload_half(0, (private const half *)&bits); }
 INLINE float widen_bf16(bf16 bits) { return as_float((uint)bits << 16); }
 INLINE float widen_f32(f32 x) { return x; }
@@ -68,3 +67,22 @@ INLINE bf16x8 narrow8_bf16(float8 x) {
     return as_uint4(convert_ushort8(select(rounded, (uint8)0x7fc0, isnan(x))));
 }
 INLINE f32x8 narrow8_f32(float8 x) { return x; }
+
+// LOAD8 and STORE8 for a row of `size` elements that may be unaligned, and may end anywhere. Zeros follow it.
+#define LOAD8_RAGGED(type, from, index, size) PASTE(load8_ragged_, type)(from, index, size)
+#define STORE8_RAGGED(type, to, index, values, size) PASTE(store8_ragged_, type)(to, index, values, size)
+
+#define DEFINE_RAGGED(type)                                                                                 \
+    INLINE float8 load8_ragged_##type(global const type *from, int index, int size) {                       \
+        float each[8];                                                                                      \
+        UNROLL for (int i = 0; i < 8; i++) each[i] = index + i < size ? LOAD(type, from, index + i) : 0;    \
+        return vload8(0, each);                                                                             \
+    }                                                                                                       \
+    INLINE void store8_ragged_##type(global type *to, int index, float8 values, int size) {                 \
+        float each[8];                                                                                      \
+        vstore8(values, 0, each);                                                                           \
+        UNROLL for (int i = 0; i < 8; i++) if (index + i < size) STORE(type, to, index + i, each[i]);       \
+    }
+DEFINE_RAGGED(f16)
+DEFINE_RAGGED(bf16)
+DEFINE_RAGGED(f32)

@@ -50,9 +50,7 @@ INLINE global const Scale *weight_scale(const Layer *layer, int column, uint dep
     INLINE float8 name(global const Type *from, Place place, int row, int first, int count) {  \
         from += place.offset + row * place.stride;                                             \
         if (ALIGNED) return first < count ? LOAD8(Type, from, first) : 0;                      \
-        float values[8];                                                                       \
-        UNROLL for (int i = 0; i < 8; i++) values[i] = first + i < count ? LOAD(Type, from, first + i) : 0; \
-        return vload8(0, values);                                                              \
+        return LOAD8_RAGGED(Type, from, first, count);                                         \
     }
 DEFINE_ROW_READER(read_x, X)
 DEFINE_ROW_READER(read_residual, RESIDUAL)
@@ -79,12 +77,8 @@ INLINE void write_band(const Layer *layer, int row, int column, const float8 *su
     if (layer->residual) result += read_residual(layer->residual, layer->size.residual, row, first, outputs);
 
     global OUT *to = layer->out + layer->size.out.offset + row * layer->size.out.stride;
-    if (ALIGNED) {
+    if (ALIGNED)
         STORE8(OUT, to, first, result);
-    } else {
-        float values[8];
-        vstore8(result, 0, values);
-        UNROLL for (int i = 0; i < 8; i++)
-            if (first + i < outputs) STORE(OUT, to, first + i, values[i]);
-    }
+    else
+        STORE8_RAGGED(OUT, to, first, result, outputs);
 }

@@ -72,9 +72,10 @@ INLINE void await_full(local Signals *ring, int stages, uint use) {
     await_signal(&ring[use % stages].full, use / stages + 1);
 }
 
-INLINE void release(local Signals *ring, int stages, uint use) {
-    if (lane() == 0) arrive(&ring[use % stages].free);
+INLINE void release_stage(local Signals *stage) {
+    if (lane() == 0) arrive(&stage->free);
 }
+INLINE void release(local Signals *ring, int stages, uint use) { release_stage(&ring[use % stages]); }
 
 // A panel as wgmma sees it: where it starts, and two distances between its blocks. All count in pieces.
 typedef struct {

@@ -1,0 +1,49 @@
+// How schedule_hopper.cl writes an item's rows: straight from the registers, as local memory holds the next item.
+
+#include "attention/results.cl"
+#include "attention/softmax.cl"
+
+// The first of this subgroup's rows. The four subgroups that copy have none.
+INLINE int own_row(void) { return (subgroup() - WARPGROUP / LANES) * TILE_ROWS; }
+
+// Held row i of the output, times `factor`.
+INLINE void store_row(global ELEMENT *vector, const Sums *output, int i, float factor, bool exists) {
+    EACH(v, V_TILES) {
+        const float *held = output[v].at[i];
+        if (ALIGNED) {  // neighbouring lanes trade, so that each has four columns in a row
+            const uint left = pack_pair(held[0] * factor, held[1] * factor);
+            const uint right = pack_pair(held[2] * factor, held[3] * factor);
+            const bool odd = lane() & 1;
+            const uint traded = as_uint(lane_exchange(as_float(odd ? left : right), 1));
+            const int column = 16 * v + 8 * odd + 2 * (lane() & 2);
+            if (exists && column < V_HEAD_SIZE)
+                *(global uint2 *)(vector + column) = odd ? (uint2)(traded, right) : (uint2)(left, traded);
+        } else {
+            EACH(j, HELD_COLUMNS) {
+                const int column = 16 * v + held_column(j);
+                if (exists && column < V_HEAD_SIZE) STORE(ELEMENT, vector, column, held[j] * factor);
+            }
+        }
+    }
+}
+
+INLINE void write_rows(const Tensors *t, Item item, const Softmax *softmax, const Sums *output) {
+    EACH(i, HELD_ROWS) {
+        const int row = own_row() + held_row(i);
+        const bool exists = row < item.rows, leads = exists && held_column(0) == 0;
+        State state = make_state(softmax->maximum[i] * t->settings.unit, row_sum(softmax->sum[i]), 1);
+        if (item.part >= 0) {
+            if (leads) *part_weights(t, item.part, row) = (float2)(state.maximum, state.sum);
+            global float *sums = part_values(t, item.part, row) + held_column(0);
+            EACH(v, V_TILES) EACH(block, 2) {
+                const float *held = &output[v].at[i][2 * block];
+                if (exists) *(global float2 *)(sums + 16 * v + 8 * block) = (float2)(held[0], held[1]);
+            }
+            continue;
+        }
+        state = add_sink(t, &item, row, state);
+        if (leads && t->lse) t->lse[row_start(t->settings.lse, &item, row)] = log_sum_exp(state);
+        const float factor = state.sum == 0 ? 0 : state.values.s0 * native_recip(state.sum);
+        store_row(t->out + row_start(t->settings.out, &item, row), output, i, factor, exists);
+    }
+}
