@@ -29,7 +29,8 @@ def variants(case: Case) -> dict[str, dict]:
     options = {
         "window": {"sliding_window": sum(case.lengths[0])},
         "ALiBi": {"alibi_slopes": 2 ** np.linspace(-0.25, -8, case.heads)},
-        "soft cap": {"softcap": 30.0},
+        "soft cap of 30": {"softcap": 30.0},
+        "soft cap of 3": {"softcap": 3.0},  # the scores reach this one
     }
     return options | ({"i8 cache": {"kv_dtype": "i8"}} if case.lengths[0][1] == 1 else {})
 
@@ -50,9 +51,9 @@ def measure(device: Device, case: Case, varied: bool, compare: bool) -> Row:
             print(f"{case.name}: {name} did not run: {str(error)[:200]}", file=sys.stderr)
 
     everyone = ours | peers
-    seconds = dict(
-        zip(everyone, runners.time_together([runner for runner, _ in everyone.values()]), strict=True)
-    )
+    rounds = 61 if compare and device.caps.is_gpu else 21  # a GPU's clock wanders under load
+    times = runners.time_together([runner for runner, _ in everyone.values()], rounds)
+    seconds = dict(zip(everyone, times, strict=True))
     for name, (runner, options) in everyone.items():
         error = data.error(runner.output(), options)
         if not error <= TOLERANCE[options.get("kv_dtype")]:

@@ -17,7 +17,6 @@ from pagedcl.cl_kernels.attention import bind_sdpa
 from pagedcl.cl_kernels.launch import replay
 
 _BURST_SECONDS = 0.01
-_BURSTS = 21
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Runner:
     output: Callable[[], np.ndarray]  # [tokens, heads, size] of the last call
 
 
-def time_together(runners: list[Runner]) -> list[float]:
+def time_together(runners: list[Runner], rounds: int = 21) -> list[float]:
     """Each one's seconds a call: the median over bursts of calls with no wait between them.
 
     The runners take turns, in a new order each round, since a GPU slows down as it warms up.
@@ -38,7 +37,7 @@ def time_together(runners: list[Runner]) -> list[float]:
         calls = max(1, round(3 * _BURST_SECONDS / _clock(warm_up)))
         bursts.append((warm_up, runner.burst(calls), calls))
 
-    seconds, rng = np.empty((_BURSTS, len(runners))), np.random.default_rng(0)
+    seconds, rng = np.empty((rounds, len(runners))), np.random.default_rng(0)
     for times in seconds:
         for index in rng.permutation(len(runners)):
             warm_up, burst, calls = bursts[index]

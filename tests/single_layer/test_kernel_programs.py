@@ -41,7 +41,7 @@ def test_the_benchmark_reports_us_beside_a_peer(tmp_path):
 
 def test_the_benchmark_refuses_a_wrong_output(tmp_path, monkeypatch):
     monkeypatch.setattr(attention_runners, "replay", lambda queue, launches: None)
-    monkeypatch.setattr(attention_runners, "time_together", lambda runners: [1.0] * len(runners))
+    monkeypatch.setattr(attention_runners, "time_together", lambda runners, rounds: [1.0] * len(runners))
     monkeypatch.setattr(attention_runners, "peers", lambda device, data: [])
     with pytest.raises(SystemExit, match="paged is off"):
         run_benchmark(tmp_path)
