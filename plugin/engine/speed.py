@@ -39,7 +39,7 @@ def decode_tokens_per_second(
     blocks = batch * (length // stats["block_size"] + 2)
     if blocks > stats["num_blocks"] or length > llm.context_limit:
         raise CapacityError(
-            f"{batch} sequences of {length:,} tokens need {blocks:,} blocks; the cache has "
+            f"a batch of {batch}, {length:,} tokens long, needs {blocks:,} blocks; the cache has "
             f"{stats['num_blocks']:,}, and the model's context is {llm.context_limit:,} tokens"
         )
     prompts = random_prompts(llm, batch, cached + 1)

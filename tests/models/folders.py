@@ -10,7 +10,6 @@ import openvino as ov
 from safetensors.numpy import save_file
 
 from tests.exports import VOCABULARY, model_path, unpack
-from tests.models.examples import examples_of as examples_of
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EURO = [99, 100, 101]

@@ -20,8 +20,8 @@ from pagedcl.loading import load_model
 from pagedcl.runtime.decoder import PagedDecoder
 from tests.exports import VOCABULARY, model_path, unpack
 from tests.models.folders import SMOLLM2, config_of, tensors_of, write_checkpoint
+from tests.subgraph.graphs import EXACT
 from tests.unit.engine_machine import check_engine
-from tests.unit.test_loading import EXACT
 
 F32 = {"INFERENCE_PRECISION_HINT": "f32", "OCL_CPU_FALLBACK": False}
 

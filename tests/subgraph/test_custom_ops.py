@@ -11,7 +11,7 @@ from pagedcl.transformations import constant_value, sdpa_to_paged_attention
 from pagedcl.transformations.graph import kind_of, new_input, replace
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, cache_inputs, paged_attention
 from tests.exports import model_path
-from tests.models.folders import examples_of
+from tests.models.examples import examples_of
 from tests.single_layer.attention_reference import TOLERANCE, assert_rows_close, attend
 from tests.subgraph.gpu_plugin import GpuPlugin
 from tests.subgraph.graphs import f32, oracle, step_inputs
