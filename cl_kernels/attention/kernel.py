@@ -127,7 +127,7 @@ class AttentionKernel:
     ) -> list[Launch]:
         """The kernel, and then the reduction if there may be `parts`."""
         query, out, lse, key, value, mask, mask_type, mask_key_stride = operands
-        late_cap = scoring.late_cap if self.tiling.asynchronous and mask_type in ("none", "bool") else None
+        late_cap = scoring.late_cap if self._fuses_exponent(mask_type) else None
         factors = late_cap or (scoring.score_factor, scoring.unit, 1, 0, 0)
         settings = _SETTINGS.pack(
             *query.layout, *out.layout, *lse.layout, *key.layout, *value.layout, *mask.layout,
@@ -150,6 +150,10 @@ class AttentionKernel:
                 Launch(program, "reduce_parts", arguments, (round_up(cells, 64), workers), (64, 1))
             )
         return launches
+
+    def _fuses_exponent(self, mask_type: str) -> bool:
+        """softmax.cl's FUSE_EXPONENT, which a LATE_CAP needs too. An added mask may be too large for it."""
+        return self.tiling.asynchronous and mask_type in ("none", "bool")
 
     def _copies_in_bulk(self, key: Operand, value: Operand) -> bool:
         """Whether Hopper's copy engine can fetch these keys and values."""
@@ -181,7 +185,7 @@ class AttentionKernel:
                 **body_defines(geometry, self.tiling, self.work_group, switches, mask_type),
                 "ALIGNED": aligned,
                 "FOLD_REDUCTION": self.folds_reduction,
-                "FUSE_EXPONENT": self.tiling.asynchronous and mask_type in ("none", "bool"),
+                "FUSE_EXPONENT": self._fuses_exponent(mask_type),
                 "READ_ONCE": self._reads_once,
             }
             files = [self.name, "workers"]

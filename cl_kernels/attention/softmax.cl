@@ -9,6 +9,7 @@
 // A LATE_CAP leaves the products as they are until softmax_lazy.cl weighs them. Only their maximum is a score.
 
 #include "attention/item.cl"
+#include "attention/state.cl"
 
 // A lane's view of the HELD_ROWS rows that it has of one tile.
 typedef struct {
@@ -80,8 +81,6 @@ INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *soft
 INLINE float shared_bias(const Softmax *softmax, int i, int first) {
     return ALIBI ? softmax->slope[i] * (first + held_column(0) - softmax->position[i]) : 0;
 }
-
-INLINE float reference_of(float maximum) { return maximum == -INFINITY ? 0 : maximum; }  // inf - inf would be NaN
 
 // The fused form saves an instruction, but its rounding shows in scores above some 1e7.
 INLINE float exponent_of(const Tensors *t, float score, float reference) {

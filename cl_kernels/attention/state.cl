@@ -14,8 +14,10 @@ INLINE State make_state(float maximum, float sum, float8 values) {
 
 INLINE State empty_state(void) { return make_state(-INFINITY, 0, 0); }
 
+INLINE float reference_of(float maximum) { return maximum == -INFINITY ? 0 : maximum; }  // inf - inf would be NaN
+
 INLINE State rebase(State state, float maximum) {
-    float factor = fast_exp2(state.maximum - (maximum == -INFINITY ? 0 : maximum));  // inf - inf would be NaN
+    float factor = fast_exp2(state.maximum - reference_of(maximum));
     return make_state(maximum, state.sum * factor, state.values * factor);
 }
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pagedcl.cl_kernels.pieces import ceil_div
 from pagedcl.cl_kernels.watchdog import tokens_per_step
 from pagedcl.lowering.trace import download
 from pagedcl.runtime.block_manager import BlockList, BlockManager
@@ -41,7 +42,7 @@ class SharedCache:
 
     def fork_start(self, row: BlockList, length: int) -> BlockList:
         """A new row that shares the first `length` tokens of this one."""
-        return self.blocks.fork(BlockList(row.blocks[: -(-length // self.runner.block_size)], length))
+        return self.blocks.fork(BlockList(row.blocks[: ceil_div(length, self.runner.block_size)], length))
 
     def extend(
         self, rows: list[BlockList], counts: list[int], values: list[np.ndarray], timings: Timings | None
