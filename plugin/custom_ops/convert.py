@@ -11,6 +11,7 @@ from pagedcl.custom_ops.dense import convert_sdpa
 from pagedcl.custom_ops.layers import Layers, write_files
 from pagedcl.custom_ops.paged import Capacities, PagedConverter
 from pagedcl.custom_ops.target import Target
+from pagedcl.custom_ops.widen import widen_f16
 from pagedcl.errors import Error, InputError, ModelError
 from pagedcl.transformations import PagedAttention
 from pagedcl.transformations.adopt_paged import AdoptPagedAttention
@@ -42,10 +43,13 @@ def to_custom_gpu_ops(
     capacities = Capacities(
         num_blocks, block_size, max_sequences, num_blocks if max_blocks is None else max_blocks
     )
-    layers = Layers(Target.choose(device))
+    target = Target.choose(device)
+    layers = Layers(target)
     paged = PagedConverter(layers, capacities, stored_context_limit(model))
 
     converted = model.clone()
+    if "cl_khr_fp16" not in target.caps.extensions:
+        widen_f16(converted)
     run_passes(converted, AdoptPagedAttention(), AlignCausalMask())
     for node in converted.get_ordered_ops():
         if isinstance(node, PagedAttention) or node.get_type_name() == SDPA:

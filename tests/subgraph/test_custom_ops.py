@@ -1,14 +1,18 @@
 """The custom ops compute attention, in OpenVINO's GPU plugin and in a stand-in for it."""
 
+from dataclasses import replace
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
 import pagedcl
+from pagedcl.cl_kernels.backends import BACKENDS
 from pagedcl.custom_ops import PagedRequest
-from pagedcl.transformations import constant_value, sdpa_to_paged_attention
-from pagedcl.transformations.graph import kind_of, new_input, replace
+from pagedcl.custom_ops.target import ANY_GPU, Target
+from pagedcl.transformations import sdpa_to_paged_attention
+from pagedcl.transformations.graph import new_input
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, cache_inputs, paged_attention
 from tests.exports import model_path
 from tests.models.examples import examples_of
@@ -173,16 +177,9 @@ def test_paged_scoring_and_padding_at_a_fixed_number_of_rows(core, device, tmp_p
     assert counts == [at_first] * len(steps)
 
 
-def with_f32_weights(model):
-    """The stock plugin has no kernel that reads f16 on a GPU without cl_khr_fp16."""
-    for node in model.get_ops():
-        if node.get_type_name() == "Convert" and kind_of(node.input_value(0)) == "Constant":
-            replace(node.output(0), ov.op.Constant(constant_value(node.output(0))).output(0))
-    return model
-
-
-def test_a_whole_decoder_gives_the_originals_logits(core, tmp_path):
-    model = with_f32_weights(ov.Core().read_model(model_path("llama")))
+@pytest.mark.parametrize("name", ["llama", "llama_int8", "llama_int4"])
+def test_a_whole_decoder_gives_the_originals_logits(core, tmp_path, name):
+    model = ov.Core().read_model(model_path(name))
     converted = pagedcl.to_custom_gpu_ops(sdpa_to_paged_attention(model), tmp_path, num_blocks=BLOCKS)
     request, original = PagedRequest(*converted, core=core), oracle(model)
     rng, past = np.random.default_rng(0), 0
@@ -193,6 +190,18 @@ def test_a_whole_decoder_gives_the_originals_logits(core, tmp_path):
         logits = request.infer(tokens | block_table([past], [new]))[0]
         np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
         past += new
+
+
+@pytest.mark.parametrize("extensions", [(), ("cl_khr_fp16",)])
+def test_f16_weights_stay_only_for_a_gpu_that_has_f16(tmp_path, monkeypatch, extensions):
+    def has_f16(model):
+        return any(node.get_element_type() == ov.Type.f16 for node in model.get_ops())
+
+    target = Target(replace(ANY_GPU, extensions=frozenset(extensions)), BACKENDS["portable"])
+    monkeypatch.setattr(Target, "choose", lambda device: target)
+    paged = sdpa_to_paged_attention(ov.Core().read_model(model_path("llama_int4")))
+    assert has_f16(pagedcl.to_custom_gpu_ops(paged, tmp_path)[0]) == bool(extensions)
+    assert has_f16(paged)
 
 
 @pytest.mark.filterwarnings("ignore:the GPU plugin compiles")
