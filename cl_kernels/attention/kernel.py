@@ -193,6 +193,7 @@ class AttentionKernel:
                 files = [f"{self.name}_bulk", "schedule_hopper"]
                 defines |= {
                     "BULK": bulk,
+                    "HAS_MASK": mask_type != "none",
                     "QUERY_STAGES": self.tiling.query_stages(geometry, self.device.caps),
                 }
             self._programs[variant] = self.device.build_tiled(

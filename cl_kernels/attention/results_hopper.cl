@@ -8,36 +8,42 @@ INLINE int own_row(void) { return (subgroup() - WARPGROUP / LANES) * TILE_ROWS; 
 
 // Held row i of the output, times `factor`.
 INLINE void store_row(global ELEMENT *vector, const Sums *output, int i, float factor, bool exists) {
+    if (!ALIGNED) {
+        if (exists) EACH(v, V_TILES) EACH(j, HELD_COLUMNS) {
+            const int column = 16 * v + held_column(j);
+            if (column < V_HEAD_SIZE) STORE(ELEMENT, vector, column, output[v].at[i][j] * factor);
+        }
+        return;
+    }
+    // Neighbouring lanes trade, so that each has four columns in a row. All trades overlap, before the one branch.
+    const bool odd = lane() & 1;
+    uint2 fours[V_TILES];
     EACH(v, V_TILES) {
         const float *held = output[v].at[i];
-        if (ALIGNED) {  // neighbouring lanes trade, so that each has four columns in a row
-            const uint left = pack_pair(held[0] * factor, held[1] * factor);
-            const uint right = pack_pair(held[2] * factor, held[3] * factor);
-            const bool odd = lane() & 1;
-            const uint traded = as_uint(lane_exchange(as_float(odd ? left : right), 1));
-            const int column = 16 * v + 8 * odd + 2 * (lane() & 2);
-            if (exists && column < V_HEAD_SIZE)
-                *(global uint2 *)(vector + column) = odd ? (uint2)(traded, right) : (uint2)(left, traded);
-        } else {
-            EACH(j, HELD_COLUMNS) {
-                const int column = 16 * v + held_column(j);
-                if (exists && column < V_HEAD_SIZE) STORE(ELEMENT, vector, column, held[j] * factor);
-            }
-        }
+        const uint left = pack_pair(held[0] * factor, held[1] * factor);
+        const uint right = pack_pair(held[2] * factor, held[3] * factor);
+        const uint traded = as_uint(lane_exchange(as_float(odd ? left : right), 1));
+        fours[v] = odd ? (uint2)(traded, right) : (uint2)(left, traded);
+    }
+    if (exists) EACH(v, V_TILES) {
+        const int column = 16 * v + 8 * odd + 2 * (lane() & 2);
+        if (column < V_HEAD_SIZE) *(global uint2 *)(vector + column) = fours[v];
     }
 }
 
 INLINE void write_rows(const Tensors *t, Item item, const Softmax *softmax, const Sums *output) {
+    float sums[HELD_ROWS];  // first, since an exchange would queue behind the stores
+    EACH(i, HELD_ROWS) sums[i] = row_sum(softmax->sum[i]);
     EACH(i, HELD_ROWS) {
         const int row = own_row() + held_row(i);
         const bool exists = row < item.rows, leads = exists && held_column(0) == 0;
-        State state = make_state(softmax->maximum[i] * t->settings.unit, row_sum(softmax->sum[i]), 1);
+        State state = make_state(softmax->maximum[i] * t->settings.unit, sums[i], 1);
         if (item.part >= 0) {
             if (leads) *part_weights(t, item.part, row) = (float2)(state.maximum, state.sum);
-            global float *sums = part_values(t, item.part, row) + held_column(0);
+            global float *values = part_values(t, item.part, row) + held_column(0);
             EACH(v, V_TILES) EACH(block, 2) {
                 const float *held = &output[v].at[i][2 * block];
-                if (exists) *(global float2 *)(sums + 16 * v + 8 * block) = (float2)(held[0], held[1]);
+                if (exists) *(global float2 *)(values + 16 * v + 8 * block) = (float2)(held[0], held[1]);
             }
             continue;
         }

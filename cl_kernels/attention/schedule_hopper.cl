@@ -1,94 +1,67 @@
 // Attention for many rows on Hopper, where copies, products and softmax overlap.
 //
 // A work-group is three warpgroups. The first only copies (supply_hopper.cl), running ahead into the next
-// item. The other two take 64 rows each. While they weigh the scores of one step, the matrix units multiply
-// the weights of the step before by its values. That goes on from one item into the next, so an item's rows
-// are written after the first step of the following one.
+// item. The other two take 64 rows each, step by step (step_hopper.cl). A step finishes the one before, also from
+// one item into the next, so an item's rows are written after the first step of the following one.
+//
+// An item's first step finds the maximum, and so does each step at an edge. The clear ones between them coast.
 
 #include "attention/results_hopper.cl"
 #include "attention/softmax_lazy.cl"
-#include "attention/supply_hopper.cl"
+#include "attention/step_hopper.cl"
 
-// What the matrix units read and write.
-typedef struct {
-    Sums scores[KEY_TILES], output[V_TILES];
-    Left weights[KEY_TILES];
-} Tiles;
-
-INLINE void start_scores(Tiles *tiles, Operand queries, local Workspace *space, uint step) {
-    Operand keys = rows_along_depth(space->keys[step % STAGES], K_WIDTH, DENSE);
-    EACH(depth, K_TILES) {
-        ulong left = describe(queries, 0, 16 * depth), right = describe(keys, 0, 16 * depth);
-        multiply_panels(tiles->scores, KEY_TILES, left, right, depth > 0);
-    }
-    commit_products();
-}
-
-// Adds the weights of the step before times their values. An item's first ones are `fresh`: they overwrite.
-INLINE void start_output(Tiles *tiles, bool fresh, local Workspace *space, uint step) {
-    Operand values = rows_across_depth(space->values[step % STAGES], V_WIDTH, DENSE);
-    EACH(tile, KEY_TILES)
-        multiply_by_panel(tiles->output, V_TILES, tiles->weights[tile], values, 16 * tile, tile > 0 || !fresh);
-    commit_products();
-}
-
-INLINE void await_output(Tiles *tiles) {
-    await_products(0);
-    pin_sums(tiles->output, V_TILES);
-}
-
-// The two warpgroups start their products in turn, so that one's softmax falls under the other's products.
-INLINE void await_turn(int consumer) { asm volatile("bar.sync %0, 256;" :: "r"(1 + consumer) : "memory"); }
-INLINE void pass_turn(int consumer) { asm volatile("bar.arrive %0, 256;" :: "r"(2 - consumer) : "memory"); }
-
-// So many tiles are weighed while the product still reads the old weights. More would not fit the registers.
-#define EARLY_TILES (KEY_TILES * 3 / 8)
-
-// A step's progress from its scores to its weights.
-typedef struct {
-    int key;
-    local Signals *stage;
-    bool raised;  // whether the maximum was; then what was summed before is to be multiplied by `decay`
+// Weighs a step's scores under a maximum that covers them, and adapts what was summed before.
+INLINE Leeway weigh_anew(const Tensors *t, const Walk *walk, Softmax *softmax, bool again, Tiles *tiles) {
     float decay[HELD_ROWS];
-} Weighing;
-
-// Replaces the old weights, unless the new ones exceed the leeway. Releases the stage, once.
-INLINE bool try_weights(const Tensors *t, Softmax *softmax, const Leeway *leeway, bool mild, Tiles *tiles,
-                        const Weighing *weighing, bool *released) {
-    Sums early[EARLY_TILES];
-    float references[HELD_ROWS], sums[HELD_ROWS];
-    EACH(i, HELD_ROWS) references[i] = leeway->reference[i] - shared_bias(softmax, i, weighing->key);
     pin_sums(tiles->scores, KEY_TILES);
-    EACH(tile, EARLY_TILES) early[tile] = weigh_tile(t, references, tiles->scores, tile, mild, sums);
-    if (exceeds(leeway, sums) && !weighing->raised) return false;  // this branch also keeps the wait from moving up
+    raise_maximum(t, softmax, tiles->scores, walk->key, decay);
+    const Leeway leeway = find_leeway(t, softmax);
+    if (leeway.mild && !again)  // the rare case needs no second copy of the code
+        add_sums(softmax, weigh_step(t, walk, softmax, POLYNOMIAL, true, tiles));
+    else
+        add_sums(softmax, weigh_step(t, walk, softmax, MASKED_TANH, !again, tiles));
+    if (again || walk->key != opening_key(&walk->item))  // else the output is still that of the item before
+        EACH(v, V_TILES) EACH_HELD(i, j) tiles->output[v].at[i][j] *= decay[i];
+    return leeway;
+}
 
-    await_output(tiles);
-    if (!*released) release_stage(weighing->stage);
-    *released = true;
-    pin_sums(early, EARLY_TILES);
-    EACH(tile, KEY_TILES)
-        tiles->weights[tile] =
-            to_left(tile < EARLY_TILES ? early[tile] : weigh_tile(t, references, tiles->scores, tile, mild, sums));
-    if (exceeds(leeway, sums) && !weighing->raised) return false;
-    EACH(i, HELD_ROWS) softmax->sum[i] += sums[i];
+// Whether there is a next step, and all rows see all of its keys.
+INLINE bool is_clear_ahead(const Tensors *t, const Walk *walk) {
+    const int key = walk->key - KEYS;
+    return (key >= first_key(&walk->item)) & !is_edge(t, &walk->item, key);
+}
+
+// Whether it is time for the subgroups to choose a method again. Until then, one that cannot use the polynomial
+// weighs each step twice.
+INLINE bool must_choose(const Walk *walk) { return LATE_CAP && walk->step % 16 == 0; }
+
+// Takes further steps under the old maximum. Nearly all time is spent here, and a branch would cost each step
+// some 2%, so there is just one. Returns whether this subgroup's weights of the last step are good.
+INLINE bool coast(const Tensors *t, Walk *walk, Softmax *softmax, const Leeway *leeway, Method method, Tiles *tiles) {
+    const bool unfit = method == POLYNOMIAL && !leeway->mild;
+    float2 sums = 0;
+    do {
+        add_sums(softmax, sums);
+        advance(walk);
+        score_step(t, walk, softmax, tiles);
+        walk->fresh = false;
+        sums = weigh_step(t, walk, softmax, method, true, tiles);
+    } while (!any_lane(!is_clear_ahead(t, walk) | must_choose(walk) | unfit | exceeds(leeway, sums)));
+    if (any_lane(unfit | exceeds(leeway, sums))) return false;
+    add_sums(softmax, sums);
     return true;
 }
 
-// Tries the old maximum first, if that holds.
-INLINE void weigh_step(const Tensors *t, Softmax *softmax, Leeway *leeway, Tiles *tiles, Weighing *weighing) {
-    bool released = false;
-    _Pragma("nounroll") for (weighing->raised = !leeway->holds;; weighing->raised = true) {
-        if (weighing->raised) {
-            pin_sums(tiles->scores, KEY_TILES);
-            raise_maximum(t, softmax, tiles->scores, weighing->key, weighing->decay);
-            *leeway = find_leeway(t, softmax);
-        }
-        // Two copies, each without a branch.
-        if (LATE_CAP && leeway->mild ? try_weights(t, softmax, leeway, true, tiles, weighing, &released)
-                                     : try_weights(t, softmax, leeway, false, tiles, weighing, &released))
-            break;
-    }
-    await_output(tiles);  // passes at once, but the assembler cannot tell that the loop has waited
+// Subgroups may weigh a step anew on their own, but they must all come back to the same `coast`.
+INLINE void take_clear_steps(const Tensors *t, Walk *walk, Softmax *softmax, Leeway leeway, Tiles *tiles) {
+    if (!is_clear_ahead(t, walk) || !all_agree(walk, leeway.holds)) return;
+    bool mild = LATE_CAP && all_agree(walk, leeway.mild);
+    do {
+        const bool good = mild ? coast(t, walk, softmax, &leeway, POLYNOMIAL, tiles)
+                               : coast(t, walk, softmax, &leeway, HAS_MASK ? MASKED_TANH : TANH, tiles);
+        if (!good) leeway = weigh_anew(t, walk, softmax, true, tiles);
+        if (must_choose(walk)) mild = all_agree(walk, leeway.mild);
+    } while (is_clear_ahead(t, walk));
 }
 
 // In place, for a LATE_CAP. The barrier in await_turn comes before any product reads them.
@@ -103,46 +76,31 @@ INLINE void scale_queries(local OperandPiece *queries, float factor) {
 INLINE void compute_items(const Tensors *t, int count, local Workspace *space, int consumer) {
     Tiles tiles;  // the first step multiplies whatever these hold, and the second overwrites the result
     Softmax softmax = {0};
-    bool fresh = true;
-    uint step = 0;
+    Walk walk = {space, consumer, .step = 0, .fresh = true};
+    const Item *item = &walk.item;
     if (consumer == 1) pass_turn(consumer);
     for (uint index = 0; index < count; index++) {
         await_full(space->query_ring, QUERY_STAGES, index);
         if (LATE_CAP) scale_queries(space->queries[index % QUERY_STAGES], t->settings.query_factor);
-        const Item item = space->items[index % ITEMS_KEPT];
-        const Operand queries =
-            rows_along_depth(space->queries[index % QUERY_STAGES] + consumer * 64 * Q_WIDTH, Q_WIDTH, true);
+        walk.item = space->items[index % ITEMS_KEPT];
+        walk.queries = rows_along_depth(space->queries[index % QUERY_STAGES] + consumer * 64 * Q_WIDTH, Q_WIDTH, true);
         const Softmax finished = softmax;
-        softmax = start_softmax(t, &item, own_row());
-        Leeway leeway = {.holds = false};
+        softmax = start_softmax(t, item, own_row());
 
-        for (int key = opening_key(&item); key >= first_key(&item); key -= KEYS, step++) {
-            await_full(space->ring, STAGES, step);
-            await_turn(consumer);
-            pin_sums(tiles.scores, KEY_TILES);
-            pin_sums(tiles.output, V_TILES);
-            begin_products();
-            start_scores(&tiles, queries, space, step);
-            start_output(&tiles, fresh, space, step);
-            pass_turn(consumer);
-            await_products(1);
-            pin_sums(tiles.scores, KEY_TILES);
-            if (QUERY_STAGES == 1 && key == first_key(&item)) release(space->query_ring, QUERY_STAGES, index);
-
-            Weighing weighing = {key, &space->ring[step % STAGES]};
-            shape_scores(t, &item, &softmax, tiles.scores, key);
-            weigh_step(t, &softmax, &leeway, &tiles, &weighing);
-            fresh = key == opening_key(&item);
-            if (weighing.raised && !fresh)
-                EACH(v, V_TILES) EACH_HELD(i, j) tiles.output[v].at[i][j] *= weighing.decay[i];
-            if (fresh && index > 0) write_rows(t, space->items[(index - 1) % ITEMS_KEPT], &finished, tiles.output);
+        for (walk.key = opening_key(item); walk.key >= first_key(item); advance(&walk)) {
+            score_step(t, &walk, &softmax, &tiles);
+            if (is_edge(t, item, walk.key)) hide_unseen(t, item, &softmax, tiles.scores, walk.key);
+            const Leeway leeway = weigh_anew(t, &walk, &softmax, false, &tiles);
+            walk.fresh = walk.key == opening_key(item);
+            if (walk.fresh && index > 0) write_rows(t, space->items[(index - 1) % ITEMS_KEPT], &finished, tiles.output);
+            take_clear_steps(t, &walk, &softmax, leeway, &tiles);
         }
         if (QUERY_STAGES > 1) release(space->query_ring, QUERY_STAGES, index);  // soon enough, and out of the loop
     }
-    await_full(space->ring, STAGES, step);
+    await_full(space->ring, STAGES, walk.step);
     pin_sums(tiles.output, V_TILES);
     begin_products();
-    start_output(&tiles, fresh, space, step);
+    start_output(&walk, &tiles);
     await_output(&tiles);
     write_rows(t, space->items[(count - 1u) % ITEMS_KEPT], &softmax, tiles.output);
 }

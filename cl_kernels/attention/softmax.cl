@@ -6,7 +6,7 @@
 //   SOFTCAP    score = tanh(q.k * score_factor)     unit = soft cap * log2(e)
 //   PRESCALE   score = q.k * score_factor           unit = log2(e)     for scales that are not positive
 //
-// A LATE_CAP leaves the products as they are until softmax_lazy.cl weighs them. Only their maximum is a score.
+// A LATE_CAP leaves the products as they are until weights_hopper.cl weighs them. Only their maximum is a score.
 
 #include "attention/item.cl"
 #include "attention/state.cl"
@@ -51,7 +51,7 @@ INLINE float mask_bias(float mask, float unit) {
 
 #define EACH_SCORE(tile, j) EACH(tile, KEY_TILES) UNROLL for (int j = 0; j < HELD_COLUMNS; j++)
 
-// Turns KEY_TILES tiles of products, from key `first` on, into scores.
+// Turns KEY_TILES tiles of products, from key `first` on, into scores, with the bias and the caller's mask.
 INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *softmax, Sums *scores, int first) {
     const int key = first + held_column(0);
     EACH(i, HELD_ROWS) {
@@ -66,7 +66,12 @@ INLINE void shape_scores(const Tensors *t, const Item *item, const Softmax *soft
             scores[tile].at[i][j] = PASTE(APPLY_MASK_, MASK)(score, t->mask, at, t->settings.unit);
         }
     }
-    if (is_edge(t, item, first)) EACH(i, HELD_ROWS) {
+}
+
+// Masks the keys that a row cannot see, in a step that is_edge.
+INLINE void hide_unseen(const Tensors *t, const Item *item, const Softmax *softmax, Sums *scores, int first) {
+    const int key = first + held_column(0);
+    EACH(i, HELD_ROWS) {
         const int position = softmax->position[i];
         const int begin = position - t->settings.window + 1 - key;
         const int end = (t->settings.causal ? min(item->key_end, position + 1) : item->key_end) - key;
@@ -105,6 +110,7 @@ INLINE void raise_maximum(const Tensors *t, Softmax *softmax, const Sums *scores
 // All of the above: replaces products by their weights.
 INLINE void softmax_step(const Tensors *t, const Item *item, Softmax *softmax, Sums *scores, int first, float *decay) {
     shape_scores(t, item, softmax, scores, first);
+    if (is_edge(t, item, first)) hide_unseen(t, item, softmax, scores, first);
     raise_maximum(t, softmax, scores, first, decay);
     EACH(i, HELD_ROWS) {
         const float reference = reference_of(softmax->maximum[i]) - shared_bias(softmax, i, first);

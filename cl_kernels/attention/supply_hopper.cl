@@ -105,12 +105,13 @@ INLINE void supply_items(const Tensors *t, global const Item *items, int count, 
         next = items[min(index + 1, count - 1)];
         for (int key = opening_key(&item); key >= first_key(&item); key -= KEYS, step++) {
             const Share share = {item, key + own, locate_keys(t, &item, key + own)};
+            const bool opens = key == opening_key(&item);
+            // A lone stage of queries is free only after the last step, and the keys should not wait for that.
+            if (opens && QUERY_STAGES > 1) fill_queries(t, items + index, &item, space, index);
             fill_stage(t, &share, &before, true, bulk, space, own, step);
+            if (opens && QUERY_STAGES == 1) fill_queries(t, items + index, &item, space, index);
+            if (opens) warm_queries(t, &next);
             before = share;
-            if (key == opening_key(&item)) {
-                fill_queries(t, items + index, &item, space, index);
-                warm_queries(t, &next);
-            }
         }
     }
     fill_stage(t, &before, &before, false, bulk, space, own, step);

@@ -23,6 +23,14 @@ INLINE bool any_lane(bool x) {
     return any;
 }
 
+// Each warpgroup needs a `barrier` of its own. any_lane shows the assembler that the answer is uniform.
+INLINE bool any_in_warpgroup(int barrier, bool x) {
+    int any;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(any) : "r"(barrier), "r"((int)x));
+    return any_lane(any);
+}
+
 #define give_up_registers(left) asm volatile(SM_90A("setmaxnreg.dec.sync.aligned.u32 " #left ";"))
 #define take_registers(total) asm volatile(SM_90A("setmaxnreg.inc.sync.aligned.u32 " #total ";"))
 
@@ -72,10 +80,9 @@ INLINE void await_full(local Signals *ring, int stages, uint use) {
     await_signal(&ring[use % stages].full, use / stages + 1);
 }
 
-INLINE void release_stage(local Signals *stage) {
-    if (lane() == 0) arrive(&stage->free);
+INLINE void release(local Signals *ring, int stages, uint use) {
+    if (lane() == 0) arrive(&ring[use % stages].free);
 }
-INLINE void release(local Signals *ring, int stages, uint use) { release_stage(&ring[use % stages]); }
 
 // A panel as wgmma sees it: where it starts, and two distances between its blocks. All count in pieces.
 typedef struct {
@@ -134,6 +141,14 @@ INLINE void commit_products(void) { asm volatile(SM_90A("wgmma.commit_group.sync
 // Keeps the compiler from moving uses of these sums across the calls above.
 INLINE void pin_sums(Sums *sums, int tiles) {
     UNROLL for (int tile = 0; tile < tiles; tile++) asm volatile("" : SUMS_1(sums + tile) :: "memory");
+}
+
+// Neither the compiler nor the assembler moves work across keep_order(), if what it makes is `pinned`. The
+// instruction only counts an event for profilers.
+INLINE void keep_order(void) { asm volatile("pmevent 0;" ::: "memory"); }
+INLINE float pinned(float x) {
+    asm volatile("" : "+f"(x));
+    return x;
 }
 
 // sums = left x right^T, or += if `add`; for 4, 8 or 16 tiles. Both are described rows_along_depth.

@@ -1,6 +1,6 @@
 """Scores that rise, fall and leap along the keys, which a running maximum and a soft cap have to follow.
 
-On Hopper these reach each turn of softmax_lazy.cl, and each way in which supply_hopper.cl copies.
+On Hopper these reach each turn of schedule_hopper.cl, and each way in which supply_hopper.cl copies.
 """
 
 import numpy as np
@@ -34,8 +34,8 @@ def check(query, key, value, mask=None, **options):
 
 
 def tensors_with_scores(profile):
-    rng = np.random.default_rng(0)
-    query, key, value = (random_tensor(rng, (1, 2, length, SIZE), "f16") for length in (QUERIES, KEYS, KEYS))
+    rng, keys = np.random.default_rng(0), len(profile)
+    query, key, value = (random_tensor(rng, (1, 2, length, SIZE), "f16") for length in (QUERIES, keys, keys))
     query[..., 0], key[..., 0] = SIZE**0.5, profile
     return query, key, value
 
@@ -44,6 +44,14 @@ def tensors_with_scores(profile):
 @pytest.mark.parametrize("profile", PROFILES)
 def test_scores_of_any_profile(profile, softcap):
     check(*tensors_with_scores(PROFILES[profile]), softcap=softcap)
+
+
+@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("ends", [(45, -5), (0, -25)], ids=["leaving the mild range", "entering it"])
+def test_many_steps_in_which_only_some_rows_change(ends, softcap):
+    query, key, value = tensors_with_scores(np.linspace(*ends, 5001))
+    query[:, :, :16, 0] = 0  # one subgroup's rows stay level
+    check(query, key, value, softcap=softcap)
 
 
 @pytest.mark.parametrize("softcap", [None, 5.0, 30.0])
