@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyopencl as cl
+from pyopencl import invoker
 
 Argument: TypeAlias = "cl.Buffer | np.generic | bytes | None"  # bytes are a struct, None a null pointer
 
@@ -18,6 +19,21 @@ _turns: dict[int, threading.RLock] = {}  # by queue
 # pyopencl asks for an event with every launch, which keeps an NVIDIA GPU idle for 2 to 3 us. So `replay`
 # calls the library that pyopencl is linked to, where the system lets us find it through pyopencl.
 _enqueue_without_event = getattr(ctypes.CDLL(cl._cl.__file__), "clEnqueueNDRangeKernel", None)
+
+
+def _share_invokers() -> None:
+    """With its disk cache off, pyopencl generates a Python module for each kernel object, and keeps them all.
+
+    Each takes longer than the last, until a step of a new size stalls for seconds. One for each kernel will do.
+    """
+    name = "_generate_enqueue_and_set_args_module"
+    if generate := getattr(invoker, name, None):
+        once = cache(generate)
+        # The fourth argument is None for our kernels. For pyopencl's own, it may not be hashable.
+        setattr(invoker, name, lambda *key: (once if key[3] is None else generate)(*key))
+
+
+_share_invokers()
 
 
 @dataclass(frozen=True)
@@ -33,7 +49,7 @@ class Rows:
 class Launch:
     """From its second run on, a launch has a kernel object of its own, whose arguments stay set.
 
-    Making one costs as much as a hundred runs, so the first run borrows the program's.
+    Making one costs as much as many runs, so the first run borrows the program's.
     """
 
     def __init__(
