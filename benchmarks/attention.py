@@ -51,7 +51,7 @@ def measure(device: Device, case: Case, varied: bool, compare: bool) -> Row:
             print(f"{case.name}: {name} did not run: {str(error)[:200]}", file=sys.stderr)
 
     everyone = ours | peers
-    rounds = 61 if compare and device.caps.is_gpu else 21  # a GPU's clock wanders under load
+    rounds = 121 if compare and device.caps.is_gpu else 21  # a GPU's clock wanders under load
     times = runners.time_together([runner for runner, _ in everyone.values()], rounds)
     seconds = dict(zip(everyone, times, strict=True))
     for name, (runner, options) in everyone.items():

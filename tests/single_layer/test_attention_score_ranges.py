@@ -61,6 +61,11 @@ def test_rows_that_meet_their_first_key_late_or_never(softcap):
     check(*tensors_with_scores(PROFILES["level"]), mask, softcap=softcap)
 
 
+def test_a_cap_over_whole_tiles_of_queries():
+    rng = np.random.default_rng(0)
+    check(*(random_tensor(rng, (1, 2, 400, SIZE), "f16") for _ in range(3)), softcap=30.0)
+
+
 def test_a_cap_over_a_negative_scale():
     check(*tensors_with_scores(PROFILES["rising"]), softcap=30.0, scale=-0.125)
 
@@ -75,11 +80,12 @@ def test_whole_steps_between_ragged_ends(block_size):
 @pytest.mark.parametrize(
     "view", [np.s_[:, 1:, :, :SIZE], np.s_[:, :2, ::2, SIZE:], np.s_[:, :2, ::-1, :SIZE]]
 )
-def test_keys_and_values_that_are_views(view, device):
+def test_tensors_that_are_views(view, device):
     rng = np.random.default_rng(0)
-    query = random_tensor(rng, (1, 2, QUERIES, SIZE), "f16")
-    whole = random_tensor(rng, (1, KEYS, 3, 2 * SIZE), "f16")
-    seen = pyopencl.array.to_device(device.queue, whole).transpose((0, 2, 1, 3))[view]
-    out = pagedcl.sdpa(pyopencl.array.to_device(device.queue, query), seen, seen).get()
-    keys = whole.swapaxes(1, 2)[view][0]
-    assert_rows_close(out[0], attend(query[0], keys, keys, causal=False)[0], 3e-3)
+    wholes = [random_tensor(rng, (1, length, 3, 2 * SIZE), "f16") for length in (300, KEYS)]
+    query, keys = (
+        pyopencl.array.to_device(device.queue, each).transpose((0, 2, 1, 3))[view] for each in wholes
+    )
+    out = pagedcl.sdpa(query, keys, keys, workers=2).get()
+    query, keys = (each.swapaxes(1, 2)[view][0] for each in wholes)
+    assert_rows_close(out[0], attend(query, keys, keys, causal=False)[0], 3e-3)
