@@ -24,7 +24,7 @@ _enqueue_without_event = getattr(ctypes.CDLL(cl._cl.__file__), "clEnqueueNDRange
 def _share_invokers() -> None:
     """With its disk cache off, pyopencl generates a Python module for each kernel object, and keeps them all.
 
-    Each takes longer than the last, until a step of a new size stalls for seconds. One for each kernel will do.
+    Each takes longer than the last, until a step of a new size stalls for seconds. So we reuse them.
     """
     name = "_generate_enqueue_and_set_args_module"
     if generate := getattr(invoker, name, None):
