@@ -65,7 +65,7 @@ CASES = [
     Case("prefill, 1 x 4,096, 192/128", prefill(1, 4096), 192, kv_heads=32),
     Case("prefill, 1 x 4,096, 64/128", prefill(1, 4096), 64, kv_heads=32),
 ]
-VARIED_CASES = [CASES[3], CASES[8]]
+VARIED_CASES = [CASES[index] for index in (3, 8, 9, 12)]  # in the last two, a variant costs the most
 # DeepSeek-V3's 128 heads, whole and as an eighth of them.
 LATENT_CASES = [
     Case(f"latent {name}, {heads} heads", lengths, 576, 512, heads, 1, {"latent": True})

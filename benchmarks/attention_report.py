@@ -30,6 +30,12 @@ class Row:
         """Above 1, ours is faster."""
         return self.peers[self.best_peer] / self.ours[name]
 
+    def cost(self, variant: str) -> str:
+        if variant not in self.ours:
+            return ""
+        cost = f"{self.ours[variant] / self.ours['paged'] - 1:+z.0%}"
+        return f"{cost} ({self.ratio(variant):.2f})" if self.peers else cost
+
     def rate(self) -> str:
         if self.flops > _RIDGE * self.kv_bytes:
             return f"{self.flops / self.ours['paged'] / 1e12:,.3g} TFLOP/s"
@@ -57,14 +63,14 @@ def format_table(rows: list[Row], ceilings: Ceilings) -> str:
         ratio = f"{row.ratio():.2f}" if row.peers else ""
         lines.append([row.name, *map(_microseconds, times), ratio, row.rate(), row.share_of_floor(ceilings)])
 
-    variants = [["Case", "Variant", "Time, us", "Against plain", "Ratio to the best plain f16 peer"]]
-    for row in rows:
-        for name in row.ours.keys() - {"paged", "dense"}:
-            cost = f"{row.ours[name] / row.ours['paged'] - 1:+.0%}"
-            ratio = f"{row.ratio(name):.2f}" if row.peers else ""
-            variants.append([row.name, name, _microseconds(row.ours[name]), cost, ratio])
-    variants[1:] = sorted(variants[1:])
-    return "\n".join(_markdown(table) for table in (lines, variants) if len(table) > 1)
+    return "\n".join(_markdown(table) for table in (lines, _variant_lines(rows)) if len(table) > 1)
+
+
+def _variant_lines(rows: list[Row]) -> list[list[str]]:
+    """Each variant's cost, and its ratio to the best peer, which runs the plain case in f16."""
+    names = sorted({name for row in rows for name in row.ours} - {"paged", "dense"})
+    lines = [[row.name, *map(row.cost, names)] for row in rows if row.ours.keys() & names]
+    return [["Time against plain (ratio to the best plain peer)", *names], *lines]
 
 
 def draw_chart(rows: list[Row], device: str, path: Path) -> None:

@@ -26,7 +26,7 @@ class Runner:
 
 
 def time_together(runners: list[Runner], rounds: int = 21) -> list[float]:
-    """Each one's seconds a call: the median over bursts of calls with no wait between them.
+    """Each one's seconds a call, from bursts of calls with no wait between them.
 
     The runners take turns, in a new order each round, since a GPU slows down as it warms up.
     """
@@ -43,7 +43,17 @@ def time_together(runners: list[Runner], rounds: int = 21) -> list[float]:
             warm_up, burst, calls = bursts[index]
             warm_up()  # pays for the GPU's switch between OpenCL and CUDA
             times[index] = _clock(burst) / calls
-    return np.median(seconds, axis=0).tolist()
+    return typical_times(seconds)
+
+
+def typical_times(seconds: np.ndarray) -> list[float]:
+    """From [rounds, runners]: the first runner's median, and the others by their median ratio to it.
+
+    A GPU's clock wanders by a tenth between rounds, but little within one. Plain medians would be from
+    different rounds, and misjudge two like kernels by up to 1%.
+    """
+    first = seconds[:, :1]
+    return (np.median(first) * np.median(seconds / first, axis=0)).tolist()
 
 
 def _clock(work: Callable[[], None]) -> float:

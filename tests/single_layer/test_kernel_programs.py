@@ -5,10 +5,12 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from benchmarks import attention as attention_benchmark
 from benchmarks import attention_runners
+from benchmarks.attention_report import Ceilings, Row, format_table
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 
@@ -45,3 +47,20 @@ def test_the_benchmark_refuses_a_wrong_output(tmp_path, monkeypatch):
     monkeypatch.setattr(attention_runners, "peers", lambda device, data: [])
     with pytest.raises(SystemExit, match="paged is off"):
         run_benchmark(tmp_path)
+
+
+def test_a_wandering_clock_does_not_hide_a_small_difference():
+    seconds = np.linspace(90, 110, 11)[:, None] * [1, 0.995]
+    seconds[:2, 1] *= 1.3  # two disturbed bursts, which would move a plain median by 4%
+    assert attention_runners.typical_times(seconds) == pytest.approx([100, 99.5])
+
+
+def test_the_table_of_variants():
+    rows = [
+        Row("first", 1, 1, {"paged": 4.0, "dense": 3.0, "cap": 5.0}, {"peer": 10.0}),
+        Row("second", 1, 1, {"paged": 4.0, "window": 3.999}, {}),
+        Row("plain", 1, 1, {"paged": 4.0}, {}),
+    ]
+    *_, heading, _, first, second = format_table(rows, Ceilings(0, 0)).splitlines()
+    assert heading.endswith("| cap | window |")
+    assert (first, second) == ("| first | +25% (2.00) |  |", "| second |  | +0% |")
