@@ -4,6 +4,7 @@
 // nothing in a beat waits for anything else in it, and the slow exponentials are evenly spread. Left to itself,
 // the assembler bunches them.
 
+#include "attention/exp2_cubic.cl"
 #include "attention/softmax.cl"
 #include "tile/hopper.cl"
 
@@ -32,9 +33,15 @@ INLINE Line start_line(const Softmax *softmax, int key, Method method) {
     return line;
 }
 
+// With a tanh and an exp2 for each score, the special-function unit falls behind the products, unless the heads
+// are large. So the second score of each pair spares it the exp2.
+INLINE bool is_cubic(Method method, int j) {
+    return LATE_CAP && K_HEAD_SIZE + V_HEAD_SIZE <= 320 && method == TANH && j == 1;
+}
+
 // `value` is what the stage before made of the score.
-INLINE float run_stage(const Tensors *t, Method method, int stage, float score, float value, float reference) {
-    if (stage == WEIGHT) return fast_exp2(value);
+INLINE float run_stage(const Tensors *t, Method method, int stage, int j, float score, float value, float reference) {
+    if (stage == WEIGHT) return is_cubic(method, j) ? cubic_exp2(value) : fast_exp2(value);
     if (!LATE_CAP) return exponent_of(t, score, reference);
 
     const float unit = t->settings.unit, shift = -reference * unit;
@@ -45,6 +52,7 @@ INLINE float run_stage(const Tensors *t, Method method, int stage, float score, 
     }
     if (stage == CAP_BEGUN) return score * t->settings.score_factor;
     if (stage == CAP_ENDED) return fast_tanh(value);
+    if (is_cubic(method, j)) return place_exponent(value, unit, shift);
     return fma(value, unit, method == MASKED_TANH ? fma(score, FLT_MIN, shift) : shift);
 }
 
@@ -54,7 +62,7 @@ INLINE void run_beat(const Tensors *t, Line *line, const Sums *scores, int beat)
         if (pair >= 0 && pair < PAIRS) EACH(j, 2) {
             float *value = &OF_PAIR(line->values, pair, j);
             const float score = OF_PAIR(scores, pair, j), reference = line->reference[ROW_OF(pair)];
-            *value = pinned(run_stage(t, line->method, stage, score, *value, reference));
+            *value = pinned(run_stage(t, line->method, stage, j, score, *value, reference));
         }
     }
     const int pair = beat - SUMMED;

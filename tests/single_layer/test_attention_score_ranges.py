@@ -8,7 +8,13 @@ import pyopencl.array
 import pytest
 
 import pagedcl
-from tests.single_layer.attention_reference import PagedStep, assert_rows_close, attend, random_tensor
+from tests.single_layer.attention_reference import (
+    PagedStep,
+    assert_rows_close,
+    attend,
+    check_sdpa,
+    random_tensor,
+)
 
 KEYS, QUERIES, SIZE = 700, 40, 64
 ALONG = np.linspace(0, 1, KEYS)
@@ -23,6 +29,9 @@ PROFILES = {
     "deep troughs": -300.0 * (np.arange(KEYS) % 3 > 0),
     "a leap early in a step": 200.0 * (np.arange(KEYS) == 260),
     "a leap late in a step": 25.0 * (np.arange(KEYS) == 380),
+    # These span more powers of 2 than a float has, even under a cap of 50.
+    "a leap from the depths": 400.0 * (np.arange(KEYS) == 261) - 200,
+    "peaks and troughs": 300 - 600.0 * (np.arange(KEYS) % 3 > 0),
 }
 
 
@@ -64,6 +73,12 @@ def test_rows_that_meet_their_first_key_late_or_never(softcap):
 def test_a_cap_over_whole_tiles_of_queries():
     rng = np.random.default_rng(0)
     check(*(random_tensor(rng, (1, 2, 400, SIZE), "f16") for _ in range(3)), softcap=30.0)
+
+
+@pytest.mark.parametrize("softcap", [3.0, 50.0])
+@pytest.mark.parametrize(("dtype", "size"), [("bf16", 128), ("f16", 256)])
+def test_a_cap_in_other_types_and_sizes(dtype, size, softcap):
+    check_sdpa(1, 1, 1, 130, 500, size, size, dtype, workers=1, softcap=softcap)
 
 
 def test_a_cap_over_a_negative_scale():
