@@ -1,8 +1,8 @@
 // From scores to weights on Hopper, as on an assembly line.
 //
-// A lane's scores go in pairs. In each beat a new pair enters, and all others move on by one instruction. So
-// nothing in a beat waits for anything else in it, and the slow exponentials are evenly spread. Left to itself,
-// the assembler bunches them.
+// A lane's scores go in pairs. In each beat a new pair enters, and all others move on by one stage. So no
+// stage waits for another in the same beat, and the slow exponentials are evenly spread. Left to itself, the
+// assembler bunches them.
 
 #include "attention/exp2_cubic.cl"
 #include "attention/softmax.cl"
