@@ -79,8 +79,8 @@ INLINE void score_step(const Tensors *t, const Walk *walk, const Softmax *softma
 
 // The early beats pass while the product still reads the old weights. The late ones share their replacement.
 // Early weights wait in registers, of which a cap or a wide output leaves fewer.
-#define EARLY_SIXTEENTHS (LATE_CAP ? 7 : V_TILES > 8 ? 8 : 10)
-#define EARLY_BEATS (WEIGHT + PAIRS * EARLY_SIXTEENTHS / 16)
+#define EARLY_PAIRS (PAIRS * (LATE_CAP ? 17 : V_TILES > 8 ? 16 : 20) / 32)
+#define EARLY_BEATS (WEIGHT + EARLY_PAIRS)
 #define LATE_BEATS (BEATS - EARLY_BEATS)
 
 // Replaces the old weights, and gives this lane's sum of each row's new ones. The scores stay.
