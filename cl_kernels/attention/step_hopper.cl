@@ -79,7 +79,7 @@ INLINE void score_step(const Tensors *t, const Walk *walk, const Softmax *softma
 
 // The early beats pass while the product still reads the old weights. The late ones share their replacement.
 // Early weights wait in registers, of which a cap or a wide output leaves fewer.
-#define EARLY_PAIRS (PAIRS * (LATE_CAP ? 17 : V_TILES > 8 ? 16 : 20) / 32)
+#define EARLY_PAIRS (PAIRS * (V_TILES > 8 ? (LATE_CAP ? 14 : 16) : (LATE_CAP ? 17 : 20)) / 32)
 #define EARLY_BEATS (WEIGHT + EARLY_PAIRS)
 #define LATE_BEATS (BEATS - EARLY_BEATS)
 
