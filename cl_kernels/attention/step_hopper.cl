@@ -15,9 +15,7 @@ typedef struct {
     local Workspace *space;
     int consumer;  // which of the two it is
     uint step;     // since the start of the kernel
-    // Whether the last weights were an item's first, whose product overwrites the output. A bool would take
-    // three more instructions in each step.
-    int fresh;
+    bool fresh;    // whether the last weights were an item's first, whose product overwrites the output
     Item item;
     Operand queries;
     int key;  // the step's first
@@ -28,14 +26,8 @@ INLINE void advance(Walk *walk) {
     walk->step++;
 }
 
-// The step's panel of a ring, given the first. That takes fewer instructions than describing it anew.
-INLINE Operand in_stage(const Walk *walk, Operand first) {
-    first.start_and_leading += walk->step % STAGES * KEYS * first.width;
-    return first;
-}
-
 INLINE void start_scores(const Walk *walk, Tiles *tiles) {
-    const Operand keys = in_stage(walk, rows_along_depth(walk->space->keys[0], K_WIDTH, DENSE));
+    Operand keys = rows_along_depth(walk->space->keys[walk->step % STAGES], K_WIDTH, DENSE);
     EACH(depth, K_TILES) {
         ulong left = describe(walk->queries, 0, 16 * depth), right = describe(keys, 0, 16 * depth);
         multiply_panels(tiles->scores, KEY_TILES, left, right, depth > 0);
@@ -44,7 +36,7 @@ INLINE void start_scores(const Walk *walk, Tiles *tiles) {
 }
 
 INLINE void start_output(const Walk *walk, Tiles *tiles) {
-    const Operand values = in_stage(walk, rows_across_depth(walk->space->values[0], V_WIDTH, DENSE));
+    Operand values = rows_across_depth(walk->space->values[walk->step % STAGES], V_WIDTH, DENSE);
     EACH(tile, KEY_TILES)
         multiply_by_panel(tiles->output, V_TILES, tiles->weights[tile], values, 16 * tile, tile > 0 || !walk->fresh);
     commit_products();
@@ -78,9 +70,7 @@ INLINE void score_step(const Tensors *t, const Walk *walk, const Softmax *softma
 }
 
 // The early beats pass while the product still reads the old weights. The late ones share their replacement.
-// Early weights wait in registers, of which a cap or a wide output leaves fewer.
-#define EARLY_PAIRS (PAIRS * (V_TILES > 8 ? (LATE_CAP ? 14 : 16) : (LATE_CAP ? 17 : 20)) / 32)
-#define EARLY_BEATS (WEIGHT + EARLY_PAIRS)
+#define EARLY_BEATS (PAIRS / 2 + 3)
 #define LATE_BEATS (BEATS - EARLY_BEATS)
 
 // Replaces the old weights, and gives this lane's sum of each row's new ones. The scores stay.
@@ -89,6 +79,7 @@ INLINE float2 weigh_step(const Tensors *t, const Walk *walk, const Softmax *soft
     Line line = start_line(softmax, walk->key, method);
     EACH(beat, EARLY_BEATS) run_beat(t, &line, tiles->scores, beat);
     await_output(tiles);
+    keep_order();
     if (releases) release(walk->space->ring, STAGES, walk->step);
     EACH(beat, LATE_BEATS) {
         EACH(n, CEIL_DIV(PAIRS, LATE_BEATS)) {

@@ -14,7 +14,7 @@
 #define OF_PAIR(tiles, pair, j) (tiles)[(pair) / 4].at[ROW_OF(pair)][((pair) & 2) + (j)]
 
 // How many beats after its entry a pair gets there. An exponential takes two.
-enum { SCALED, CAPPED, EXPONENT, WEIGHT, SUMMED = WEIGHT + 2 };
+enum { CAP_BEGUN, CAP_ENDED, EXPONENT, WEIGHT, SUMMED = WEIGHT + 2 };
 #define BEATS (PAIRS + SUMMED)
 
 // For a LATE_CAP. The polynomial keeps minus infinity by itself, and tanh does not.
@@ -39,27 +39,27 @@ INLINE bool is_cubic(Method method, int j) {
     return LATE_CAP && K_HEAD_SIZE + V_HEAD_SIZE <= 320 && method == TANH && j == 1;
 }
 
-// `value` is what the stage before made of the score. Only tanh needs the stages before EXPONENT.
+// `value` is what the stage before made of the score.
 INLINE float run_stage(const Tensors *t, Method method, int stage, int j, float score, float value, float reference) {
+    if (stage == WEIGHT) return is_cubic(method, j) ? cubic_exp2(value) : fast_exp2(value);
+    if (!LATE_CAP) return exponent_of(t, score, reference);
+
     const float unit = t->settings.unit, shift = -reference * unit;
-    if (!LATE_CAP) return stage == WEIGHT ? fast_exp2(value) : exponent_of(t, score, reference);
     if (method == POLYNOMIAL) {
-        if (stage == WEIGHT) return fast_exp2(fma(score, value, shift));
-        const float inner = fma(score, score, t->settings.cap_terms[0]);
-        return fma(inner, inner, t->settings.cap_terms[1]);
+        if (stage == CAP_BEGUN) return fma(score, score, t->settings.cap_terms[0]);
+        if (stage == CAP_ENDED) return fma(value, value, t->settings.cap_terms[1]);
+        return fma(score, value, shift);
     }
-    if (stage == SCALED) return score * t->settings.score_factor;
-    if (stage == CAPPED) return fast_tanh(value);
-    if (is_cubic(method, j)) return stage == WEIGHT ? cubic_exp2(value) : place_exponent(value, unit, shift);
-    if (stage == WEIGHT) return fast_exp2(value);
+    if (stage == CAP_BEGUN) return score * t->settings.score_factor;
+    if (stage == CAP_ENDED) return fast_tanh(value);
+    if (is_cubic(method, j)) return place_exponent(value, unit, shift);
     return fma(value, unit, method == MASKED_TANH ? fma(score, FLT_MIN, shift) : shift);
 }
 
 INLINE void run_beat(const Tensors *t, Line *line, const Sums *scores, int beat) {
-    const int first_stage = LATE_CAP && line->method != POLYNOMIAL ? SCALED : EXPONENT;
-    EACH(stage, WEIGHT + 1) {
+    UNROLL for (int stage = LATE_CAP ? CAP_BEGUN : EXPONENT; stage <= WEIGHT; stage++) {
         const int pair = beat - stage;
-        if (stage >= first_stage && pair >= 0 && pair < PAIRS) EACH(j, 2) {
+        if (pair >= 0 && pair < PAIRS) EACH(j, 2) {
             float *value = &OF_PAIR(line->values, pair, j);
             const float score = OF_PAIR(scores, pair, j), reference = line->reference[ROW_OF(pair)];
             *value = pinned(run_stage(t, line->method, stage, j, score, *value, reference));
@@ -70,7 +70,7 @@ INLINE void run_beat(const Tensors *t, Line *line, const Sums *scores, int beat)
         float *sum = &line->sums[ROW_OF(pair)][j];
         *sum = pinned(OF_PAIR(line->values, pair, j) + (pair < HELD_ROWS ? -0.f : *sum));
     }
-    if (beat >= WEIGHT - LATE_CAP && beat < PAIRS + WEIGHT) keep_order();
+    if (beat >= WEIGHT && beat < PAIRS + WEIGHT) keep_order();
 }
 
 INLINE uint packed_weights(const Line *line, int pair) {
