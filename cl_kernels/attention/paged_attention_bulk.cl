@@ -14,9 +14,12 @@ typedef struct {
     uint blocks[OWN_STRIPS];
 } Places;
 
-INLINE Places locate_keys(const Tensors *t, const Item *item, int first) {
+INLINE Places locate_keys(const Tensors *t, const Item *item, int first, bool whole) {
     Places places;
-    EACH(strip, OWN_STRIPS) places.blocks[strip] = locate(t, item, max(first + 16 * strip, item->key_begin));
+    EACH(strip, OWN_STRIPS) {
+        const int key = first + 16 * strip;
+        places.blocks[strip] = whole ? *block_entry(t, item, key) : locate(t, item, max(key, item->key_begin));
+    }
     return places;
 }
 

@@ -31,14 +31,19 @@ INLINE bool is_clear_ahead(const Tensors *t, const Walk *walk) {
     return (key >= first_key(&walk->item)) & !is_edge(t, &walk->item, key);
 }
 
-// Whether it is time for the subgroups to choose a method again. Until then, one that cannot use the polynomial
-// weighs each step twice.
-INLINE bool must_choose(const Walk *walk) { return LATE_CAP && walk->step % 16 == 0; }
+// The clear stretch ahead ends with the first step that is at or below this key. A LATE_CAP keeps stretches short:
+// a subgroup that can no longer use the polynomial weighs each step twice, until the next stretch begins.
+INLINE int stretch_end(const Tensors *t, const Walk *walk) {
+    const int lowest = max(first_key(&walk->item), WINDOWED ? first_in_all_windows(t, &walk->item) : 0);
+    return max(lowest + KEYS - 1, LATE_CAP ? walk->key - 32 * KEYS : 0);
+}
 
 // Takes further steps under the old maximum. Nearly all time is spent here, and a branch would cost each step
 // some 2%, so there is just one. Returns whether this subgroup's weights of the last step are good.
-INLINE bool coast(const Tensors *t, Walk *walk, Softmax *softmax, const Leeway *leeway, Method method, Tiles *tiles) {
+INLINE bool coast(const Tensors *t, Walk *walk, Softmax *softmax, const Leeway *leeway, Method method, int end,
+                  Tiles *tiles) {
     const bool unfit = method == POLYNOMIAL && !leeway->mild;
+    if (unfit) end = walk->key;  // it leaves after one step
     float2 sums = 0;
     do {
         add_sums(softmax, sums);
@@ -46,7 +51,7 @@ INLINE bool coast(const Tensors *t, Walk *walk, Softmax *softmax, const Leeway *
         score_step(t, walk, softmax, tiles);
         walk->fresh = false;
         sums = weigh_step(t, walk, softmax, method, true, tiles);
-    } while (!any_lane(!is_clear_ahead(t, walk) | must_choose(walk) | unfit | exceeds(leeway, sums)));
+    } while (!any_lane((walk->key <= end) | exceeds(leeway, sums)));
     if (any_lane(unfit | exceeds(leeway, sums))) return false;
     add_sums(softmax, sums);
     return true;
@@ -54,23 +59,16 @@ INLINE bool coast(const Tensors *t, Walk *walk, Softmax *softmax, const Leeway *
 
 // Subgroups may weigh a step anew on their own, but they must all come back to the same `coast`.
 INLINE void take_clear_steps(const Tensors *t, Walk *walk, Softmax *softmax, Leeway leeway, Tiles *tiles) {
-    if (!is_clear_ahead(t, walk) || !all_agree(walk, leeway.holds)) return;
-    bool mild = LATE_CAP && all_agree(walk, leeway.mild);
-    do {
-        const bool good = mild ? coast(t, walk, softmax, &leeway, POLYNOMIAL, tiles)
-                               : coast(t, walk, softmax, &leeway, HAS_MASK ? MASKED_TANH : TANH, tiles);
-        if (!good) leeway = weigh_anew(t, walk, softmax, true, tiles);
-        if (must_choose(walk)) mild = all_agree(walk, leeway.mild);
-    } while (is_clear_ahead(t, walk));
-}
-
-// In place, for a LATE_CAP. The barrier in await_turn comes before any product reads them.
-INLINE void scale_queries(local OperandPiece *queries, float factor) {
-    EACH(turn, TILE_ROWS * Q_WIDTH / LANES) {
-        local OperandPiece *piece = queries + own_row() * Q_WIDTH + turn * LANES + lane();
-        *piece = NARROW8(OPERAND, WIDEN8(OPERAND, *piece) * factor);
+    while (is_clear_ahead(t, walk)) {
+        const bool mild = LATE_CAP && all_agree(walk, leeway.holds & leeway.mild);
+        if (!mild && !all_agree(walk, leeway.holds)) return;
+        const int end = stretch_end(t, walk);
+        do {
+            const bool good = mild ? coast(t, walk, softmax, &leeway, POLYNOMIAL, end, tiles)
+                                   : coast(t, walk, softmax, &leeway, HAS_MASK ? MASKED_TANH : TANH, end, tiles);
+            if (!good) leeway = weigh_anew(t, walk, softmax, true, tiles);
+        } while (walk->key > end);
     }
-    async_fence();
 }
 
 INLINE void compute_items(const Tensors *t, int count, local Workspace *space, int consumer) {
@@ -81,7 +79,6 @@ INLINE void compute_items(const Tensors *t, int count, local Workspace *space, i
     if (consumer == 1) pass_turn(consumer);
     for (uint index = 0; index < count; index++) {
         await_full(space->query_ring, QUERY_STAGES, index);
-        if (LATE_CAP) scale_queries(space->queries[index % QUERY_STAGES], t->settings.query_factor);
         walk.item = space->items[index % ITEMS_KEPT];
         walk.queries = rows_along_depth(space->queries[index % QUERY_STAGES] + consumer * 64 * Q_WIDTH, Q_WIDTH, true);
         const Softmax finished = softmax;

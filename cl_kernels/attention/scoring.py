@@ -10,10 +10,12 @@ import pyopencl as cl
 from pagedcl.cl_kernels.arrays import is_on_device, whole_number
 from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
 from pagedcl.errors import InputError
 
 _SMALLEST_UNIT = 1e-6  # biases are divided by the unit, so a tiny scale cannot be one
 _TANH_A, _TANH_B = -0.330454, 0.108763  # tanh(x) is near x + A x^3 + B x^5; see softmax_lazy.cl
+_A_PER_B = 0.31  # x^5 is nearest to this many x^3, in the range where the polynomial is used
 _SMALLEST_QUERY_FACTOR = 2**-11  # smaller queries would lose bits in f16
 
 
@@ -63,14 +65,17 @@ class Scoring:
             ("PRESCALE", prescale),
             ("WINDOWED", self.window < MAX_POSITION),
         )
-        self.late_cap = self._late_cap() if self.softcap and alibi_slopes is None else None
+        self.late_cap = self._late_cap(geometry.dtype) if self.softcap and alibi_slopes is None else None
 
-    def _late_cap(self) -> LateCap | None:
-        stretch = (_TANH_B * self.unit) ** 0.2  # y / x
-        query_factor = self.score_factor * stretch
-        if not _SMALLEST_QUERY_FACTOR <= query_factor <= 1:
+    def _late_cap(self, dtype: str) -> LateCap | None:
+        ideal_factor = self.score_factor * (_TANH_B * self.unit) ** 0.2
+        if not _SMALLEST_QUERY_FACTOR <= ideal_factor <= 1:
             return None
-        inner = _TANH_A * self.unit / stretch**3 / 2
+        # The kernel multiplies in the queries' type. Rounding the factor moves B, and A makes up for it.
+        query_factor = float(FLOAT_TYPES[dtype].type(ideal_factor))
+        stretch = query_factor / self.score_factor  # y / x
+        a = _TANH_A - _A_PER_B * (stretch**5 / self.unit - _TANH_B)
+        inner = a * self.unit / stretch**3 / 2
         return LateCap(1 / stretch, self.unit, query_factor, inner, self.unit / stretch - inner**2)
 
 

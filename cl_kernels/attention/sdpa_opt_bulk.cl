@@ -40,7 +40,7 @@ INLINE int first_piece(Layout layout, const Item *item, int key) {
     return (uint)(vector_start(layout, item->origin, item->kv_head, 0) >> 3) + key * ((uint)layout.token >> 3);
 }
 
-INLINE Places locate_keys(const Tensors *t, const Item *item, int first) {
+INLINE Places locate_keys(const Tensors *t, const Item *item, int first, bool whole) {
     Places places = {first_piece(t->settings.key, item, first), first_piece(t->settings.value, item, first)};
     return places;
 }

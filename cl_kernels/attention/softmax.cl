@@ -32,10 +32,14 @@ INLINE Softmax start_softmax(const Tensors *t, const Item *item, int row) {
     return softmax;
 }
 
+INLINE int first_in_all_windows(const Tensors *t, const Item *item) {
+    return position_of(item, ROWS) - t->settings.window + 1;
+}
+
 // Whether some row cannot see some of KEY_TILES tiles of keys from `key` on. Most steps need no masking.
 INLINE bool is_edge(const Tensors *t, const Item *item, int key) {
     const int seen_by_all = t->settings.causal ? min(item->key_end, position_of(item, 0) + 1) : item->key_end;
-    return key + 16 * KEY_TILES > seen_by_all || (WINDOWED && key <= position_of(item, ROWS) - t->settings.window);
+    return key + 16 * KEY_TILES > seen_by_all || (WINDOWED && key < first_in_all_windows(t, item));
 }
 
 // Masks filled with the most negative float must stay finite in any unit, as they are in the operator.

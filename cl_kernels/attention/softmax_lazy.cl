@@ -11,7 +11,7 @@
 
 #define LARGEST_EXPONENT 15
 
-// x + A x^3 + B x^5 rises everywhere, and is within 3e-5 of tanh(x) while that is within +-MILD.
+// x + A x^3 + B x^5 rises everywhere. While tanh(x) is within +-MILD, they differ by under 4e-5 (6e-5 for bf16).
 // scoring.py has A and B. It scales the queries so that the highest power needs no factor.
 #define MILD 0.537f
 

@@ -15,7 +15,9 @@ typedef struct {
     local Workspace *space;
     int consumer;  // which of the two it is
     uint step;     // since the start of the kernel
-    bool fresh;    // whether the last weights were an item's first, whose product overwrites the output
+    // Whether the last weights were an item's first, whose product overwrites the output. A bool would take
+    // three more instructions in each step.
+    int fresh;
     Item item;
     Operand queries;
     int key;  // the step's first
@@ -26,8 +28,14 @@ INLINE void advance(Walk *walk) {
     walk->step++;
 }
 
+// The step's panel of a ring, given the first. That takes fewer instructions than describing it anew.
+INLINE Operand in_stage(const Walk *walk, Operand first) {
+    first.start_and_leading += walk->step % STAGES * KEYS * first.width;
+    return first;
+}
+
 INLINE void start_scores(const Walk *walk, Tiles *tiles) {
-    Operand keys = rows_along_depth(walk->space->keys[walk->step % STAGES], K_WIDTH, DENSE);
+    const Operand keys = in_stage(walk, rows_along_depth(walk->space->keys[0], K_WIDTH, DENSE));
     EACH(depth, K_TILES) {
         ulong left = describe(walk->queries, 0, 16 * depth), right = describe(keys, 0, 16 * depth);
         multiply_panels(tiles->scores, KEY_TILES, left, right, depth > 0);
@@ -36,7 +44,7 @@ INLINE void start_scores(const Walk *walk, Tiles *tiles) {
 }
 
 INLINE void start_output(const Walk *walk, Tiles *tiles) {
-    Operand values = rows_across_depth(walk->space->values[walk->step % STAGES], V_WIDTH, DENSE);
+    const Operand values = in_stage(walk, rows_across_depth(walk->space->values[0], V_WIDTH, DENSE));
     EACH(tile, KEY_TILES)
         multiply_by_panel(tiles->output, V_TILES, tiles->weights[tile], values, 16 * tile, tile > 0 || !walk->fresh);
     commit_products();
@@ -70,23 +78,26 @@ INLINE void score_step(const Tensors *t, const Walk *walk, const Softmax *softma
 }
 
 // The early beats pass while the product still reads the old weights. The late ones share their replacement.
-#define EARLY_BEATS (PAIRS / 2 + 3)
-#define LATE_BEATS (BEATS - EARLY_BEATS)
+// Early weights wait in registers, of which a cap or a wide output leaves fewer. A cubic's beats are long.
+INLINE int count_early_beats(Method method) {
+    const int of_32 = is_cubic(method, 1) ? 10 : V_TILES > 8 ? (LATE_CAP ? 14 : 16) : (LATE_CAP ? 17 : 20);
+    return WEIGHT + PAIRS * of_32 / 32;
+}
 
 // Replaces the old weights, and gives this lane's sum of each row's new ones. The scores stay.
 INLINE float2 weigh_step(const Tensors *t, const Walk *walk, const Softmax *softmax, Method method, bool releases,
                          Tiles *tiles) {
     Line line = start_line(softmax, walk->key, method);
-    EACH(beat, EARLY_BEATS) run_beat(t, &line, tiles->scores, beat);
+    const int early_beats = count_early_beats(method), late_beats = BEATS - early_beats;
+    EACH(beat, early_beats) run_beat(t, &line, tiles->scores, beat);
     await_output(tiles);
-    keep_order();
     if (releases) release(walk->space->ring, STAGES, walk->step);
-    EACH(beat, LATE_BEATS) {
-        EACH(n, CEIL_DIV(PAIRS, LATE_BEATS)) {
-            const int pair = beat * PAIRS / LATE_BEATS + n;
-            if (pair < (beat + 1) * PAIRS / LATE_BEATS) ((uint *)tiles->weights)[pair] = packed_weights(&line, pair);
+    EACH(beat, late_beats) {
+        EACH(n, CEIL_DIV(PAIRS, late_beats)) {
+            const int pair = beat * PAIRS / late_beats + n;
+            if (pair < (beat + 1) * PAIRS / late_beats) ((uint *)tiles->weights)[pair] = packed_weights(&line, pair);
         }
-        run_beat(t, &line, tiles->scores, EARLY_BEATS + beat);
+        run_beat(t, &line, tiles->scores, early_beats + beat);
     }
     return sums_of(&line);
 }

@@ -7,6 +7,7 @@
 #include "attention/bulk.cl"
 
 #define ITEMS_KEPT 4  // the one being written, the one being computed, and those whose queries wait
+#define ROWS_AT_ONCE (WARPGROUP / VECTOR_SLICES)  // of the queries
 
 typedef struct {
     OperandPiece queries[QUERY_STAGES][ROWS * Q_WIDTH];
@@ -80,13 +81,45 @@ INLINE void fill_stage(const Tensors *t, const Share *keys, const Share *values,
     publish(signals);
 }
 
+// The same, for a share that is whole and follows a whole one. Most are, and a loop of their own spares a third of
+// the instructions, which would compete with the softmax.
+INLINE void fill_whole_stage(const Tensors *t, const Share *keys, const Share *values, local Workspace *space,
+                             int own, uint step) {
+    local Signal *full = &space->ring[step % STAGES].full;
+    local Piece *key_panel = space->keys[step % STAGES], *value_panel = space->values[step % STAGES];
+    await_free(space->ring, STAGES, step);
+    if (is_elected()) {
+        expect_bytes(full, OWN_KEYS * (K_WIDTH + V_WIDTH) * sizeof(Piece));
+        copy_in_bulk(t, &keys->item, keys->first, &keys->places, false, key_panel + own * K_WIDTH, full);
+        copy_in_bulk(t, &keys->item, keys->first + KEYS, &values->places, true, value_panel + own * V_WIDTH, full);
+    }
+    arrive(full);
+}
+
 INLINE void fill_queries(const Tensors *t, global const Item *planned, const Item *item, local Workspace *space,
                          uint use) {
     await_free(space->query_ring, QUERY_STAGES, use);
     if (work_item() == 0) copy_async(&space->items[use % ITEMS_KEPT], planned, sizeof(Item), true);
-    PRAGMA(unroll 4) for (int row = 0; row < ROWS; row += WARPGROUP / VECTOR_SLICES)
+    PRAGMA(unroll 4) for (int row = 0; row < ROWS; row += ROWS_AT_ONCE)
         stage_queries(t, item, space->queries[use % QUERY_STAGES], row, work_item());
-    publish(&space->query_ring[use % QUERY_STAGES]);
+    if (LATE_CAP) commit_copies();  // scale_queries publishes them
+    else publish(&space->query_ring[use % QUERY_STAGES]);
+}
+
+// In place, for a LATE_CAP. A work-item takes the slices that it copied itself, so it waits for no other.
+INLINE void scale_queries(const Tensors *t, local Workspace *space, uint use) {
+    const uint factors = pack_pair(t->settings.query_factor, t->settings.query_factor);  // exact: see scoring.py
+    local uint4 *slice = (local uint4 *)space->queries[use % QUERY_STAGES];
+    slice += swizzled_index(Q_WIDTH, work_item() / VECTOR_SLICES, work_item() % VECTOR_SLICES);
+    await_copies(0);
+    PRAGMA(unroll 1) for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) EACH(skip, Q_WIDTH / VECTOR_SLICES) {
+        local uint4 *piece = slice + row * Q_WIDTH + 8 * VECTOR_SLICES * skip;
+        uint4 pairs = *piece;
+        EACH(n, 4) asm("mul.rn." PTX_OPERAND "x2 %0, %0, %1;" : "+r"(((uint *)&pairs)[n]) : "r"(factors));
+        *piece = pairs;
+    }
+    async_fence();
+    arrive(&space->query_ring[use % QUERY_STAGES].full);
 }
 
 INLINE void warm_queries(const Tensors *t, const Item *item) {
@@ -104,14 +137,22 @@ INLINE void supply_items(const Tensors *t, global const Item *items, int count, 
         const Item item = next;
         next = items[min(index + 1, count - 1)];
         for (int key = opening_key(&item); key >= first_key(&item); key -= KEYS, step++) {
-            const Share share = {item, key + own, locate_keys(t, &item, key + own)};
+            const Share share = {item, key + own, locate_keys(t, &item, key + own, false)};
             const bool opens = key == opening_key(&item);
             // A lone stage of queries is free only after the last step, and the keys should not wait for that.
             if (opens && QUERY_STAGES > 1) fill_queries(t, items + index, &item, space, index);
             fill_stage(t, &share, &before, true, bulk, space, own, step);
             if (opens && QUERY_STAGES == 1) fill_queries(t, items + index, &item, space, index);
+            if (opens && LATE_CAP) scale_queries(t, space, index);
             if (opens) warm_queries(t, &next);
             before = share;
+            if (!bulk || share.first + OWN_KEYS > item.key_end) continue;
+            PRAGMA(unroll 1) while (key - KEYS >= item.key_begin) {
+                key -= KEYS;
+                const Share whole = {item, key + own, locate_keys(t, &item, key + own, true)};
+                fill_whole_stage(t, &whole, &before, space, own, ++step);
+                before = whole;
+            }
         }
     }
     fill_stage(t, &before, &before, false, bulk, space, own, step);

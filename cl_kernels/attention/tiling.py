@@ -122,6 +122,9 @@ def choose_hopper_tiling(caps: Capabilities, geometry: Geometry) -> Tiling | Non
         return None
     for key_tiles in (8, 4) if geometry.v_size <= 128 else (4,):  # scores and output share the registers
         tiling = Tiling(16, row_groups=8, key_tiles=key_tiles, stages=2, asynchronous=True)
+        deeper = replace(tiling, stages=3)
+        if deeper.query_stages(geometry, caps) == 2:  # the next item's queries are worth more than a stage
+            return deeper
         if tiling.local_bytes(geometry) <= caps.local_memory:
             return tiling
     return None

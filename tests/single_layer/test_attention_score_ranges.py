@@ -8,6 +8,10 @@ import pyopencl.array
 import pytest
 
 import pagedcl
+from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.scoring import Scoring
+from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
+from pagedcl.cl_kernels.pieces import PieceFormat
 from tests.single_layer.attention_reference import (
     PagedStep,
     assert_rows_close,
@@ -96,6 +100,19 @@ def test_whole_steps_between_ragged_ends(block_size):
 @pytest.mark.parametrize("window", [2207, 2208, 2209])
 def test_a_long_window_that_ends_within_a_key_of_a_step(window, softcap):
     PagedStep([(2400, 128)], 1, 1, 64, 64, workers=1, sliding_window=window, softcap=softcap).check()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f16", 3.5e-5), ("bf16", 6e-5)])
+def test_the_polynomial_follows_tanh_with_a_factor_that_the_queries_type_holds(dtype, tolerance):
+    geometry = Geometry(1, 1, SIZE, SIZE, dtype, PieceFormat.choose(dtype, dtype))
+    ratios = np.linspace(-0.537, 0.537, 201)  # softmax_lazy.cl's MILD
+    for softcap in np.linspace(13, 100, 200):
+        cap = Scoring(None, geometry, True, softcap=softcap).late_cap
+        assert float(FLOAT_TYPES[dtype].type(cap.query_factor)) == cap.query_factor
+        products = np.arctanh(ratios) * softcap * SIZE**0.5 * cap.query_factor
+        exponents = products * ((products**2 + cap.inner) ** 2 + cap.outer)
+        np.testing.assert_allclose(exponents * np.log(2) / softcap, ratios, rtol=0, atol=tolerance)
+        np.testing.assert_allclose(np.tanh(products * cap.score_factor), ratios, atol=1e-9)
 
 
 @pytest.mark.parametrize(
