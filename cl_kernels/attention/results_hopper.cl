@@ -32,15 +32,18 @@ INLINE void store_row(global ELEMENT *vector, const Sums *output, int i, float f
 }
 
 INLINE void write_rows(const Tensors *t, Item item, const Softmax *softmax, const Sums *output) {
+    // Else the compiler works addresses out beforehand, and they take registers from every step.
+    int first_row = own_row() + held_row(0), first_column = held_column(0);
+    asm volatile("" : "+r"(first_row), "+r"(first_column));
     float sums[HELD_ROWS];  // first, since an exchange would queue behind the stores
     EACH(i, HELD_ROWS) sums[i] = row_sum(softmax->sum[i]);
     EACH(i, HELD_ROWS) {
-        const int row = own_row() + held_row(i);
-        const bool exists = row < item.rows, leads = exists && held_column(0) == 0;
+        const int row = first_row + 8 * i;
+        const bool exists = row < item.rows, leads = exists && first_column == 0;
         State state = make_state(softmax->maximum[i] * t->settings.unit, sums[i], 1);
         if (item.part >= 0) {
             if (leads) *part_weights(t, item.part, row) = (float2)(state.maximum, state.sum);
-            global float *values = part_values(t, item.part, row) + held_column(0);
+            global float *values = part_values(t, item.part, row) + first_column;
             EACH(v, V_TILES) EACH(block, 2) {
                 const float *held = &output[v].at[i][2 * block];
                 if (exists) *(global float2 *)(values + 16 * v + 8 * block) = (float2)(held[0], held[1]);

@@ -81,7 +81,7 @@ INLINE void compute_items(const Tensors *t, int count, local Workspace *space, i
         await_full(space->query_ring, QUERY_STAGES, index);
         walk.item = space->items[index % ITEMS_KEPT];
         walk.queries = rows_along_depth(space->queries[index % QUERY_STAGES] + consumer * 64 * Q_WIDTH, Q_WIDTH, true);
-        const Softmax finished = softmax;
+        Softmax finished = softmax;
         softmax = start_softmax(t, item, own_row());
 
         for (walk.key = opening_key(item); walk.key >= first_key(item); advance(&walk)) {
@@ -90,6 +90,7 @@ INLINE void compute_items(const Tensors *t, int count, local Workspace *space, i
             const Leeway leeway = weigh_anew(t, &walk, &softmax, false, &tiles);
             walk.fresh = walk.key == opening_key(item);
             if (walk.fresh && index > 0) write_rows(t, space->items[(index - 1) % ITEMS_KEPT], &finished, tiles.output);
+            finished = (Softmax){0};  // frees its registers
             take_clear_steps(t, &walk, &softmax, leeway, &tiles);
         }
         if (QUERY_STAGES > 1) release(space->query_ring, QUERY_STAGES, index);  // soon enough, and out of the loop
@@ -105,7 +106,7 @@ INLINE void compute_items(const Tensors *t, int count, local Workspace *space, i
 TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
     local Workspace space;
     const Tensors t = TENSORS;
-    const int begin = first_item(&t, get_group_id(0)), count = first_item(&t, get_group_id(0) + 1) - begin;
+    const int count = count_items(&t);
     if (work_item() == 0) {
         init_ring(space.query_ring, QUERY_STAGES);
         init_ring(space.ring, STAGES);
@@ -117,7 +118,7 @@ TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
     const int consumer = warpgroup() - 1;
     if (consumer < 0) {
         give_up_registers(40);
-        supply_items(&t, planned_items(&t) + begin, count, &space);
+        supply_items(&t, &space);
     } else {
         take_registers(232);
         compute_items(&t, count, &space, consumer);

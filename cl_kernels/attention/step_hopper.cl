@@ -78,9 +78,10 @@ INLINE void score_step(const Tensors *t, const Walk *walk, const Softmax *softma
 }
 
 // The early beats pass while the product still reads the old weights. The late ones share their replacement.
-// Early weights wait in registers, of which a cap or a wide output leaves fewer. A cubic's beats are long.
+// Early weights wait in registers, of which a cap or large heads leave fewer. A cubic's beats are long.
 INLINE int count_early_beats(Method method) {
-    const int of_32 = is_cubic(method, 1) ? 10 : V_TILES > 8 ? (LATE_CAP ? 14 : 16) : (LATE_CAP ? 17 : 20);
+    const bool large = K_TILES > 8 || V_TILES > 8;
+    const int of_32 = is_cubic(method, 1) ? 10 : large ? (LATE_CAP ? 14 : 16) : (LATE_CAP ? 17 : 20);
     return WEIGHT + PAIRS * of_32 / 32;
 }
 

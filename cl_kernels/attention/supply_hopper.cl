@@ -16,6 +16,8 @@ typedef struct {
     Signals query_ring[QUERY_STAGES], ring[STAGES];
 } __attribute__((aligned(1024))) Workspace;
 
+INLINE int count_items(const Tensors *t) { return first_item(t, get_group_id(0) + 1) - first_item(t, get_group_id(0)); }
+
 // An item without keys still takes one step, all of it masked.
 INLINE int steps_of(const Item *item) { return max(step_count(item), 1); }
 
@@ -127,7 +129,9 @@ INLINE void warm_queries(const Tensors *t, const Item *item) {
     EACH(line, CEIL_DIV(K_HEAD_SIZE, 64)) warm_line(vector + 64 * line);
 }
 
-INLINE void supply_items(const Tensors *t, global const Item *items, int count, local Workspace *space) {
+INLINE void supply_items(const Tensors *t, local Workspace *space) {
+    global const Item *items = planned_items(t) + first_item(t, get_group_id(0));
+    const int count = count_items(t);  // anew: what the warpgroups share, they would all have to spill
     const int own = uniform(subgroup()) * OWN_KEYS;
     Item next = items[0];
     const bool bulk = BULK && begin_bulk(t);
