@@ -103,6 +103,11 @@ INLINE void compute_items(const Tensors *t, int count, local Workspace *space, i
     write_rows(t, space->items[(count - 1u) % ITEMS_KEPT], &softmax, tiles.output);
 }
 
+// Three warpgroups share 504 registers a lane. With 40, the one that copies spills, which costs short prompts up to
+// 4%. Large heads and masks need the registers more.
+#define SUPPLY_REGISTERS (LARGE_HEADS || HAS_MASK ? 40 : 56)
+#define COMPUTE_REGISTERS ((504 - SUPPLY_REGISTERS) / 2)
+
 TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
     local Workspace space;
     const Tensors t = TENSORS;
@@ -117,10 +122,10 @@ TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
 
     const int consumer = warpgroup() - 1;
     if (consumer < 0) {
-        give_up_registers(40);
+        give_up_registers(SUPPLY_REGISTERS);
         supply_items(&t, &space);
     } else {
-        take_registers(232);
+        take_registers(COMPUTE_REGISTERS);
         compute_items(&t, count, &space, consumer);
     }
 }

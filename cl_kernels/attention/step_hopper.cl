@@ -4,6 +4,8 @@
 #include "attention/supply_hopper.cl"
 #include "attention/weights_hopper.cl"
 
+#define LARGE_HEADS (K_TILES > 8 || V_TILES > 8)
+
 // What the matrix units read and write.
 typedef struct {
     Sums scores[KEY_TILES], output[V_TILES];
@@ -78,10 +80,9 @@ INLINE void score_step(const Tensors *t, const Walk *walk, const Softmax *softma
 }
 
 // The early beats pass while the product still reads the old weights. The late ones share their replacement.
-// Early weights wait in registers, of which a cap or large heads leave fewer. A cubic's beats are long.
+// Early weights wait in registers, of which a cap, ALiBi or large heads leave fewer. A cubic's beats are long.
 INLINE int count_early_beats(Method method) {
-    const bool large = K_TILES > 8 || V_TILES > 8;
-    const int of_32 = is_cubic(method, 1) ? 10 : large ? (LATE_CAP ? 14 : 16) : (LATE_CAP ? 17 : 20);
+    const int of_32 = is_cubic(method, 1) ? 10 : LARGE_HEADS ? (LATE_CAP ? 14 : 16) : (LATE_CAP || ALIBI ? 17 : 20);
     return WEIGHT + PAIRS * of_32 / 32;
 }
 

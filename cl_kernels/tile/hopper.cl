@@ -31,8 +31,8 @@ INLINE bool any_in_warpgroup(int barrier, bool x) {
     return any_lane(any);
 }
 
-#define give_up_registers(left) asm volatile(SM_90A("setmaxnreg.dec.sync.aligned.u32 " #left ";"))
-#define take_registers(total) asm volatile(SM_90A("setmaxnreg.inc.sync.aligned.u32 " #total ";"))
+#define give_up_registers(left) asm volatile(SM_90A("setmaxnreg.dec.sync.aligned.u32 %0;") :: "n"(left))
+#define take_registers(total) asm volatile(SM_90A("setmaxnreg.inc.sync.aligned.u32 %0;") :: "n"(total))
 
 // A signal flips its phase each time that `count` work-items have arrived and their copies have landed.
 typedef ulong Signal;
