@@ -114,7 +114,7 @@ INLINE void scale_queries(const Tensors *t, local Workspace *space, uint use) {
     local uint4 *slice = (local uint4 *)space->queries[use % QUERY_STAGES];
     slice += swizzled_index(Q_WIDTH, work_item() / VECTOR_SLICES, work_item() % VECTOR_SLICES);
     await_copies(0);
-    PRAGMA(unroll 1) for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) EACH(skip, Q_WIDTH / VECTOR_SLICES) {
+    PRAGMA(unroll 2) for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) EACH(skip, Q_WIDTH / VECTOR_SLICES) {
         local uint4 *piece = slice + row * Q_WIDTH + 8 * VECTOR_SLICES * skip;
         uint4 pairs = *piece;
         EACH(n, 4) asm("mul.rn." PTX_OPERAND "x2 %0, %0, %1;" : "+r"(((uint *)&pairs)[n]) : "r"(factors));
