@@ -17,7 +17,7 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 _SUBPACKAGES = ("cl_kernels", "transformations")
 _HOMES = {
     "BlockTable": "pagedcl.cl_kernels.attention",
-    "Core": "pagedcl.core",
+    "Core": "pagedcl.api.core",
     "LLM": "pagedcl.engine",
     "PagedAttention": "pagedcl.cl_kernels.attention",
     "get_device": "pagedcl.cl_kernels",

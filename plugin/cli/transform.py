@@ -11,8 +11,8 @@ from pathlib import Path
 
 import openvino as ov
 
+from pagedcl.api.core import Core
 from pagedcl.cli.flags import flag
-from pagedcl.core import Core
 from pagedcl.custom_ops import to_custom_gpu_ops
 from pagedcl.errors import InputError
 from pagedcl.transformations import LayerReport, Rewrite, page_attention

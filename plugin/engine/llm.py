@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+from pagedcl.cache.block_manager import BlockManager
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.watchdog import tokens_per_step
 from pagedcl.config import Config
+from pagedcl.engine.defaults import default_options
 from pagedcl.engine.memory import cache_blocks, parse_size
-from pagedcl.engine.options import Options, checked_number
+from pagedcl.engine.options import checked_number
 from pagedcl.engine.pipeline import Pipeline
 from pagedcl.engine.prompts import Prompt, Prompts, each_prompt, token_ids
 from pagedcl.engine.request import Completion, Listener, Request
@@ -20,7 +22,6 @@ from pagedcl.engine.scheduler import Scheduler
 from pagedcl.engine.text import TextStream
 from pagedcl.errors import CapacityError, DeviceError, InputError
 from pagedcl.loading import ModelSource, load_model
-from pagedcl.runtime.block_manager import BlockManager
 from pagedcl.runtime.decoder import PagedDecoder
 
 
@@ -61,7 +62,7 @@ class LLM:
         model = folder_or_hub_id
         source = model if isinstance(model, ModelSource) else load_model(model)
         self.tokenizer = source.tokenizer
-        self.defaults = Options.from_generation_config(source.generation_config)
+        self.defaults = default_options(source.generation_config)
 
         def loaded(done: int, total: int) -> None:
             source.files.drop_pages()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pagedcl.cl_kernels.sampling import MAX_TOP
-from pagedcl.errors import InputError, ModelError
+from pagedcl.errors import InputError
 
 # The kind of each numeric option, and its least and greatest values.
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -25,7 +25,6 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "frequency_penalty": (float, -100, 100),
     "logprobs": (int, 0, MAX_TOP),
 }
-_IN_GENERATION_CONFIG = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -42,16 +41,9 @@ class Options:
     presence_penalty: float = 0  # subtracted from the logits of tokens in the answer
     frequency_penalty: float = 0  # the same, for each time they occur
     stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()  # end the answer as the model's end token does
     logprobs: int | None = None  # how many alternatives to report beside each token
-
-    @classmethod
-    def from_generation_config(cls, config: Mapping[str, Any]) -> "Options":
-        given = {name: config.get(name) for name in _IN_GENERATION_CONFIG}
-        try:
-            options = cls(temperature=1).updated({**given, "stop": config.get("stop_strings")})
-        except InputError as error:
-            raise ModelError(f"generation_config.json: {error}") from error
-        return options if config.get("do_sample") else replace(options, temperature=0)
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
 
     def updated(self, changes: Mapping[str, Any]) -> "Options":
         """These options with some replaced. None leaves one as it is."""
@@ -82,6 +74,14 @@ def _checked(name: str, value: Any) -> Any:
         if not isinstance(strings, list | tuple) or not all(isinstance(s, str) and s for s in strings):
             raise InputError(f"stop must be a string or a list of strings, none empty, not {value!r}")
         return tuple(strings)
+    if name == "stop_token_ids":
+        if not isinstance(value, list | tuple | set | frozenset):
+            raise InputError(f"stop_token_ids must be a list of token ids, not {type(value).__name__}")
+        return frozenset(checked_number("a stop token id", token, int, 0) for token in value)
+    if name == "cache_salt":
+        if not isinstance(value, str):
+            raise InputError(f"cache_salt must be a string, not {type(value).__name__}")
+        return value
     if name == "ignore_eos":
         if not isinstance(value, bool | np.bool_):
             raise InputError(f"ignore_eos must be True or False, not {value!r}")

@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from pagedcl.cache.block_manager import BlockList
 from pagedcl.cl_kernels.sampling import Rule
 from pagedcl.engine.options import Options
 from pagedcl.engine.text import TextStream
 from pagedcl.errors import Error
-from pagedcl.runtime.block_manager import BlockList
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 Listener: TypeAlias = Callable[["Completion"], object]
@@ -124,7 +124,9 @@ class Request:
         """Take the token that the sampler chose, and return it as the next piece."""
         token = int(choice["token"])
         self.tokens.append(token)
-        is_end = token in eos_token_ids and not self.options.ignore_eos
+        is_end = token in self.options.stop_token_ids or (
+            token in eos_token_ids and not self.options.ignore_eos
+        )
         reason: FinishReason | None = None
         if is_end or len(self.tokens) == self.max_length:
             reason = "stop" if is_end else "length"

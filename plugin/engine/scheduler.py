@@ -4,8 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pagedcl.cache.block_manager import BlockList, BlockManager
 from pagedcl.engine.request import Request
-from pagedcl.runtime.block_manager import BlockList, BlockManager
 
 
 class Chunk(NamedTuple):
@@ -90,7 +90,7 @@ class Scheduler:
             return False
         request = self.waiting[0]
         if self.prefix_caching:
-            request.blocks = self.blocks.match(request.tokens[:-1])  # the last token is needed for its logits
+            request.blocks = self.blocks.match(request.tokens[:-1], request.options.cache_salt)
             self.computed(request)
         # Leave each running request a block to grow into, or this one would soon be preempted.
         needed = self.blocks.blocks_needed(request.blocks, min(request.ready, self.window or request.ready))

@@ -9,7 +9,7 @@ from typing import Any
 
 import openvino as ov
 
-from pagedcl.core import Core
+from pagedcl import transformations
 from pagedcl.errors import ModelError
 from pagedcl.loading.checkpoint import SHARD_INDEX, SINGLE_FILE, read_checkpoint
 from pagedcl.loading.files import MappedFiles, read_json
@@ -18,6 +18,7 @@ from pagedcl.loading.llama_config import LlamaConfig
 from pagedcl.loading.locate import locate
 from pagedcl.loading.tokenizer import Tokenizer
 from pagedcl.loading.weights import Weight
+from pagedcl.read_errors import explaining_read_errors
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
@@ -81,10 +82,12 @@ def _llama_config(folder: Path, file_name: str) -> LlamaConfig | None:
 
 
 def _read_graph(file: Path, files: MappedFiles) -> ov.Model:
-    core = Core()
+    core = ov.Core()
+    transformations.register_ops(core)
     if file.suffix == ".xml":
         # Map the weights here, where their pages can be dropped. A failure is explained by the reading below.
-        with contextlib.suppress(ModelError, OSError):
+        with contextlib.suppress(ModelError, OSError), explaining_read_errors(file):
             weights = ov.Tensor(files.open(file.with_suffix(".bin")), shared_memory=True)
             return core.read_model(file.read_bytes(), weights)
-    return core.read_model(file)
+    with explaining_read_errors(file):
+        return core.read_model(file)

@@ -24,7 +24,7 @@ class Tokenizer:
     """The tokenizer.json of a folder, with the special tokens and the template that lie beside it."""
 
     def __init__(self, folder: Path) -> None:
-        self._codec = _read_codec(folder / "tokenizer.json")
+        self.codec = _read_codec(folder / "tokenizer.json")
         settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self._special_tokens = {
             name: token.get("content") if isinstance(token, dict) else token
@@ -42,17 +42,17 @@ class Tokenizer:
     @property
     def eos_token_id(self) -> int | None:
         token = self._special_tokens.get("eos_token")
-        return self._codec.token_to_id(token) if isinstance(token, str) else None
+        return self.codec.token_to_id(token) if isinstance(token, str) else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:  # Python keeps bytes that it could not decode as surrogates
             raise InputError(f"the prompt is not valid Unicode at character {error.start}") from error
-        return self._codec.encode(text, add_special_tokens=add_special_tokens).ids
+        return self.codec.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return self._codec.decode(ids, skip_special_tokens=skip_special_tokens)
+        return self.codec.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def render_chat(self, messages: Messages) -> str:
         """The conversation as the model expects it, up to where the assistant's answer begins."""

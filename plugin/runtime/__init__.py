@@ -1,1 +1,1 @@
-"""Running lowered models: their buffers, their bound launches, their state, and OpenVINO's request API."""
+"""Running lowered models: their buffers, their bound launches, and the steps of a paged decoder."""

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import numpy as np
 import openvino as ov
 import pyopencl as cl
 
 from pagedcl import transformations
+from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.config import Config
@@ -101,3 +103,9 @@ class Executable:
     @cached_property
     def _timed_queue(self) -> cl.CommandQueue:
         return cl.CommandQueue(self.device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+
+def check_lookups(values: np.ndarray, name: str, rows: int | None) -> None:
+    """Refuse indices outside their table. Only ids and positions may not count from its end."""
+    if rows is not None:
+        check_range(values, name, 0 if name.endswith(("_ids", "_positions")) else -rows, rows)

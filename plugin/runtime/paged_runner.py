@@ -19,8 +19,7 @@ from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.nodes import Node
 from pagedcl.lowering.tensors import Storage, View
 from pagedcl.lowering.trace import BindAttention
-from pagedcl.runtime.executable import Executable, Program, Timings
-from pagedcl.runtime.ports import check_lookups
+from pagedcl.runtime.executable import Executable, Program, Timings, check_lookups
 from pagedcl.transformations import LOGIT_ROWS, PADDED_POSITIONS, TOKEN_POSITIONS
 from pagedcl.transformations.graph import port_name
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS

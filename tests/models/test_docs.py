@@ -109,7 +109,7 @@ def test_the_commands_that_generate(here, llm):
         return llm.generate([prompt], 512)[0].text
 
     (here / "questions.txt").write_text(QUESTION[0]["content"], encoding="utf-8")
-    printed = shell(example("generation.md", "pagedcl chat"), here, stdin=QUESTION[0]["content"])
+    printed = shell(example("commands.md", "pagedcl chat"), here, stdin=QUESTION[0]["content"])
     system = [{"role": "system", "content": "Answer in one sentence."}]
     answers = "".join(f"{answer(each)}\n" for each in (QUESTION, "Once upon a time", system + QUESTION))
     assert printed.startswith(answers)

@@ -9,8 +9,8 @@ import openvino as ov
 import openvino.opset15 as op
 import pytest
 
+from pagedcl.api.compiled_model import CompiledModel
 from pagedcl.config import Config
-from pagedcl.runtime.compiled_model import CompiledModel
 
 SIZES = [(2, 5), (1, 1), (3, 2)]  # of the input's first two axes
 

@@ -8,8 +8,8 @@ import openvino as ov
 import openvino.opset15 as op
 import pytest
 
+from pagedcl.api.compiled_model import CompiledModel
 from pagedcl.config import Config
-from pagedcl.runtime.compiled_model import CompiledModel
 from tests.oracle import on_cpu, on_device
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import pagedcl
-from pagedcl.runtime.block_manager import BlockList, BlockManager
+from pagedcl.cache.block_manager import BlockList, BlockManager
 
 
 def filled(manager, tokens):

@@ -10,8 +10,8 @@ import pyopencl as cl
 import pytest
 
 import pagedcl
+from pagedcl.cache.block_manager import PrefixKey
 from pagedcl.loading import ModelSource
-from pagedcl.runtime.block_manager import PrefixKey
 from tests.unit.engine_machine import check_engine
 from tests.unit.fake_decoder import VOCABULARY, fake_llm, logits_after, solo
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import openvino as ov
 
+from pagedcl.api.padded_batch import beam_of, mask_of, needs_dense, padded, tokens_of
+from pagedcl.api.ports import find_port
+from pagedcl.api.shared_cache import SharedCache
+from pagedcl.cache.block_manager import BlockList
 from pagedcl.errors import InputError
-from pagedcl.runtime.block_manager import BlockList
 from pagedcl.runtime.executable import Executable, Timings
-from pagedcl.runtime.padded_batch import beam_of, mask_of, needs_dense, padded, tokens_of
-from pagedcl.runtime.ports import find_port
-from pagedcl.runtime.shared_cache import SharedCache
 from pagedcl.transformations import PADDED_POSITIONS, TOKEN_POSITIONS, Rewrite
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 

@@ -17,13 +17,13 @@ class BlockList:
     length: int = 0  # tokens that have a slot
     dropped: int = 0  # leading blocks given back because the window passed them; their ids are stale
     published: int = 0  # leading blocks that the prefix cache knows
-    prefix: int = 0  # the serial number of the content of those blocks
+    prefix: int | str = 0  # the serial number of the content of those blocks; before the first, the salt
 
 
 class PrefixKey(NamedTuple):
     """The content of a full block. A dict compares whole keys, so equal hashes alone never match."""
 
-    parent: int  # the serial number of everything before it; never reused, unlike a block's id
+    parent: int | str  # the serial number of everything before it; never reused, unlike a block's id
     tokens: tuple[int, ...]
 
 
@@ -111,9 +111,9 @@ class BlockManager:
             sequence.prefix = self._cached[key][1]
             sequence.published += 1
 
-    def match(self, tokens: Sequence[int]) -> BlockList:
+    def match(self, tokens: Sequence[int], salt: str | None = None) -> BlockList:
         """A new sequence that holds as many leading blocks of `tokens` as are cached."""
-        sequence = BlockList()
+        sequence = BlockList(prefix=salt or 0)
         while found := self._cached.get(self._next_key(sequence, tokens)):
             block, sequence.prefix = found
             self._evictable.pop(block, None)

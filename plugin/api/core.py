@@ -2,35 +2,21 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import openvino as ov
-from openvino import frontend, properties
+from openvino import properties
 
 import pagedcl
 from pagedcl import transformations
+from pagedcl.api.compiled_model import CompiledModel
 from pagedcl.cl_kernels.device import list_devices
 from pagedcl.config import KEYS, Config, look_up_property, property_name
 from pagedcl.errors import InputError, ModelError
 from pagedcl.lowering.graph import runs_on_device
-from pagedcl.runtime.compiled_model import CompiledModel
+from pagedcl.read_errors import explaining_read_errors
 from pagedcl.transformations.adopt_paged import PAGED_TYPES
-
-_READ_ERRORS = (
-    RuntimeError,
-    ValueError,
-    frontend.GeneralFailure,
-    frontend.InitializationFailure,
-    frontend.NotImplementedFailure,
-    frontend.OpConversionFailure,
-    frontend.OpValidationFailure,
-)
-
-
-class ReadError(ModelError, RuntimeError):
-    """A model cannot be read. Also a RuntimeError, which is what programs written for ov.Core catch."""
 
 
 class Core(ov.Core):
@@ -49,10 +35,8 @@ class Core(ov.Core):
 
     def read_model(self, model: Any, weights: Any = None, config: Any = None) -> ov.Model:
         """As ov.Core's, with errors that name the file at fault."""
-        try:
+        with explaining_read_errors(model, weights):
             return super().read_model(model, weights, config)
-        except _READ_ERRORS as error:
-            raise ReadError(_explain(model, weights, error)) from error
 
     def compile_model(
         self, model: Any, device_name: Any = None, config: Any = None, *, weights: bytes | None = None
@@ -135,25 +119,3 @@ class Core(ov.Core):
 
 def _is_ours(device_name: object) -> bool:
     return isinstance(device_name, str) and device_name.partition(".")[0] == "OCL"
-
-
-def _explain(model: Any, weights: Any, error: Exception) -> str:
-    # OpenVINO's message is a trail of source locations, which ends with the cause.
-    lines = [line for line in str(error).splitlines() if line.strip() and "Exception from" not in line]
-    cause = " ".join(line.strip() for line in lines if not line.startswith("Check '")) or str(error)
-    if not isinstance(model, str | os.PathLike):
-        return f"the model cannot be read: {cause}"
-    path = Path(model)
-    if not os.path.exists(path):  # noqa: PTH110 - unlike Path's, this takes a name that is too long
-        return f"there is no model file {path}"
-    if path.is_dir():
-        return f"{path} is a folder; name the model in it, such as {path / 'openvino_model.xml'}"
-    if path.suffix == ".xml" and "bin file" in cause and not isinstance(weights, ov.Tensor):
-        data = Path(weights) if weights else path.with_suffix(".bin")
-        state = (
-            f"is truncated or belongs to another model ({data.stat().st_size:,} bytes)"
-            if data.exists()
-            else "is missing"
-        )
-        return f"the weights file {data} {state}"
-    return f"{path} is damaged, or is not a model that OpenVINO reads: {cause}"

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import openvino as ov
 
-from pagedcl.errors import InputError
-from pagedcl.runtime.executable import Timings
-from pagedcl.runtime.ports import (
+from pagedcl.api.ports import (
     Results,
     as_array,
     blank_tensor,
@@ -18,15 +16,17 @@ from pagedcl.runtime.ports import (
     find_port,
     owned_tensor,
 )
-from pagedcl.runtime.profiling import ProfilingInfo, profile
-from pagedcl.runtime.runs import Runs
-from pagedcl.runtime.session import Session
-from pagedcl.runtime.variable_state import VariableState
+from pagedcl.api.profiling import ProfilingInfo, profile
+from pagedcl.api.runs import Runs
+from pagedcl.api.session import Session
+from pagedcl.api.variable_state import VariableState
+from pagedcl.errors import InputError
+from pagedcl.runtime.executable import Timings
 from pagedcl.transformations.evaluate import NUMPY_TYPES, stored_data
 from pagedcl.transformations.graph import port_name
 
 if TYPE_CHECKING:
-    from pagedcl.runtime.compiled_model import CompiledModel
+    from pagedcl.api.compiled_model import CompiledModel
 
 
 class InferRequest:

@@ -7,16 +7,16 @@ from typing import Any, NoReturn
 import openvino as ov
 
 from pagedcl import transformations
+from pagedcl.api.block_session import BlockModel, is_cache
+from pagedcl.api.dense_session import DenseModel
+from pagedcl.api.infer_request import InferRequest
+from pagedcl.api.ports import Results, find_port
+from pagedcl.api.stateful_session import StatefulModel
+from pagedcl.api.variable_state import VariableState
 from pagedcl.cl_kernels.device import Device
 from pagedcl.config import Config, look_up_property
 from pagedcl.errors import InputError, ModelError
-from pagedcl.runtime.block_session import BlockModel, is_cache
-from pagedcl.runtime.dense_session import DenseModel
 from pagedcl.runtime.executable import Executable
-from pagedcl.runtime.infer_request import InferRequest
-from pagedcl.runtime.ports import Results, find_port
-from pagedcl.runtime.stateful_session import StatefulModel
-from pagedcl.runtime.variable_state import VariableState
 from pagedcl.transformations.adopt_paged import PAGED_TYPES
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 from pagedcl.transformations.graph import port_name

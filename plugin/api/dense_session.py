@@ -11,8 +11,7 @@ from pagedcl.lowering.nodes import Value
 from pagedcl.lowering.tensors import View
 from pagedcl.lowering.trace import download
 from pagedcl.runtime.arena import Slot
-from pagedcl.runtime.executable import Executable, Program, Timings
-from pagedcl.runtime.ports import check_lookups
+from pagedcl.runtime.executable import Executable, Program, Timings, check_lookups
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 from pagedcl.transformations.graph import port_name
 

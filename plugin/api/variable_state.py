@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import openvino as ov
 
+from pagedcl.api.ports import as_array, blank_tensor, check_shape
 from pagedcl.lowering.elements import tensor_of
-from pagedcl.runtime.ports import as_array, blank_tensor, check_shape
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 if TYPE_CHECKING:
-    from pagedcl.runtime.infer_request import InferRequest
+    from pagedcl.api.infer_request import InferRequest
 
 
 class VariableState:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import openvino as ov
 
+from pagedcl.api.ports import find_port
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
 from pagedcl.lowering.trace import download
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import BLOCK_SIZE, PagedRunner
-from pagedcl.runtime.ports import find_port
 from pagedcl.transformations.graph import port_name
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
 

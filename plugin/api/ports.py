@@ -7,7 +7,6 @@ import numpy as np
 import openvino as ov
 from openvino.utils.data_helpers import OVDict
 
-from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
 from pagedcl.lowering.elements import tensor_of
 from pagedcl.transformations.evaluate import NUMPY_TYPES, stored_data
@@ -63,12 +62,6 @@ def as_array(what: str, value: object, element: ov.Type, copy: bool) -> np.ndarr
 def check_shape(what: str, shape: Sequence[int], allowed: ov.PartialShape) -> None:
     if not allowed.compatible(ov.PartialShape(list(shape))):
         raise InputError(f"{what} has shape {list(shape)}, but the model takes {allowed}")
-
-
-def check_lookups(values: np.ndarray, name: str, rows: int | None) -> None:
-    """Refuse indices outside their table. Only ids and positions may not count from its end."""
-    if rows is not None:
-        check_range(values, name, 0 if name.endswith(("_ids", "_positions")) else -rows, rows)
 
 
 def blank_tensor(element: ov.Type, shape: ov.PartialShape) -> ov.Tensor:
