@@ -31,9 +31,10 @@ from benchmarks.model_peers import (
     measure_transformers,
     transformers_reference,
 )
+from benchmarks.random_weights import random_weights
 from pagedcl.engine import LLM, Completion, Options
 from pagedcl.engine.speed import decode_tokens_per_second, prefill_seconds, random_prompts
-from pagedcl.loading import LlamaConfig, ModelSource, load_model, random_weights
+from pagedcl.loading import LlamaConfig, ModelSource, load_model
 
 
 def llama3(layers: int, hidden: int, mlp: int, stretch: float, **changes: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.model_checks import Generated, Reference
 from pagedcl.engine.speed import median_seconds
 from pagedcl.loading import ModelSource
-from pagedcl.loading.weights import Weight
+from pagedcl.loading.families.weights import Weight
 
 _WARM_UP_STEPS = 2
 

@@ -1,8 +1,7 @@
 """From a folder or a hub id to a decoder's graph, its tokenizer and its settings."""
 
-from pagedcl.loading.llama_config import LlamaConfig
+from pagedcl.loading.families.llama_config import LlamaConfig
 from pagedcl.loading.source import ModelSource, load_model
 from pagedcl.loading.tokenizer import Tokenizer
-from pagedcl.loading.weights import random_weights
 
-__all__ = ["LlamaConfig", "ModelSource", "Tokenizer", "load_model", "random_weights"]
+__all__ = ["LlamaConfig", "ModelSource", "Tokenizer", "load_model"]

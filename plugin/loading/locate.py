@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from pagedcl.errors import InputError, ModelError
-from pagedcl.loading.checkpoint import SHARD_INDEX, SINGLE_FILE, checkpoint_files
+from pagedcl.loading.formats.checkpoint import SHARD_INDEX, SINGLE_FILE, checkpoint_files
 
 # The files that can hold a model, best first, each with a pattern for all that belongs to it.
 _MODEL_FILES = {

@@ -11,13 +11,13 @@ import openvino as ov
 
 from pagedcl import transformations
 from pagedcl.errors import ModelError
-from pagedcl.loading.checkpoint import SHARD_INDEX, SINGLE_FILE, read_checkpoint
-from pagedcl.loading.files import MappedFiles, read_json
-from pagedcl.loading.llama import build_llama
-from pagedcl.loading.llama_config import LlamaConfig
+from pagedcl.loading.families.llama import build_llama
+from pagedcl.loading.families.llama_config import LlamaConfig
+from pagedcl.loading.families.weights import Weight
+from pagedcl.loading.formats.checkpoint import SHARD_INDEX, SINGLE_FILE, read_checkpoint
+from pagedcl.loading.formats.files import MappedFiles, read_json
 from pagedcl.loading.locate import locate
 from pagedcl.loading.tokenizer import Tokenizer
-from pagedcl.loading.weights import Weight
 from pagedcl.read_errors import explaining_read_errors
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")

@@ -15,7 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pagedcl.errors import InputError, ModelError
-from pagedcl.loading.files import read_json, read_text
+from pagedcl.loading.formats.files import read_json, read_text
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -11,7 +11,8 @@ import openvino as ov
 import pytest
 
 import pagedcl
-from pagedcl.loading import LlamaConfig, ModelSource, load_model, random_weights
+from benchmarks.random_weights import random_weights
+from pagedcl.loading import LlamaConfig, ModelSource, load_model
 from tests.exports import model_path, unpack
 from tests.models.folders import config_of, tensors_of, write_checkpoint, write_json, write_tokenizer
 from tests.subgraph.graphs import EXACT

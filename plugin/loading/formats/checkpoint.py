@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
 from pagedcl.errors import ModelError
-from pagedcl.loading.files import MappedFiles, read_json
+from pagedcl.loading.formats.files import MappedFiles, read_json
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"

@@ -8,8 +8,8 @@ import openvino.opset13 as ops
 from openvino.utils.node_factory import NodeFactory
 
 from pagedcl.errors import ModelError
-from pagedcl.loading.llama_config import LlamaConfig
-from pagedcl.loading.weights import Weight, weight_node
+from pagedcl.loading.families.llama_config import LlamaConfig
+from pagedcl.loading.families.weights import Weight, weight_node
 from pagedcl.transformations.graph import DYNAMIC, new_input
 
 

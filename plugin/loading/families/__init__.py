@@ -1,0 +1,1 @@
+"""Building the graph of a model from its config and its weights."""
