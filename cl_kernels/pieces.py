@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pagedcl.cl_kernels.source import Defines
+from pagedcl.cl_kernels.device.source import Defines
 
 CODE_BITS = {"u8": 8, "e4m3": 8, "e5m2": 8, "u4": 4}
 INTEGER_BIAS = 1024  # an integer code c unpacks to the f16 value 1024 + c

@@ -5,13 +5,12 @@ from dataclasses import replace
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.kernel import AttentionKernel, Operand, Operands, Sections
 from pagedcl.cl_kernels.attention.scoring import Scoring
-from pagedcl.cl_kernels.backends import MATRIX_EXTENSION, choose_backend
-from pagedcl.cl_kernels.capabilities import Capabilities
-from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.linear.programs import Variant, gemm_program, gemv_program
-from pagedcl.cl_kernels.linear.tiling import choose_gemm, choose_gemv
+from pagedcl.cl_kernels.device import Device, Source
+from pagedcl.cl_kernels.device.backends import MATRIX_EXTENSION, choose_backend
+from pagedcl.cl_kernels.device.capabilities import Capabilities
+from pagedcl.cl_kernels.device.tuned import Tuning
+from pagedcl.cl_kernels.linear.examples import linear_sources
 from pagedcl.cl_kernels.pieces import PieceFormat
-from pagedcl.cl_kernels.tuning import Tuning
 
 _XE_LP = Capabilities(
     name="Xe-LP", driver="simulated", is_gpu=True, is_cpu=False, compute_units=96, clock_mhz=1300,
@@ -31,9 +30,6 @@ _XE_HPC = replace(
 )
 TARGETS = {"xe-lp": _XE_LP, "xe-hpg": _XE_HPG, "xe-hpc": _XE_HPC}
 
-_LAYER_COLUMNS, _WEIGHT_GROUP = 4096, 128
-_GEMM_ROWS = {"batch": 16, "prefill": 2048}
-
 
 class _Transcriber(Device):
     """Gives the text of each program where a device would build it."""
@@ -41,8 +37,8 @@ class _Transcriber(Device):
     def __init__(self, caps: Capabilities) -> None:
         self.id, self.caps, self.backend, self.tuning = caps.name, caps, choose_backend(caps), Tuning()
 
-    def _program(self, source: str, options: tuple[str, ...] = ()) -> str:
-        return source
+    def compile(self, source: Source) -> str:
+        return source.text
 
 
 def kernel_sources(caps: Capabilities, paged: Geometry) -> dict[str, str]:
@@ -56,12 +52,4 @@ def kernel_sources(caps: Capabilities, paged: Geometry) -> dict[str, str]:
             kernel = AttentionKernel(device, geometry, wide=phase == "prefill")
             (launch,) = kernel.launches(scoring, no_buffers, None, None, no_plan, 1, None)
             sources[f"{kernel.name}_{phase}"] = launch.program
-    for name in (dtype, "u8", "u4"):
-        format = PieceFormat.choose(name, dtype)
-        variant = Variant(format, _WEIGHT_GROUP * (name == "u4"), format.operand, dtype, dtype, aligned=True)
-        sources[f"gemv_{name}"] = gemv_program(device, variant, choose_gemv(caps, format, 1, 1))
-        backend = device.backend.for_operand(format.operand)
-        for phase, rows in _GEMM_ROWS.items():
-            tiling = choose_gemm(caps, backend, format, rows, _LAYER_COLUMNS)
-            sources[f"gemm_{name}_{phase}"] = gemm_program(device, variant, tiling)
-    return sources
+    return sources | linear_sources(device, dtype)

@@ -16,14 +16,14 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 _SUBPACKAGES = ("cl_kernels", "transformations")
 _HOMES = {
-    "BlockTable": "pagedcl.cl_kernels.attention",
+    "BlockTable": "pagedcl.cl_kernels.library",
     "Core": "pagedcl.api.core",
     "LLM": "pagedcl.engine",
-    "PagedAttention": "pagedcl.cl_kernels.attention",
-    "get_device": "pagedcl.cl_kernels",
-    "list_devices": "pagedcl.cl_kernels",
-    "merge_states": "pagedcl.cl_kernels.attention",
-    "sdpa": "pagedcl.cl_kernels.attention",
+    "PagedAttention": "pagedcl.cl_kernels.library",
+    "get_device": "pagedcl.cl_kernels.selection",
+    "list_devices": "pagedcl.cl_kernels.device",
+    "merge_states": "pagedcl.cl_kernels.library",
+    "sdpa": "pagedcl.cl_kernels.library",
     "to_custom_gpu_ops": "pagedcl.custom_ops",
 }
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import openvino as ov
 
-from pagedcl.cl_kernels.device import Device, get_device
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.selection import get_device
 from pagedcl.errors import InputError
 
 # Programs written for OpenVINO's own devices pass these. They are kept and read back, and change nothing.

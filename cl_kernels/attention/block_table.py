@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pagedcl.cl_kernels.arrays import check_range, integers, whole_number
-from pagedcl.cl_kernels.device import Device, get_device
+from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.errors import CapacityError, InputError
 
@@ -13,13 +13,13 @@ from pagedcl.errors import CapacityError, InputError
 class BlockTable:
     """One row of block ids for each sequence. Changes reach the device at the next `commit`."""
 
-    def __init__(self, max_rows: int, max_blocks_per_row: int, device: Device | str | None = None) -> None:
+    def __init__(self, max_rows: int, max_blocks_per_row: int, device: Device) -> None:
         self.max_rows = whole_number(max_rows, "max_rows", 1)
         self.max_blocks_per_row = whole_number(max_blocks_per_row, "max_blocks_per_row", 1)
         entries = self.max_rows * self.max_blocks_per_row
         if entries >= 2**31:
             raise CapacityError(f"a block table cannot have {entries:,} entries")
-        self.device = get_device(device)
+        self.device = device
         self.buffer = self.device.zeros(4 * entries, "the block table")
         self.generation = 0  # grows whenever plans made from the table go out of date
         self._blocks = np.zeros((self.max_rows, self.max_blocks_per_row), np.int32)

@@ -21,7 +21,7 @@ from pagedcl.cl_kernels.attention.kernel import AttentionKernel, Operand, Operan
 from pagedcl.cl_kernels.attention.plan import Pass, Plan, schedule_passes
 from pagedcl.cl_kernels.attention.planner import Sequences
 from pagedcl.cl_kernels.attention.scoring import Scoring
-from pagedcl.cl_kernels.device import Device, get_device
+from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES, float_type_name
 from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.cl_kernels.pieces import PieceFormat
@@ -42,7 +42,7 @@ def sdpa(
     softcap: float | None = None,
     sinks: Any = None,
     return_lse: bool = False,
-    device: Device | str | None = None,
+    device: Device,
     workers: int | None = None,
 ) -> Any:
     """softmax(scale * query . key + mask) . value, on [batch, heads, length, size]. See docs/attention.md.
@@ -50,7 +50,6 @@ def sdpa(
     Keys and values may have fewer heads. A boolean mask is true where a key is seen. `causal` is aligned
     top left and, as in the operator, replaces the mask.
     """
-    device = get_device(device)
     tensors = {"query": query, "key": key, "value": value}
     for name, tensor in tensors.items():
         require_array(tensor, name)

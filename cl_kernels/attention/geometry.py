@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from pagedcl.cl_kernels.arrays import whole_number
+from pagedcl.cl_kernels.device.source import Defines
 from pagedcl.cl_kernels.pieces import PieceFormat
-from pagedcl.cl_kernels.source import Defines
 from pagedcl.errors import InputError
 
 MAX_HEAD_SIZE = 576

@@ -18,9 +18,9 @@ from pagedcl.cl_kernels.attention.tiling import (
     count_workers,
 )
 from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.device.source import Defines
 from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
-from pagedcl.cl_kernels.source import Defines
 
 _SETTINGS = struct.Struct("25q5f9i")  # item.cl's Settings
 _MAX_FOLDED_BYTES = 288 << 10  # of parts, for one work-group to reduce sooner than a launch would
@@ -196,11 +196,13 @@ class AttentionKernel:
                     "HAS_MASK": mask_type != "none",
                     "QUERY_STAGES": self.tiling.query_stages(geometry, self.device.caps),
                 }
-            self._programs[variant] = self.device.build_tiled(
-                *(f"attention/{file}.cl" for file in files),
-                "attention/reduce_parts.cl",
-                operand=geometry.format.operand,
-                defines=defines,
+            self._programs[variant] = self.device.compile(
+                self.device.tiled_source(
+                    *(f"attention/{file}.cl" for file in files),
+                    "attention/reduce_parts.cl",
+                    operand=geometry.format.operand,
+                    defines=defines,
+                )
             )
         return self._programs[variant]
 

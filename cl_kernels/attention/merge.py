@@ -13,18 +13,15 @@ from pagedcl.cl_kernels.arrays import (
     require_array,
     to_device,
 )
-from pagedcl.cl_kernels.device import Device, get_device
+from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import float_type_name
 from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.errors import InputError
 
 
-def merge_states(
-    out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, device: Device | str | None = None
-) -> tuple[Any, Any]:
+def merge_states(out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, device: Device) -> tuple[Any, Any]:
     """The result and log-sum-exp over the keys of both, from what `return_lse=True` gave for each."""
-    device = get_device(device)
     require_array(out_a, "out_a")
     require_array(lse_a, "lse_a")
     dtype, shape, lse_shape = float_type_name(out_a.dtype, "the type of out_a"), out_a.shape, lse_a.shape

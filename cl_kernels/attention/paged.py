@@ -19,7 +19,7 @@ from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.kernel import Operand, Operands, attention_kernels
 from pagedcl.cl_kernels.attention.plan import NOTHING, Bounds, Pass, Plan, Room, schedule_passes
 from pagedcl.cl_kernels.attention.scoring import Scoring
-from pagedcl.cl_kernels.device import Device, get_device
+from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import float_type_name
 from pagedcl.cl_kernels.launch import Launch, Rows, replay
 from pagedcl.cl_kernels.pieces import PieceFormat
@@ -49,8 +49,8 @@ class PagedAttention:
         alibi_slopes: Any = None,
         softcap: float | None = None,
         sinks: Any = None,
-        device: Device | str | None = None,
         *,
+        device: Device,
         latent: bool = False,
         workers: int | None = None,
     ) -> None:
@@ -60,7 +60,7 @@ class PagedAttention:
         self.geometry = Geometry(
             num_heads, num_kv_heads, k_head_size, v_head_size, dtype, format, block_size, latent
         )
-        self.device = get_device(device)
+        self.device = device
         self.queue = self.device.queue
         self.block_size = block_size
         self.bytes_per_block = block_size * self.geometry.kv_heads * self.geometry.bytes_per_key

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from pagedcl.cl_kernels.attention.geometry import Geometry
-from pagedcl.cl_kernels.backends import Backend
-from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.device.backends import Backend
+from pagedcl.cl_kernels.device.capabilities import Capabilities
+from pagedcl.cl_kernels.device.source import Defines
+from pagedcl.cl_kernels.device.tuned import with_fields
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
-from pagedcl.cl_kernels.source import Defines
-from pagedcl.cl_kernels.tuning import with_fields
 from pagedcl.errors import CapacityError
 
 

@@ -8,7 +8,7 @@ import pyopencl as cl
 from pagedcl.cl_kernels.checks.cases import FIRST_USE, Case
 from pagedcl.cl_kernels.checks.reference import row_error
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.records import UnusableRecord
+from pagedcl.cl_kernels.device.records import UnusableRecord
 from pagedcl.errors import DeviceError
 
 _LONGEST_FAULT = 600  # characters; a build log can fill screens

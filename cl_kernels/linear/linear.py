@@ -8,6 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.device.watchdog import rows_per_launch
 from pagedcl.cl_kernels.launch import Argument, Launch, Rows
 from pagedcl.cl_kernels.linear.programs import (
     Variant,
@@ -25,7 +26,6 @@ from pagedcl.cl_kernels.linear.tiling import (
 )
 from pagedcl.cl_kernels.linear.weights import Matrix, PackedWeights, pack_slabs
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
-from pagedcl.cl_kernels.watchdog import rows_per_launch
 from pagedcl.errors import InputError
 
 GATES = ("silu", "gelu", "gelu_tanh", "relu")

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.device.source import Defines
 from pagedcl.cl_kernels.linear.tiling import GemmTiling, GemvTiling
 from pagedcl.cl_kernels.pieces import PieceFormat
-from pagedcl.cl_kernels.source import Defines
 
 _remembered = lru_cache(maxsize=512)  # spares each layer of a model the assembling of the same text
 
@@ -69,4 +69,6 @@ def _build(device: Device, file: str, variant: Variant, tiling: Defines) -> cl.P
         "TILE_ROWS": 8,
         **tiling,
     }
-    return device.build_tiled(f"linear/{file}.cl", operand=variant.format.operand, defines=defines)
+    return device.compile(
+        device.tiled_source(f"linear/{file}.cl", operand=variant.format.operand, defines=defines)
+    )

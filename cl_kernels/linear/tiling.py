@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
-from pagedcl.cl_kernels.backends import Backend
-from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.device.backends import Backend
+from pagedcl.cl_kernels.device.capabilities import Capabilities
+from pagedcl.cl_kernels.device.source import Defines
 from pagedcl.cl_kernels.pieces import PieceFormat, ceil_div, round_up
-from pagedcl.cl_kernels.source import Defines
 
 MAX_GEMV_ROWS = 4
 

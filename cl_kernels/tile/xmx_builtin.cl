@@ -3,7 +3,7 @@
 
 #include "tile/machine_intel_blocks.cl"
 
-// Half as many threads, with 256 registers each. Device.build_tiled asks by the build option as well; this
+// Half as many threads, with 256 registers each. Target.tiled_source asks by the build option as well; this
 // way, the text needs no options to build as it is meant to.
 #if LARGE_REGISTERS
 #undef SUBGROUP_ATTRIBUTE

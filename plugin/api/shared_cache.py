@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pagedcl.cache.block_manager import BlockList, BlockManager
+from pagedcl.cl_kernels.device.watchdog import tokens_per_step
 from pagedcl.cl_kernels.pieces import ceil_div
-from pagedcl.cl_kernels.watchdog import tokens_per_step
 from pagedcl.lowering.trace import download
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import PagedRunner

@@ -2,7 +2,8 @@
 
 import argparse
 
-from pagedcl.cl_kernels import get_device, list_devices
+from pagedcl.cl_kernels.device import list_devices
+from pagedcl.cl_kernels.selection import get_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

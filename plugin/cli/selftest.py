@@ -8,10 +8,10 @@ from dataclasses import asdict
 import pyopencl as cl
 
 from pagedcl import __version__
-from pagedcl.cl_kernels import Device, get_device
+from pagedcl.cl_kernels import Device
 from pagedcl.cl_kernels.checks.cases import FIRST_USE, SELFTEST, Case
 from pagedcl.cl_kernels.checks.first_use import check_backend
-from pagedcl.cl_kernels.device import open_backends
+from pagedcl.cl_kernels.selection import get_device, open_backends
 from pagedcl.cli import flags
 from pagedcl.errors import Error
 

@@ -6,9 +6,9 @@ import time
 from pagedcl.cl_kernels import Device
 from pagedcl.cl_kernels.attention import PagedAttention
 from pagedcl.cl_kernels.attention.tiling import AttentionProblem
-from pagedcl.cl_kernels.checks.search import Finding, Problem, tune
 from pagedcl.cl_kernels.linear.tiling import LinearProblem
 from pagedcl.cl_kernels.pieces import PieceFormat
+from pagedcl.cl_kernels.tuning.search import Finding, Problem, tune
 from pagedcl.cli import flags, llm_arguments, terminal
 from pagedcl.config import Config
 from pagedcl.engine.options import checked_number

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-from pagedcl.cl_kernels import Device, get_device, list_devices
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.kernel import body_defines, part_floats
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.attention.tiling import choose_tiling, count_workers
-from pagedcl.cl_kernels.backends import BACKENDS, Backend
-from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.device import Device, list_devices
+from pagedcl.cl_kernels.device.backends import BACKENDS, Backend
+from pagedcl.cl_kernels.device.capabilities import Capabilities
+from pagedcl.cl_kernels.device.source import Defines
 from pagedcl.cl_kernels.pieces import ceil_div
-from pagedcl.cl_kernels.source import Defines
+from pagedcl.cl_kernels.selection import get_device
 
 # What the files assume when they are written on a machine without a GPU.
 ANY_GPU = Capabilities(

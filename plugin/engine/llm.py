@@ -10,7 +10,7 @@ from typing import Any
 
 from pagedcl.cache.block_manager import BlockManager
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.watchdog import tokens_per_step
+from pagedcl.cl_kernels.device.watchdog import tokens_per_step
 from pagedcl.config import Config
 from pagedcl.engine.defaults import default_options
 from pagedcl.engine.memory import cache_blocks, parse_size

@@ -2,7 +2,7 @@
 
 import re
 
-from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.device.capabilities import Capabilities
 from pagedcl.engine.options import checked_number
 from pagedcl.errors import CapacityError, InputError
 from pagedcl.runtime.decoder import PagedDecoder

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.device.capabilities import Capabilities
 from pagedcl.lowering.kernel import BARRIER, Code, Index, Kernel, Scope
 from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.tensors import Storage, Tensor, View

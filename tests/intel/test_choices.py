@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import pagedcl
-from pagedcl.cl_kernels import device as devices
-from pagedcl.cl_kernels import source, watchdog
+from pagedcl.cl_kernels import selection
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.tiling import choose_tiling
-from pagedcl.cl_kernels.backends import choose_backend, preferred_backends
 from pagedcl.cl_kernels.checks import cases, first_use
 from pagedcl.cl_kernels.checks.layer import RandomLayer
+from pagedcl.cl_kernels.device import discovery, source, watchdog
+from pagedcl.cl_kernels.device.backends import choose_backend, preferred_backends
 from pagedcl.cl_kernels.linear import Linear, Matrix, weights
 from pagedcl.cl_kernels.linear.tiling import choose_gemm
 from pagedcl.cl_kernels.pieces import PieceFormat
@@ -99,19 +99,21 @@ def test_a_long_product_is_cut_into_launches(device, monkeypatch):
 @pytest.fixture
 def start(device, monkeypatch, tmp_path):
     """Opens the processor, posing as an Arc A, as a new process would. Gives its back end and warnings."""
-    handle = devices._discover()[device.id][0]
+    handle = discovery._discover()[device.id][0]
     caps = replace(device.caps, is_gpu=True, subgroup_sizes=(8, 16), extensions=XE_HPG.extensions)
     monkeypatch.setenv("PAGEDCL_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("PAGEDCL_BACKEND", raising=False)
     monkeypatch.setattr(first_use, "FIRST_USE", {"GEMM": cases.FIRST_USE["GEMM, 4-bit weights"]})
 
     def start(backend=None, **changes):
-        monkeypatch.setattr(devices, "_discover", lambda: {device.id: (handle, replace(caps, **changes))})
+        monkeypatch.setattr(discovery, "_discover", lambda: {device.id: (handle, replace(caps, **changes))})
         for name in ("_resolve", "_open", "_open_best"):
-            monkeypatch.setattr(devices, name, cache(getattr(devices, name).__wrapped__))
+            monkeypatch.setattr(selection, name, cache(getattr(selection, name).__wrapped__))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            return devices.get_device(device.id, backend).backend.name, [str(each.message) for each in caught]
+            return selection.get_device(device.id, backend).backend.name, [
+                str(each.message) for each in caught
+            ]
 
     return start
 

@@ -8,11 +8,11 @@ import pytest
 
 import pagedcl
 from pagedcl.cl_kernels import Launch
-from pagedcl.cl_kernels.backends import usable_backends
+from pagedcl.cl_kernels.device.backends import usable_backends
+from pagedcl.cl_kernels.device.source import assemble
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
 from pagedcl.cl_kernels.launch import replay
 from pagedcl.cl_kernels.pieces import PieceFormat
-from pagedcl.cl_kernels.source import assemble
 from tests.intel import needs_emulation
 
 pytestmark = [needs_emulation, pytest.mark.parametrize("lanes", [8, 16])]

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,11 @@ import pytest
 import pagedcl
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.tiling import AttentionProblem
-from pagedcl.cl_kernels.checks import cases, search, workloads
+from pagedcl.cl_kernels.checks import cases
+from pagedcl.cl_kernels.device.tuned import Tuning
 from pagedcl.cl_kernels.linear.tiling import LinearProblem
 from pagedcl.cl_kernels.pieces import PieceFormat
-from pagedcl.cl_kernels.tuning import Tuning
+from pagedcl.cl_kernels.tuning import search, workloads
 from pagedcl.cli import gpu_plugin, main
 from tests.exports import unpack
 
@@ -98,7 +100,7 @@ def test_a_file_of_an_earlier_release_opens_and_is_checked_once(fresh):
     record = fresh.record("tuning")
     record.path.parent.mkdir(parents=True)
     record.path.write_text(FORMAT_1.read_text(), "utf-8-sig", newline="\r\n")  # as an editor may save it
-    fresh.tuning = Tuning(record, fresh._winner_works)
+    fresh.tuning = Tuning(record, partial(search.winner_works, fresh))
     assert len(fresh.tuning.winners) == 2
     assert search._make_workload(fresh, LAYER).bind()[0].local_size == (2,)
     with pytest.warns(UserWarning, match="no longer works"):  # its work-group is too large

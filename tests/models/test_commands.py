@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import pagedcl
-from pagedcl.cl_kernels.checks.search import Finding
+from pagedcl.cl_kernels.tuning.search import Finding
 from pagedcl.cli import main
 from pagedcl.cli.prompt_file import read_prompts
 from tests.models.folders import write_chat_model

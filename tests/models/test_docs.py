@@ -14,7 +14,7 @@ import pytest
 
 import pagedcl
 from pagedcl.cl_kernels.checks.cases import SELFTEST
-from pagedcl.cl_kernels.program_cache import default_cache_dir
+from pagedcl.cl_kernels.device.program_cache import default_cache_dir
 from pagedcl.lowering.nodes import RULES
 from tests.exports import model_path, unpack
 from tests.models.examples import BASH, PAGES, ROOT, activated, blocks_of, example, find, link_checkout, shell

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import pagedcl
-from pagedcl.cl_kernels.backends import usable_backends
 from pagedcl.cl_kernels.checks import paged_step
 from pagedcl.cl_kernels.checks.reference import TOLERANCE, attend, random_tensor, row_error
+from pagedcl.cl_kernels.device.backends import usable_backends
 
 _CAPS = pagedcl.get_device().caps
 # A processor is slow at the 8-lane form of subgroups-intel, so there tests/intel has that one.

@@ -8,7 +8,7 @@ import openvino.opset13 as ops
 import pytest
 
 import pagedcl
-from pagedcl.cl_kernels.backends import BACKENDS
+from pagedcl.cl_kernels.device.backends import BACKENDS
 from pagedcl.custom_ops import PagedRequest
 from pagedcl.custom_ops.target import ANY_GPU, Target
 from pagedcl.transformations import sdpa_to_paged_attention

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 import pyopencl as cl
 
 from pagedcl.cl_kernels.attention.tiling import AttentionProblem, Tiling
-from pagedcl.cl_kernels.checks.workloads import AttentionWorkload, LinearWorkload, Workload
 from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.device.tuned import with_fields
 from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.cl_kernels.linear.tiling import HOPPER_TILINGS, GemmTiling, GemvTiling, LinearProblem
-from pagedcl.cl_kernels.tuning import with_fields
+from pagedcl.cl_kernels.tuning.workloads import AttentionWorkload, LinearWorkload, Workload
 from pagedcl.errors import CapacityError, DeviceError
 
 Problem: TypeAlias = AttentionProblem | LinearProblem

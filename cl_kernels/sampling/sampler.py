@@ -1,4 +1,4 @@
-"""Choosing tokens on the device. sampling.cl says how."""
+"""Choosing tokens on the device. sampling/sample.cl says how."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Rule(NamedTuple):
     top_count: int = -1  # of log-probabilities; -1 for not even the chosen token's
 
 
-# The structs of sampling_common.cl.
+# The structs of sampling/common.cl.
 _RULE = np.dtype(
     [("seed", "u8")]
     + [(name, "f4" if Rule.__annotations__[name] is float else "i4") for name in Rule._fields[1:]]
@@ -58,7 +58,7 @@ class Choices:
         self._rows, self._arrival = rows, arrival
 
     def wait(self) -> np.ndarray:
-        """One `Choice` of sampling_common.cl for each row, as a structured array."""
+        """One `Choice` of sampling/common.cl for each row, as a structured array."""
         self._arrival.wait()
         return self._rows
 
@@ -119,7 +119,7 @@ class Sampler:
     def _run(self, name: str, arguments: tuple, rows: int, groups_per_row: int = 1) -> None:
         grid = groups_per_row * self._group, rows
         if name not in self._launches:
-            source = "sampling_filters.cl" if name in _FILTERS else "sampling.cl"
+            source = "sampling/filters.cl" if name in _FILTERS else "sampling/sample.cl"
             program = self._device.build(source, defines=self._defines)
             self._launches[name] = Launch(program, name, arguments, grid, (self._group, 1))
         launch = self._launches[name]

@@ -4,7 +4,7 @@
 //
 // Sums are of integers or in a fixed order, so results repeat exactly.
 
-#include "sampling_common.cl"
+#include "sampling/common.cl"
 
 typedef struct { int token, times_generated; } Seen;
 

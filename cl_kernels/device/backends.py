@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pagedcl.cl_kernels.capabilities import Capabilities
-from pagedcl.cl_kernels.source import Defines
+from pagedcl.cl_kernels.device.capabilities import Capabilities
+from pagedcl.cl_kernels.device.source import Defines
 from pagedcl.errors import DeviceError
 
 MATRIX_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"

@@ -11,8 +11,8 @@ from pathlib import Path
 import platformdirs
 import pyopencl as cl
 
-from pagedcl.cl_kernels.capabilities import Capabilities
-from pagedcl.cl_kernels.records import write_atomically
+from pagedcl.cl_kernels.device.capabilities import Capabilities
+from pagedcl.cl_kernels.device.records import write_atomically
 from pagedcl.errors import DeviceError
 
 _FORMAT = b"pagedcl program 1\n"  # then the binary's SHA-256, then the binary

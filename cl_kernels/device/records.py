@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from pagedcl.cl_kernels.capabilities import Capabilities
+from pagedcl.cl_kernels.device.capabilities import Capabilities
 
 FORMAT = 1
 _KERNEL_FOLDERS = ("include", "tile", "attention", "linear")

@@ -1,4 +1,4 @@
-"""The tilings that `pagedcl tune` found to be faster than the built-in ones. checks/search.py finds them."""
+"""The tilings that `pagedcl tune` found to be faster than the built-in ones. tuning/search.py finds them."""
 
 import contextlib
 import warnings
@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from pagedcl.cl_kernels.records import Record, UnusableRecord
+from pagedcl.cl_kernels.device.records import Record, UnusableRecord
 
 AnyTiling = TypeVar("AnyTiling", bound=Any)
 

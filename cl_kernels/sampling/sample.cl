@@ -6,7 +6,7 @@
 //
 // In draw_parts a work-group finds the best of PART tokens of a row; in choose, the best of a row's parts.
 
-#include "sampling_common.cl"
+#include "sampling/common.cl"
 
 INLINE ulong mix_bits(ulong x) {  // SplitMix64's finaliser
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ul;

@@ -1,0 +1,11 @@
+"""OpenCL devices: their drivers, capabilities, back ends, programs and memory."""
+
+from pagedcl.cl_kernels.device.drivers import prepare_environment
+
+prepare_environment()  # pyopencl and the driver loader read it once, when they load
+
+from pagedcl.cl_kernels.device.device import Device  # noqa: E402
+from pagedcl.cl_kernels.device.discovery import list_devices  # noqa: E402
+from pagedcl.cl_kernels.device.target import Source, Target  # noqa: E402
+
+__all__ = ["Device", "Source", "Target", "list_devices"]

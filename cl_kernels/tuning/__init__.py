@@ -1,0 +1,1 @@
+"""Searching for tilings that beat the built-in ones on this device."""
