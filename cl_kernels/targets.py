@@ -52,4 +52,4 @@ def kernel_sources(caps: Capabilities, paged: Geometry) -> dict[str, str]:
             kernel = AttentionKernel(device, geometry, wide=phase == "prefill")
             (launch,) = kernel.launches(scoring, no_buffers, None, None, no_plan, 1, None)
             sources[f"{kernel.name}_{phase}"] = launch.program
-    return sources | linear_sources(device, dtype)
+    return sources | {name: source.text for name, source in linear_sources(device, dtype).items()}

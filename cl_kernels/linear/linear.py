@@ -12,10 +12,10 @@ from pagedcl.cl_kernels.device.watchdog import rows_per_launch
 from pagedcl.cl_kernels.launch import Argument, Launch, Rows
 from pagedcl.cl_kernels.linear.programs import (
     Variant,
-    codes_gemv_program,
-    gemm_program,
-    gemv_program,
-    prepare_program,
+    codes_gemv_source,
+    gemm_source,
+    gemv_source,
+    prepare_source,
 )
 from pagedcl.cl_kernels.linear.tiling import (
     MAX_GEMV_ROWS,
@@ -101,7 +101,7 @@ class Linear:
         caps = self._device.caps
         work_group = 1 if caps.is_cpu else min(128, caps.max_work_group)
         variant, arguments = self._describe(self._slabs[0], rows, x, prepared, None)
-        program = prepare_program(self._device, variant, work_group)
+        program = self._device.compile(prepare_source(self._device, variant, work_group))
         return Launch(program, "prepare_rows", arguments, (rows * work_group,), (work_group,))
 
     def _bind_gemv(self, slab: PackedWeights, rows: int, x: Rows, out: Rows, residual: Rows | None) -> Launch:
@@ -111,10 +111,11 @@ class Linear:
         tiling = device.tuning.choose(problem, built_in)
         variant, arguments = self._describe(slab, rows, x, out, residual)
         if for_codes:
-            program, work_groups = codes_gemv_program(device, variant, tiling, slab.width), slab.columns // 16
+            source, work_groups = codes_gemv_source(device, variant, tiling, slab.width), slab.columns // 16
         else:
-            program, work_groups = gemv_program(device, variant, tiling), ceil_div(slab.outputs, 8)
-        return Launch(program, "gemv", arguments, (work_groups * tiling.work_group,), (tiling.work_group,))
+            source, work_groups = gemv_source(device, variant, tiling), ceil_div(slab.outputs, 8)
+        program, work_group = device.compile(source), tiling.work_group
+        return Launch(program, "gemv", arguments, (work_groups * work_group,), (work_group,))
 
     def _bind_gemm(self, slab: PackedWeights, rows: int, x: Rows, out: Rows, residual: Rows | None) -> Launch:
         device = self._device
@@ -125,7 +126,8 @@ class Linear:
         if tiling.asynchronous:
             work_groups = min(work_groups, device.caps.cores)
         variant, arguments = self._describe(slab, rows, x, out, residual)
-        program, work_group = gemm_program(device, variant, tiling), tiling.subgroups * backend.lanes
+        program = device.compile(gemm_source(device, variant, tiling))
+        work_group = tiling.subgroups * backend.lanes
         return Launch(program, "gemm", arguments, (work_groups * work_group,), (work_group,))
 
     def _problem(self, slab: PackedWeights, rows: int) -> LinearProblem:

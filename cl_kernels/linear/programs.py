@@ -1,12 +1,10 @@
-"""The programs of a linear layer. Sizes are arguments, so a model's layers share a few of them."""
+"""The source of a linear layer's programs. Sizes are arguments, so a model's layers share a few of them."""
 
 import math
 from functools import lru_cache
 from typing import NamedTuple
 
-import pyopencl as cl
-
-from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.device import Source, Target
 from pagedcl.cl_kernels.device.source import Defines
 from pagedcl.cl_kernels.linear.tiling import GemmTiling, GemvTiling
 from pagedcl.cl_kernels.pieces import PieceFormat
@@ -28,34 +26,34 @@ class Variant(NamedTuple):
 
 
 @_remembered
-def gemv_program(device: Device, variant: Variant, tiling: GemvTiling) -> cl.Program:
-    return _build(device, "gemv", variant, tiling.defines())
+def gemv_source(target: Target, variant: Variant, tiling: GemvTiling) -> Source:
+    return _assemble(target, "gemv", variant, tiling.defines())
 
 
 @_remembered
-def codes_gemv_program(device: Device, variant: Variant, tiling: GemvTiling, width: int) -> cl.Program:
+def codes_gemv_source(target: Target, variant: Variant, tiling: GemvTiling, width: int) -> Source:
     """This one holds x in local memory, so it is compiled for its width."""
-    return _build(device, "gemv_codes", variant, {**tiling.defines(), "WIDTH": width})
+    return _assemble(target, "gemv_codes", variant, {**tiling.defines(), "WIDTH": width})
 
 
 @_remembered
-def prepare_program(device: Device, variant: Variant, work_group: int) -> cl.Program:
-    return _build(device, "prepare", variant, {"WORK_GROUP": work_group})
+def prepare_source(target: Target, variant: Variant, work_group: int) -> Source:
+    return _assemble(target, "prepare", variant, {"WORK_GROUP": work_group})
 
 
 @_remembered
-def gemm_program(device: Device, variant: Variant, tiling: GemmTiling) -> cl.Program:
+def gemm_source(target: Target, variant: Variant, tiling: GemmTiling) -> Source:
     defines = {
         **tiling.defines(),
-        "WORK_GROUP": tiling.subgroups * device.backend.for_operand(variant.format.operand).lanes,
+        "WORK_GROUP": tiling.subgroups * target.backend.for_operand(variant.format.operand).lanes,
         "SCALE_DEPTH": math.gcd(variant.group_size, tiling.depth),
     }
-    return _build(
-        device, "gemm_hopper" if tiling.asynchronous else "gemm", variant._replace(norm=False), defines
+    return _assemble(
+        target, "gemm_hopper" if tiling.asynchronous else "gemm", variant._replace(norm=False), defines
     )
 
 
-def _build(device: Device, file: str, variant: Variant, tiling: Defines) -> cl.Program:
+def _assemble(target: Target, file: str, variant: Variant, tiling: Defines) -> Source:
     defines = {
         **variant.format.defines(),
         "X": variant.x,
@@ -69,6 +67,4 @@ def _build(device: Device, file: str, variant: Variant, tiling: Defines) -> cl.P
         "TILE_ROWS": 8,
         **tiling,
     }
-    return device.compile(
-        device.tiled_source(f"linear/{file}.cl", operand=variant.format.operand, defines=defines)
-    )
+    return target.tiled_source(f"linear/{file}.cl", operand=variant.format.operand, defines=defines)
