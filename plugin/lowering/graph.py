@@ -11,7 +11,7 @@ from pagedcl.cl_kernels.device import Device
 from pagedcl.errors import CapacityError, ModelError
 from pagedcl.lowering import host, movement
 from pagedcl.lowering.elements import C_TYPES, NIBBLES, is_float
-from pagedcl.lowering.nodes import RULES, Node, Rule, Value, is_ours
+from pagedcl.lowering.nodes import RULES, LoweringRule, Node, Value, is_ours
 from pagedcl.lowering.ops import DECODE, FALLBACK
 from pagedcl.lowering.tensors import Known, Storage, Tensor, View
 
@@ -23,7 +23,7 @@ _NEVER_FOLDED = ("ReadValue", "Assign", "RandomUniform", "Multinomial")
 _KEEPS_VALUES = ("Convert", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
 
 
-def rule_for(op: ov.Node) -> Rule | None:
+def rule_for(op: ov.Node) -> LoweringRule | None:
     """How the node runs on the device, if it can."""
     if DECODE.accepts(op):
         return DECODE
@@ -101,7 +101,7 @@ class Graph:
     def _value(self, port: ov.Output) -> Value:
         return self._values[port.get_node().get_instance_id()][port.get_index()]
 
-    def _add(self, op: ov.Node, rule: Rule, inputs: list[Value]) -> list[Value]:
+    def _add(self, op: ov.Node, rule: LoweringRule, inputs: list[Value]) -> list[Value]:
         kind, outputs = op.get_type_name(), [Value.of(port) for port in op.outputs()]
         if kind in ("Parameter", "Result"):
             return outputs
@@ -171,7 +171,7 @@ class Graph:
         warnings.warn(f"OpenVINO's CPU plugin will run {names}: there is no OpenCL lowering", stacklevel=2)
 
 
-def _live_ops(model: ov.Model) -> list[tuple[ov.Node, Rule, list[ov.Output]]]:
+def _live_ops(model: ov.Model) -> list[tuple[ov.Node, LoweringRule, list[ov.Output]]]:
     """What the results and the state depend on, in order. A rule may keep some inputs to itself."""
     roots = [*model.get_results(), *model.get_sinks(), *model.get_parameters()]
     live, found = {op.get_instance_id() for op in roots}, []

@@ -48,7 +48,7 @@ class Value:
 class Node:
     op: ov.Node
     type: str
-    rule: "Rule"
+    rule: "LoweringRule"
     attributes: dict[str, Any]
     inputs: list[Value]
     outputs: list[Value]
@@ -65,7 +65,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Rule:
+class LoweringRule:
     """`lower(trace, node, *inputs)` returns the node's tensor, or a list of them."""
 
     lower: Callable[..., Any]
@@ -78,7 +78,7 @@ class Rule:
 
 
 EVERY = range(1 << 16)  # for `host_inputs` and `moves`
-RULES: dict[str, Rule] = {}
+RULES: dict[str, LoweringRule] = {}
 
 
 def is_ours(op: ov.Node) -> bool:
@@ -90,7 +90,7 @@ def lowers(*types: str, **options: Any) -> Callable[[Callable[..., Any]], Callab
     """Makes the function the rule for nodes of these types."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(types, Rule(function, **options)))
+        RULES.update(dict.fromkeys(types, LoweringRule(function, **options)))
         return function
 
     return register

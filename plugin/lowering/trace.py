@@ -1,4 +1,4 @@
-"""Walks a graph for given input shapes, and records the steps that compute it."""
+"""Walks a graph for given input shapes, and records the dispatches that compute it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,7 +24,9 @@ BindAttention = Callable[[Rows, Rows, Rows, Rows], list[Launch]]  # query, key, 
 MOST_COMPLEXITY = 80  # OpenCL promises room for only 128 arguments
 
 
-class Step(NamedTuple):
+class Dispatch(NamedTuple):
+    """The launches for one node or fused kernel, before their tensors have buffers."""
+
     node: Node | None  # None: the copy of an output
     storages: Sequence[Storage]
     bind: Callable[[], list[Launch]]  # called once each storage has its buffer
@@ -34,14 +36,14 @@ class Trace:
     """Rules build expressions, and call `store` for those that must be in memory.
 
     Nothing runs while tracing, unless a rule needs a value that only the device has. Then `run_now` is
-    handed the steps so far, and the trace is good for this one run.
+    handed the dispatches so far, and the trace is good for this one run.
     """
 
     def __init__(
         self,
         device: Device,
         precision: str,
-        run_now: Callable[[list[Step]], None],
+        run_now: Callable[[list[Dispatch]], None],
         state: Mapping[str, View],
         paging: Mapping[Node, BindAttention],
     ) -> None:
@@ -50,7 +52,7 @@ class Trace:
         self.state = state
         self.paging = paging
         self.new_state: dict[str, View] = {}
-        self.steps: list[Step] = []
+        self.dispatches: list[Dispatch] = []
         self.replayable = True
         self._run_now = run_now
         self._node: Node | None = None
@@ -73,11 +75,11 @@ class Trace:
             outputs.append(self.contiguous(tensor, full_type(tensor.dtype)))
         return outputs
 
-    def add_step(self, views: Sequence[View | Storage], bind: Callable[[], list[Launch]]) -> None:
+    def add_dispatch(self, views: Sequence[View | Storage], bind: Callable[[], list[Launch]]) -> None:
         storages = [each.storage if isinstance(each, View) else each for each in views]
         for storage in storages:
             storage.upload(self.device)
-        self.steps.append(Step(self._node, storages, bind))
+        self.dispatches.append(Dispatch(self._node, storages, bind))
 
     def assign(self, assignments: Sequence[Assignment]) -> None:
         """Add one kernel that makes all these assignments."""
@@ -90,7 +92,7 @@ class Trace:
             bound = [each.buffer if isinstance(each, Storage) else each for each in arguments]
             return [Launch(program, "fused", bound, (work_items,), (group_size,))]
 
-        self.add_step([each for each in arguments if isinstance(each, Storage)], bind)
+        self.add_dispatch([each for each in arguments if isinstance(each, Storage)], bind)
 
     def copy(self, tensors: Sequence[Tensor], element: str | None = None) -> list[View]:
         """New contiguous copies, made by one kernel."""
@@ -141,8 +143,8 @@ class Trace:
         if isinstance(tensor, Known):
             return tensor
         view = self.contiguous(tensor, full_type(tensor.dtype))
-        self.add_step([view], lambda: [])  # no launch: this only sees that it has a buffer
-        self._run_now(self.steps)
+        self.add_dispatch([view], lambda: [])  # no launch: this only sees that it has a buffer
+        self._run_now(self.dispatches)
         self.replayable = False
         array = download(self.device, view).astype(NUMPY_TYPES[tensor.dtype], copy=False)
         return Known(tensor_of(array), tensor.shape, constant=False)

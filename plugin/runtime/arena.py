@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
 from pagedcl.lowering.tensors import Storage
-from pagedcl.lowering.trace import Step
+from pagedcl.lowering.trace import Dispatch
 
 _MOST_WASTE = 4  # so that a small tensor does not take the buffer that a large one is about to need
 _SMALLEST = 4096
@@ -31,10 +31,10 @@ class Arena:
         self._device = device
         self._slots: weakref.WeakSet[Slot] = weakref.WeakSet()
 
-    def place(self, steps: Sequence[Step], outputs: Collection[Storage]) -> set[Slot]:
+    def place(self, dispatches: Sequence[Dispatch], outputs: Collection[Storage]) -> set[Slot]:
         """Give a buffer to each storage that has none. Returns the slots, which the caller must hold."""
         free, taken = set(self._slots), {}
-        for born, dying in _lifetimes(steps, outputs):
+        for born, dying in _lifetimes(dispatches, outputs):
             for storage in born:
                 fitting = [
                     s for s in free if storage.nbytes <= s.size <= _MOST_WASTE * _rounded(storage.nbytes)
@@ -52,10 +52,10 @@ class Arena:
         return slot
 
 
-def peak_bytes(steps: Sequence[Step], outputs: Collection[Storage]) -> int:
-    """The most bytes that these steps need at any one time."""
+def peak_bytes(dispatches: Sequence[Dispatch], outputs: Collection[Storage]) -> int:
+    """The most bytes that these dispatches need at any one time."""
     peak = live = 0
-    for born, dying in _lifetimes(steps, outputs):
+    for born, dying in _lifetimes(dispatches, outputs):
         live += sum(_rounded(storage.nbytes) for storage in born)
         peak = max(peak, live)
         live -= sum(_rounded(storage.nbytes) for storage in dying)
@@ -63,18 +63,18 @@ def peak_bytes(steps: Sequence[Step], outputs: Collection[Storage]) -> int:
 
 
 def _lifetimes(
-    steps: Sequence[Step], outputs: Collection[Storage]
+    dispatches: Sequence[Dispatch], outputs: Collection[Storage]
 ) -> Iterator[tuple[list[Storage], list[Storage]]]:
-    """For each step, the unplaced storages that it is the first to use, and those that it is the last to."""
+    """For each dispatch, the unplaced storages that it is the first to use, and the last to."""
     first: dict[Storage, int] = {}
     last: dict[Storage, int] = {}
-    for number, step in enumerate(steps):
-        for storage in step.storages:
+    for number, dispatch in enumerate(dispatches):
+        for storage in dispatch.storages:
             if storage.buffer is None:
                 first.setdefault(storage, number)
-                last[storage] = len(steps) if storage in outputs else number
-    for number, step in enumerate(steps):
-        used = dict.fromkeys(step.storages)
+                last[storage] = len(dispatches) if storage in outputs else number
+    for number, dispatch in enumerate(dispatches):
+        used = dict.fromkeys(dispatch.storages)
         yield [s for s in used if first.get(s) == number], [s for s in used if last.get(s) == number]
 
 

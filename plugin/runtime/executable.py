@@ -17,7 +17,7 @@ from pagedcl.config import Config
 from pagedcl.lowering.graph import Graph, Progress
 from pagedcl.lowering.nodes import Node
 from pagedcl.lowering.tensors import View
-from pagedcl.lowering.trace import BindAttention, Step, Trace
+from pagedcl.lowering.trace import BindAttention, Dispatch, Trace
 from pagedcl.runtime.arena import Arena, Slot, peak_bytes
 
 Timings = dict[Node | None, list[tuple[str, float]]]  # each kernel's name and seconds, by node
@@ -61,9 +61,9 @@ class Executable:
         """The inputs must hold their values already: if a shape depends on them, part of the model runs."""
         trace = Trace(self.device, self.precision, partial(self._run_now, timings), state or {}, paging or {})
         outputs = trace.walk(self.graph, inputs)
-        slots = self._arena.place(trace.steps, {view.storage for view in outputs})
-        bound = [(launch, step.node) for step in trace.steps for launch in step.bind()]
-        trace.steps.clear()  # they refer to the trace, and such a cycle would hold buffers until a collection
+        slots = self._arena.place(trace.dispatches, {view.storage for view in outputs})
+        bound = [(launch, dispatch.node) for dispatch in trace.dispatches for launch in dispatch.bind()]
+        trace.dispatches.clear()  # they refer to the trace: that cycle would hold buffers until a collection
         launches, nodes = [launch for launch, _ in bound], [node for _, node in bound]
         return Program(launches, nodes, outputs, trace.new_state, trace.replayable, slots)
 
@@ -71,22 +71,22 @@ class Executable:
         """What the intermediate results of these inputs would take."""
         trace = Trace(self.device, self.precision, partial(self._run_now, None), {}, paging)
         outputs = trace.walk(self.graph, inputs)
-        return peak_bytes(trace.steps, {view.storage for view in outputs})
+        return peak_bytes(trace.dispatches, {view.storage for view in outputs})
 
     def run(self, program: Program, timings: Timings | None = None) -> None:
         """Enqueue the program. Only with `timings` to fill does this wait for it."""
         self._enqueue(program.launches, program.nodes, timings)
 
-    def _run_now(self, timings: Timings | None, steps: list[Step]) -> None:
-        """Nobody knows yet which results later steps will read, so each gets a buffer to itself."""
-        steps.reverse()
-        while steps:
-            step = steps.pop()
-            for storage in step.storages:
+    def _run_now(self, timings: Timings | None, dispatches: list[Dispatch]) -> None:
+        """Nobody knows yet which results later dispatches will read, so each gets a buffer to itself."""
+        dispatches.reverse()
+        while dispatches:
+            dispatch = dispatches.pop()
+            for storage in dispatch.storages:
                 if storage.buffer is None:
                     storage.buffer = self.device.allocate(storage.nbytes, "an intermediate result")
-            launches = step.bind()
-            self._enqueue(launches, [step.node] * len(launches), timings)
+            launches = dispatch.bind()
+            self._enqueue(launches, [dispatch.node] * len(launches), timings)
 
     def _enqueue(self, launches: list[Launch], nodes: list[Node | None], timings: Timings | None) -> None:
         if timings is None:

@@ -35,7 +35,7 @@ def paged_attention(trace: Trace, node: Node, *query_key_value: Tensor) -> Tenso
     views = trace.by_rows(query_key_value, [trace.precision], matrix=True)
     views.append(View.empty((tokens, heads * v_size), node.dtype, trace.precision))
     bind = trace.paging[node]
-    trace.add_step(views, lambda: bind(*map(rows_of, views)))
+    trace.add_dispatch(views, lambda: bind(*map(rows_of, views)))
     return views[-1]
 
 
@@ -104,7 +104,7 @@ def scaled_dot_product_attention(
             sinks=per_head[0].storage.buffer if per_head else None,
         )
 
-    trace.add_step([*views, out, *bias, *per_head], bind)
+    trace.add_dispatch([*views, out, *bias, *per_head], bind)
     return movement.reshape(out, shape)
 
 

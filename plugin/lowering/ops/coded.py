@@ -8,7 +8,7 @@ from pagedcl.errors import ModelError
 from pagedcl.lowering import host
 from pagedcl.lowering.elements import CODED, is_float
 from pagedcl.lowering.kernel import Code, Index, Kernel
-from pagedcl.lowering.nodes import Node, Rule
+from pagedcl.lowering.nodes import LoweringRule, Node
 from pagedcl.lowering.tensors import Computed, Known, Tensor, View
 from pagedcl.lowering.trace import Trace
 
@@ -42,4 +42,4 @@ def _decode(trace: Trace, node: Node, constant: Known) -> Tensor:
     return Computed(codes.shape, node.dtype, read, codes, node.prepared)
 
 
-DECODE = Rule(_decode, accepts=_converts_coded_constant, prepare=_value_of_each_code)
+DECODE = LoweringRule(_decode, accepts=_converts_coded_constant, prepare=_value_of_each_code)

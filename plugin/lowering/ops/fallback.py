@@ -8,7 +8,7 @@ import openvino.opset13 as opset
 from pagedcl.cl_kernels.device import Device
 from pagedcl.errors import InputError, ModelError
 from pagedcl.lowering import host
-from pagedcl.lowering.nodes import Node, Rule
+from pagedcl.lowering.nodes import LoweringRule, Node
 from pagedcl.lowering.tensors import Tensor
 from pagedcl.lowering.trace import Trace
 from pagedcl.transformations.evaluate import NUMPY_TYPES
@@ -59,4 +59,4 @@ def _run_on_cpu(trace: Trace, node: Node, *inputs: Tensor) -> list[Tensor]:
     ]
 
 
-FALLBACK = Rule(_run_on_cpu, prepare=_compile_alone)
+FALLBACK = LoweringRule(_run_on_cpu, prepare=_compile_alone)

@@ -51,5 +51,5 @@ def linear(trace: Trace, node: Node, x: Tensor, residual: Tensor | None = None) 
         source, *added = map(rows_of, views)
         return layer.bind(count, source, rows_of(out), scratch.buffer, *added)
 
-    trace.add_step([*views, out, scratch], bind)
+    trace.add_dispatch([*views, out, scratch], bind)
     return out
