@@ -1,6 +1,7 @@
 """The options of one request."""
 
 import math
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pagedcl.cl_kernels.sampling import MAX_TOP
+from pagedcl.engine.stops import StopStrings
 from pagedcl.errors import InputError
 
 # The kind of each numeric option, and its least and greatest values.
@@ -64,16 +66,20 @@ def checked_number(name: str, value: Any, kind: type, least: float, greatest: fl
     if not of_kind or not least <= value <= greatest:
         span = f" from {least:g} to {greatest:g}" if greatest < math.inf else f" of at least {least:g}"
         wanted = ("a whole number" if kind is int else "a number") + (span if least > -math.inf else "")
-        raise InputError(f"{name} must be {wanted}, not {value!r}")
+        raise InputError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
     return kind(value)
 
 
 def _checked(name: str, value: Any) -> Any:
     if name == "stop":
+        if isinstance(value, StopStrings):  # checked already, and its automaton is shared
+            return value
         strings = [value] if isinstance(value, str) else value
         if not isinstance(strings, list | tuple) or not all(isinstance(s, str) and s for s in strings):
-            raise InputError(f"stop must be a string or a list of strings, none empty, not {value!r}")
-        return tuple(strings)
+            raise InputError(
+                f"stop must be a string or a list of strings, none empty, not {reprlib.repr(value)}"
+            )
+        return StopStrings(strings)
     if name == "stop_token_ids":
         if not isinstance(value, list | tuple | set | frozenset):
             raise InputError(f"stop_token_ids must be a list of token ids, not {type(value).__name__}")
@@ -84,6 +90,6 @@ def _checked(name: str, value: Any) -> Any:
         return value
     if name == "ignore_eos":
         if not isinstance(value, bool | np.bool_):
-            raise InputError(f"ignore_eos must be True or False, not {value!r}")
+            raise InputError(f"ignore_eos must be True or False, not {reprlib.repr(value)}")
         return bool(value)
     return checked_number(name, value, *_RANGES[name])

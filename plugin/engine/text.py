@@ -1,46 +1,78 @@
 """Turning tokens into text as they arrive."""
 
+import copy
 from collections.abc import Sequence
 
-from pagedcl.loading.tokenizer import Tokenizer
-
-_CONTEXT = 4  # tokens decoded before the new ones, since a text's first word loses its space
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+from pagedcl.engine.spelling import Speller
+from pagedcl.engine.stops import StopStrings
+from pagedcl.loading import Tokenizer
 
 
 class TextStream:
-    """Gives out text once it is final: whole characters, and nothing that may begin a stop string."""
+    """Gives out text once it is final: whole characters, and nothing that may begin a stop string.
+
+    Special tokens are not in the text, yet a stop string may name one. So the strings are sought twice: in
+    the text, and in the *full* text, which has the names of special tokens too.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self.stopped = False
-        self._tokenizer, self._stop = tokenizer, stop
-        self._context = tuple(prompt[-_CONTEXT:])
-        if tokenizer.decode(self._context).endswith(_INCOMPLETE):
-            self._context = ()
-        self._undecoded: tuple[int, ...] = ()
+        self._speller = Speller(tokenizer, prompt)
+        self._stop = stop if isinstance(stop, StopStrings) else StopStrings(stop)
+        self._state = self._full_state = self._stop.start
         self._held = ""
+        self._in_text = 0  # a bit for each character at the end of the full text: whether the text has it
+        self._since_special = 0  # characters of the full text, from where the last special token began
+        self._cut = 0  # characters at the end of `_held`, from where the first stop string began
+
+    def __copy__(self) -> "TextStream":
+        fork = object.__new__(TextStream)
+        vars(fork).update(vars(self), _speller=copy.copy(self._speller))
+        return fork
 
     def add(self, tokens: Sequence[int], last: bool) -> str:
         """The text that these tokens make final. It ends before a stop string, which sets `stopped`."""
-        text = self._held + self._decode(tokens, last)
-        if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        end = len(text)
-        if self._stop and not last:
-            end = next(at for at in range(end + 1) if any(stop.startswith(text[at:]) for stop in self._stop))
-        self._held = text[end:]
-        return text[:end]
+        for token in tokens:
+            if name := self._speller.special_name(token):
+                self._add_special(name)
+            else:
+                self._add_text(self._speller.read(token))
+        if last:
+            self._add_text(self._speller.unfinished.decode(errors="replace"))
+        undecided = 0 if last else max(self._state.length, self._shown(self._full_state.length))
+        end = len(self._held) - (self._cut if self.stopped else undecided)
+        text, self._held = self._held[:end], self._held[end:]
+        return text
 
-    def _decode(self, tokens: Sequence[int], last: bool) -> str:
-        self._undecoded += tuple(tokens)
-        known = self._tokenizer.decode(self._context)
-        text = self._tokenizer.decode(self._context + self._undecoded)
-        if not text.startswith(known):  # stray bytes can make the decoder give up on those before them
-            known, text = "", self._tokenizer.decode(self._undecoded)
-        if text.endswith(_INCOMPLETE) and not last:
-            return ""
-        if text != known:
-            self._context = self._undecoded
-        self._undecoded = ()
-        return text[len(known) :]
+    def _add_text(self, text: str) -> None:
+        self._held += text
+        for character in text if self._stop else "":
+            self._cut += self.stopped
+            self._state = self._stop.after(self._state, character)
+            if self._state.found:
+                self._stop_before(self._state.found)
+            self._extend_full_text(character, in_text=True)
+            self._since_special += bool(self._since_special)
+            self._check_full_text()
+
+    def _add_special(self, name: str) -> None:
+        for character in name if self._stop else "":
+            self._extend_full_text(character, in_text=False)
+        self._since_special = len(name)
+        self._check_full_text()
+
+    def _extend_full_text(self, character: str, in_text: bool) -> None:
+        self._full_state = self._stop.after(self._full_state, character)
+        self._in_text = (self._in_text << 1 | in_text) & ((1 << self._full_state.length) - 1)
+
+    def _check_full_text(self) -> None:
+        # The string must hold the whole name: "end" does not stop at <|end_header_id|>.
+        if 0 < self._since_special <= self._full_state.found:
+            self._stop_before(self._shown(self._full_state.found))
+
+    def _shown(self, count: int) -> int:
+        """How many of the full text's last characters are in the text."""
+        return (self._in_text & ((1 << count) - 1)).bit_count()
+
+    def _stop_before(self, count: int) -> None:
+        self.stopped, self._cut = True, max(self._cut, count)
