@@ -63,14 +63,17 @@ def _spell(tokenizer: Tokenizer, token: int) -> _Spelling:
     alone = decode(token)
     if alone and not tokenizer.decode([token]):
         return _Spelling(b"", b"", alone)
-    if _INVALID in alone:  # part of a character, which only the vocabulary's own notation can show
-        name = tokenizer.codec.id_to_token(token)
-        if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):
-            return _Spelling(*[bytes.fromhex(name[3:5])] * 2)
-        if _BYTE_OF.keys() >= set(name):
-            return _Spelling(*[bytes(map(_BYTE_OF.__getitem__, name))] * 2)
+    if _INVALID in alone and (data := _bytes_in(tokenizer.codec.id_to_token(token))):
+        return _Spelling(data, data)
     # Decoders treat the ends of a text specially, so the token goes between two others.
     before, both, between = decode(0), decode(0, 0), decode(0, token, 0)
     later = between[len(before) : len(before) + len(between) - len(both)]
     first = alone if later.endswith(alone) else later  # some vocabularies put the space after a word
     return _Spelling(first.encode(), later.encode())
+
+
+def _bytes_in(name: str) -> bytes:
+    """Of a token that holds part of a character, which only the vocabulary's own notation can show."""
+    if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):
+        return bytes.fromhex(name[3:5])
+    return bytes(map(_BYTE_OF.__getitem__, name)) if _BYTE_OF.keys() >= set(name) else b""
