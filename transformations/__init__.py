@@ -20,7 +20,7 @@ from pagedcl.transformations.report import (
     Rewrite,
     TokenAxes,
 )
-from pagedcl.transformations.weights import Weight, describe_weight
+from pagedcl.transformations.weights import describe_weight
 
 __all__ = [
     "FORMAT_VERSION",
@@ -35,7 +35,6 @@ __all__ = [
     "Rewrite",
     "RoPE",
     "TokenAxes",
-    "Weight",
     "constant_value",
     "describe_weight",
     "fuse",

@@ -8,7 +8,8 @@ import openvino as ov
 
 from pagedcl.errors import ModelError
 from pagedcl.transformations.evaluate import constant_value
-from pagedcl.transformations.weights import Weight, describe_weight
+from pagedcl.transformations.weights import describe_weight
+from pagedcl.weight import Weight
 
 FORMAT_VERSION = 1
 

@@ -1,43 +1,21 @@
 """Describes weights as they are stored, without copying them."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
 
 from pagedcl.transformations.evaluate import constant_value, stored_data
+from pagedcl.weight import CODE_TYPES, Weight
 
-_CODES = {"u8": (8, False), "i8": (8, True), "u4": (4, False), "i4": (4, True)}
 _FLOATS = ("f32", "f16", "bf16")
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A matrix [outputs, inputs], equal to (code - zero_points) * scales if it is compressed.
-
-    With bits == 0, values holds floats, with any strides. Otherwise it is uint8: [outputs, inputs]
-    for 8 bits and [outputs, inputs / 2] for 4, low nibble first. scales and zero_points are f32 and
-    broadcast to [outputs, groups]. values is a view that keeps its constant alive.
-    """
-
-    values: np.ndarray
-    bits: int = 0
-    signed: bool = False
-    scales: np.ndarray | None = None
-    zero_points: np.ndarray | None = None
-
-    @property
-    def format(self) -> tuple[object, ...]:
-        """Weights of equal format can be stacked."""
-        groups = None if self.scales is None else self.scales.shape[1]
-        return self.values.dtype, self.bits, self.signed, groups, self.zero_points is None
 
 
 def describe_weight(value: ov.Output, transposed: bool = False) -> Weight | None:
     """Describes a constant matrix, plain or under decompression, or returns None.
 
-    The matrix is [outputs, inputs], or [inputs, outputs] if `transposed`.
+    The matrix is [outputs, inputs], or [inputs, outputs] if `transposed`. The description's values
+    are a view that keeps the constant alive.
     """
     shape = value.get_partial_shape()
     if shape.is_dynamic or len(shape) != 2 or 0 in value.get_shape():
@@ -64,7 +42,8 @@ def _describe_compressed(product: ov.Node, shape: tuple[int, ...], transposed: b
     stored = tuple(product.get_output_shape(0))
     if codes.get_type_name() != "Constant" or tuple(codes.get_output_shape(0)) != stored:
         return None
-    bits, signed = _CODES.get(codes.get_element_type().get_type_name(), (0, False))
+    code_type = codes.get_element_type().get_type_name()
+    bits = CODE_TYPES.get(code_type)
     outputs, inputs = shape[::-1] if transposed else shape
     if not bits or len(stored) not in (2, 3) or stored[-1 if transposed else 0] != outputs:
         return None
@@ -72,15 +51,13 @@ def _describe_compressed(product: ov.Node, shape: tuple[int, ...], transposed: b
         return None
 
     scales = _by_group(product.input_value(1), stored, transposed)
-    zero_points = None if shift is None else _by_group(shift, stored, transposed)
-    if scales is None or (shift is not None and zero_points is None):
+    zero_points = 0 if shift is None else _by_group(shift, stored, transposed)
+    if scales is None or zero_points is None:
         return None
-    if zero_points is not None and zero_points.shape[1] > scales.shape[1]:
-        scales = np.broadcast_to(scales, (len(scales), zero_points.shape[1]))
     values = codes.data.view(np.uint8).reshape(shape[0], -1)
     if transposed:
         values = values.T if bits == 8 else _transpose_nibbles(values)
-    return Weight(values, bits, signed, scales, zero_points)
+    return Weight(values, code_type, scales, zero_points)
 
 
 def _by_group(factor: ov.Output, stored: tuple[int, ...], transposed: bool) -> np.ndarray | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
-from pagedcl.cl_kernels.linear import Matrix
+from pagedcl.weight import Weight
 
 # Of `row_error`. bf16 has three bits fewer than f16.
 TOLERANCE = {"f32": 1e-4, "f16": 1e-2, "bf16": 2e-2}
@@ -76,18 +76,18 @@ def random_tensor(
 
 def random_matrix(
     rng: np.random.Generator, outputs: int, inputs: int, kind: str, groups: int
-) -> tuple[Matrix, np.ndarray]:
-    """A Matrix of a float type or of "u8", "i4" and so on, and its weights in float64."""
+) -> tuple[Weight, np.ndarray]:
+    """A Weight of a float type or of "u8", "i4" and so on, and its weights in float64."""
     if kind in FLOAT_TYPES:
         values = (rng.standard_normal((inputs, outputs)) / inputs**0.5).astype(FLOAT_TYPES[kind]).T
-        return Matrix(values), values.astype(np.float64)
+        return Weight(values), values.astype(np.float64)
     signed, bits = kind[0] == "i", int(kind[1])
     codes = rng.integers(0, 2**bits, (outputs, inputs)) - signed * 2 ** (bits - 1)
     scales = (rng.uniform(1, 4, (outputs, groups)) / 2**bits / inputs**0.5).astype(np.float16)
-    zero_points = None if signed else rng.integers(0, 2**bits, (outputs, groups)).astype(np.float32)
-    grouped = codes.reshape(outputs, groups, -1) - (0 if zero_points is None else zero_points[:, :, None])
+    zero_points = np.zeros((1, 1)) if signed else rng.integers(0, 2**bits, (outputs, groups))
+    grouped = codes.reshape(outputs, groups, -1) - zero_points[:, :, None]
     stored = (codes % 2**bits).astype(np.uint8)
     if bits == 4:
         stored = stored[:, 0::2] | stored[:, 1::2] << 4
     weights = (grouped * scales[:, :, None].astype(np.float64)).reshape(outputs, inputs)
-    return Matrix(stored, bits, signed, scales, zero_points), weights
+    return Weight(stored, kind, scales, zero_points), weights

@@ -47,10 +47,10 @@ INLINE void write_tile(const Layer *layer, const Sums *sums, int first_row, int 
         float8 bands[BANDS];
         EACH(band, BANDS) {
             uint even[4], odd[4];
-            EACH(taker, 4) {
-                int block = first_block + taker * BANDS + band;
-                even[taker] = as_uint(sums[block / 2].at[i][block % 2 * 2]);
-                odd[taker] = as_uint(sums[block / 2].at[i][block % 2 * 2 + 1]);
+            EACH(to_lane, 4) {
+                int block = first_block + to_lane * BANDS + band;
+                even[to_lane] = as_uint(sums[block / 2].at[i][block % 2 * 2]);
+                odd[to_lane] = as_uint(sums[block / 2].at[i][block % 2 * 2 + 1]);
             }
             bands[band].even = as_float4(trade_blocks(even));
             bands[band].odd = as_float4(trade_blocks(odd));

@@ -48,7 +48,7 @@ INLINE void add_piece(const Layer *layer, int first_column, int piece, const Pie
 
 kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) GEMV_ATTRIBUTE void gemv(LAYER_PARAMETERS) {
     // One more column holds the sums of squares.
-    local float shares[DEPTH_GROUPS][ROWS][COLUMNS + 1], totals[ROWS][COLUMNS + 1];
+    local float partial_sums[DEPTH_GROUPS][ROWS][COLUMNS + 1], totals[ROWS][COLUMNS + 1];
     const Layer layer = LAYER;
     const int first_column = get_group_id(0) * COLUMNS, depth_group = work_item() / COLUMN_GROUPS;
 
@@ -70,14 +70,14 @@ kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) GEMV_ATTRIBUTE vo
 
     UNROLL for (int row = 0; row < ROWS; row++) {
         UNROLL for (int held = 0; held < HELD; held++)
-            shares[depth_group][row][own_column(held)] = sum_of(sums[row][held]);
-        if (own_column(0) == 0) shares[depth_group][row][COLUMNS] = sum_of(squares[row]);
+            partial_sums[depth_group][row][own_column(held)] = sum_of(sums[row][held]);
+        if (own_column(0) == 0) partial_sums[depth_group][row][COLUMNS] = sum_of(squares[row]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED(cell, ROWS * (COLUMNS + 1)) {
         int row = cell / (COLUMNS + 1), column = cell % (COLUMNS + 1);
         float total = 0;
-        UNROLL for (int group = 0; group < DEPTH_GROUPS; group++) total += shares[group][row][column];
+        UNROLL for (int group = 0; group < DEPTH_GROUPS; group++) total += partial_sums[group][row][column];
         totals[row][column] = total;
     }
     barrier(CLK_LOCAL_MEM_FENCE);

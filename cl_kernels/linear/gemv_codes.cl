@@ -10,26 +10,26 @@
 
 #define SUBGROUPS (WORK_GROUP / LANES)
 #define X_PIECES (ROUND_UP(WIDTH, 4) * PACK)
-#define BATCH_PIECES (IN_FLIGHT * SUBGROUPS * 4)
+#define FETCHED_PIECES (IN_FLIGHT * SUBGROUPS * 4)
 
 typedef struct {
     Piece pieces[IN_FLIGHT][2];
     uint scales[IN_FLIGHT][2];
-} Batch;
+} Fetched;
 
 INLINE int own_piece(int first, int turn) { return first + (turn * SUBGROUPS + subgroup()) * 4 + (lane() & 3); }
 
 // Four lanes read the same part of their pieces at once, so those lie side by side.
 INLINE int x_index(int piece, int part) { return (piece & ~3) * PACK + 4 * part + (piece & 3); }
 
-INLINE Batch load_batch(const Layer *layer, int first) {
-    Batch batch;
+INLINE Fetched fetch_weights(const Layer *layer, int first) {
+    Fetched fetched;
     EACH(turn, IN_FLIGHT) EACH(band, 2) {
         int column = get_group_id(0) * 16 + 8 * band + (lane() >> 2), piece = min(own_piece(first, turn), WIDTH - 1);
-        batch.pieces[turn][band] = stream_piece(weight_piece(layer, column, piece));
-        batch.scales[turn][band] = *(global const uint *)weight_scale(layer, column, piece * PIECE_COLUMNS);
+        fetched.pieces[turn][band] = stream_piece(weight_piece(layer, column, piece));
+        fetched.scales[turn][band] = *(global const uint *)weight_scale(layer, column, piece * PIECE_COLUMNS);
     }
-    return batch;
+    return fetched;
 }
 
 // x must be normalised before it is rounded to f16, whose range it may exceed.
@@ -63,13 +63,13 @@ INLINE uint4 decode_pairs(Piece piece, int part, uint scale) {
     return (uint4)(DECODE(piece.x), DECODE(piece.y), DECODE(piece.z), DECODE(piece.w));
 }
 
-INLINE void multiply_batch(const Batch *batch, int first, local const OperandPiece (*x)[X_PIECES], Sums *sums) {
+INLINE void multiply_weights(const Fetched *fetched, int first, local const OperandPiece (*x)[X_PIECES], Sums *sums) {
     EACH(turn, IN_FLIGHT) EACH(part, PACK) {
         int row = lane() >> 2, piece = own_piece(first, turn);
         uint4 right = 0;
         if (row < ROWS && piece < WIDTH) right = x[row][x_index(piece, part)];
-        uint4 top = decode_pairs(batch->pieces[turn][0], part, batch->scales[turn][0]);
-        uint4 bottom = decode_pairs(batch->pieces[turn][1], part, batch->scales[turn][1]);
+        uint4 top = decode_pairs(fetched->pieces[turn][0], part, fetched->scales[turn][0]);
+        uint4 bottom = decode_pairs(fetched->pieces[turn][1], part, fetched->scales[turn][1]);
         mma_16x8x16(&sums->at[0][0], &sums->at[1][0], (uint4)(top.x, bottom.x, top.y, bottom.y), right.lo);
         mma_16x8x16(&sums->at[0][2], &sums->at[1][2], (uint4)(top.z, bottom.z, top.w, bottom.w), right.hi);
     }
@@ -77,32 +77,32 @@ INLINE void multiply_batch(const Batch *batch, int first, local const OperandPie
 
 TILE_KERNEL void gemv(LAYER_PARAMETERS) {
     local OperandPiece rows[ROWS][X_PIECES];
-    local float squares[ROWS][SUBGROUPS], shares[SUBGROUPS][ROWS][16];
+    local float squares[ROWS][SUBGROUPS], partial_sums[SUBGROUPS][ROWS][16];
     const Layer layer = LAYER;
 
-    Batch batch = load_batch(&layer, 0);  // it arrives while x is staged
+    Fetched fetched = fetch_weights(&layer, 0);  // it arrives while x is staged
     EACH(row, ROWS) stage_row(&layer, row, rows[row], squares[row]);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     Sums sums;
     EACH_HELD(i, j) sums.at[i][j] = 0;
-    for (int first = 0; first < WIDTH; first += BATCH_PIECES) {
-        Batch next = batch;
-        if (first + BATCH_PIECES < WIDTH) next = load_batch(&layer, first + BATCH_PIECES);
-        multiply_batch(&batch, first, rows, &sums);
-        batch = next;
+    for (int first = 0; first < WIDTH; first += FETCHED_PIECES) {
+        Fetched next = fetched;
+        if (first + FETCHED_PIECES < WIDTH) next = fetch_weights(&layer, first + FETCHED_PIECES);
+        multiply_weights(&fetched, first, rows, &sums);
+        fetched = next;
     }
 
     // The product is transposed: its rows are the layer's columns.
     EACH(i, HELD_ROWS) EACH(j, 2)
-        if (held_column(j) < ROWS) shares[subgroup()][held_column(j)][held_row(i)] = sums.at[i][j] + sums.at[i][j + 2];
+        if (held_column(j) < ROWS) partial_sums[subgroup()][held_column(j)][held_row(i)] = sums.at[i][j] + sums.at[i][j + 2];
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED(cell, ROWS * 2 / BANDS) {
         int row = cell % ROWS, first_band = cell / ROWS;
         float8 bands[BANDS];
         EACH(band, BANDS) {
             bands[band] = 0;
-            EACH(group, SUBGROUPS) bands[band] += vload8(first_band + band, shares[group][row]);
+            EACH(group, SUBGROUPS) bands[band] += vload8(first_band + band, partial_sums[group][row]);
         }
         write_band(&layer, row, get_group_id(0) * 16 + 8 * first_band, bands);
     }

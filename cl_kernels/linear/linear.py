@@ -24,9 +24,10 @@ from pagedcl.cl_kernels.linear.tiling import (
     choose_gemm,
     choose_gemv,
 )
-from pagedcl.cl_kernels.linear.weights import Matrix, PackedWeights, pack_slabs
+from pagedcl.cl_kernels.linear.weights import PackedWeights, pack_slabs
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 from pagedcl.errors import InputError
+from pagedcl.weight import Weight
 
 GATES = ("silu", "gelu", "gelu_tanh", "relu")
 _SIZES = struct.Struct("6q5if")  # layer.cl's Sizes
@@ -42,7 +43,7 @@ class Linear:
     def __init__(
         self,
         device: Device,
-        matrices: Sequence[Matrix],
+        matrices: Sequence[Weight],
         dtype: str,
         bias: np.ndarray | None = None,
         norm: tuple[np.ndarray, float] | None = None,

@@ -9,7 +9,7 @@ from pagedcl.cl_kernels.device.source import Defines
 from pagedcl.cl_kernels.linear.tiling import GemmTiling, GemvTiling
 from pagedcl.cl_kernels.pieces import PieceFormat
 
-_remembered = lru_cache(maxsize=512)  # spares each layer of a model the assembling of the same text
+_cached = lru_cache(maxsize=512)  # spares each layer of a model the assembling of the same text
 
 
 class Variant(NamedTuple):
@@ -25,23 +25,23 @@ class Variant(NamedTuple):
     gate: str | None = None
 
 
-@_remembered
+@_cached
 def gemv_source(target: Target, variant: Variant, tiling: GemvTiling) -> Source:
     return _assemble(target, "gemv", variant, tiling.defines())
 
 
-@_remembered
+@_cached
 def codes_gemv_source(target: Target, variant: Variant, tiling: GemvTiling, width: int) -> Source:
     """This one holds x in local memory, so it is compiled for its width."""
     return _assemble(target, "gemv_codes", variant, {**tiling.defines(), "WIDTH": width})
 
 
-@_remembered
+@_cached
 def prepare_source(target: Target, variant: Variant, work_group: int) -> Source:
     return _assemble(target, "prepare", variant, {"WORK_GROUP": work_group})
 
 
-@_remembered
+@_cached
 def gemm_source(target: Target, variant: Variant, tiling: GemmTiling) -> Source:
     defines = {
         **tiling.defines(),

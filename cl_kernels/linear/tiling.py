@@ -140,8 +140,8 @@ def choose_codes_gemv(backend: Backend, problem: LinearProblem) -> GemvTiling | 
         backend.family == "mma" and format.quantised and whole_pieces and rows * problem.inputs <= 1 << 15
     ):
         return None
-    one_batch = format.width(problem.inputs) <= 128  # then no registers go to the next one
-    return GemvTiling(rows, 256, 2, 4 if one_batch else 2)
+    one_fetch = format.width(problem.inputs) <= 128  # then no registers go to the next one
+    return GemvTiling(rows, 256, 2, 4 if one_fetch else 2)
 
 
 def choose_gemm(

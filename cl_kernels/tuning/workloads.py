@@ -1,4 +1,4 @@
-"""The problems of tuning.py as work that can be timed and checked. Each follows the device's tuning."""
+"""The problems of search.py as work that can be timed and checked. Each follows the device's tuning."""
 
 import math
 from typing import Protocol

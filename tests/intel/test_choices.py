@@ -16,10 +16,11 @@ from pagedcl.cl_kernels.checks import cases, first_use
 from pagedcl.cl_kernels.checks.layer import RandomLayer
 from pagedcl.cl_kernels.device import discovery, source, watchdog
 from pagedcl.cl_kernels.device.backends import choose_backend, preferred_backends
-from pagedcl.cl_kernels.linear import Linear, Matrix, weights
+from pagedcl.cl_kernels.linear import Linear, weights
 from pagedcl.cl_kernels.linear.tiling import choose_gemm
 from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.cl_kernels.targets import TARGETS
+from pagedcl.weight import Weight
 from tests.intel import needs_emulation
 from tests.single_layer.attention_reference import assert_rows_close
 
@@ -69,7 +70,7 @@ def test_tiles_fit_each_generation(caps, dtype):
 
 def test_an_8b_models_head_is_cut_for_a_buffer_limit_of_1_gb(monkeypatch):
     monkeypatch.setattr(weights, "PackedWeights", lambda device, stack, format, rows: rows[0])
-    head = Matrix(np.broadcast_to(np.float16(1), (128_256, 4096)))
+    head = Weight(np.broadcast_to(np.float16(1), (128_256, 4096)))
     slabs = weights.pack_slabs(SimpleNamespace(caps=replace(XE_LP, max_buffer=10**9)), [head], "f16", False)
     assert slabs == [slice(0, 64_128), slice(64_128, 128_256)]
 
@@ -80,7 +81,7 @@ def test_nothing_passes_a_buffer_limit_of_1_gb(device, monkeypatch):
         pagedcl.PagedAttention(8, 8, 128, 128).new_cache(40_000)
     row = np.broadcast_to(np.float16(1), (1, 40_000_000))  # sixteen such rows are the smallest slab
     with pytest.raises(pagedcl.CapacityError, match="1,000,000,000"):
-        Linear(device, [Matrix(row)], "f16")
+        Linear(device, [Weight(row)], "f16")
 
 
 def test_a_slow_gpu_gets_short_steps():

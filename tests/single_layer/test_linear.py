@@ -8,7 +8,8 @@ import pytest
 import pagedcl
 from pagedcl.cl_kernels.checks.layer import RandomLayer
 from pagedcl.cl_kernels.checks.reference import ACTIVATIONS, TOLERANCE
-from pagedcl.cl_kernels.linear import Linear, Matrix
+from pagedcl.cl_kernels.linear import Linear
+from pagedcl.weight import Weight
 from tests.single_layer.attention_reference import BACKENDS, assert_rows_close, each_backend
 
 
@@ -78,5 +79,5 @@ def test_sizes_of_a_real_model(kind):
 def test_matrices_must_agree(device):
     with pytest.raises(pagedcl.Error, match="cannot be stacked"):
         Linear(
-            device, [Matrix(np.ones((4, 8), np.float32)), Matrix(np.ones((4, 9), np.float32))], dtype="f32"
+            device, [Weight(np.ones((4, 8), np.float32)), Weight(np.ones((4, 9), np.float32))], dtype="f32"
         )

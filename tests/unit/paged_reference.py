@@ -9,27 +9,13 @@ from pagedcl.transformations.evaluate import evaluator
 from tests.subgraph.graphs import oracle, step_inputs
 
 
-def dense(weight):
-    """The float64 matrix that a Weight describes."""
-    if not weight.bits:
-        return weight.values.astype(np.float64)
-    codes = weight.values
-    if weight.bits == 4:
-        codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)
-    codes = codes.astype(np.float64)
-    if weight.signed:
-        codes -= (codes >= 2 ** (weight.bits - 1)) * 2**weight.bits
-    groups = codes.reshape(len(codes), weight.scales.shape[1], -1)
-    shift = 0 if weight.zero_points is None else weight.zero_points[..., None]
-    return ((groups - shift) * weight.scales[..., None]).reshape(codes.shape)
-
-
 def rms_norm(x, weight, epsilon):
     return x / np.sqrt(np.mean(np.square(x, dtype=np.float64), -1, keepdims=True) + epsilon) * weight
 
 
 def linear(node, x, *others):
-    result = (rms_norm(x, *node.norm) if node.norm else x) @ np.concatenate(list(map(dense, node.matrices))).T
+    weights = np.concatenate([matrix.floats() for matrix in node.matrices], dtype=np.float64)
+    result = (rms_norm(x, *node.norm) if node.norm else x) @ weights.T
     if node.bias is not None:
         result += node.bias
     if node.gate:

@@ -39,7 +39,10 @@ def test_the_lower_layers_stand_alone(folder, forbidden):
     for path, module in imports_of(folder):
         assert not module.startswith(forbidden), path
         if module.startswith("pagedcl"):
-            assert module.startswith((f"pagedcl.{folder}", "pagedcl.errors")), (path, module)
+            assert module.startswith((f"pagedcl.{folder}", "pagedcl.errors", "pagedcl.weight")), (
+                path,
+                module,
+            )
 
 
 def test_every_subpackage_is_installed():

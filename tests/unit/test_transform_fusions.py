@@ -12,7 +12,7 @@ import pytest
 
 from pagedcl.transformations import describe_weight, fuse, page_attention, release, select_logit_rows
 from tests.subgraph.graphs import AttentionGraph, f32, i64, oracle
-from tests.unit.paged_reference import assert_matches_original, dense, run
+from tests.unit.paged_reference import assert_matches_original, run
 
 RNG = np.random.default_rng(0)
 
@@ -207,9 +207,9 @@ def test_a_compressed_weight_is_described(element, groups, transposed):
         ops.multiply(shifted, stored(scales, "f16")), i64([16, 6] if transposed else [6, 16]), False
     )
     weight = describe_weight(ops.convert(matrix, "f32").output(0), transposed)
-    assert (weight.bits, weight.signed) == (int(element[1]), element[0] == "i")
+    assert (weight.code_type, weight.shape, weight.groups) == (element, (6, 16), groups)
     np.testing.assert_array_equal(
-        dense(weight), ((codes - zero_points) * scales.astype(float)).reshape(6, 16)
+        weight.floats(), ((codes - zero_points) * scales.astype(float)).reshape(6, 16)
     )
 
 

@@ -4,7 +4,7 @@ import math
 
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch, Rows
-from pagedcl.cl_kernels.linear import Linear, Matrix
+from pagedcl.cl_kernels.linear import Linear
 from pagedcl.errors import InputError
 from pagedcl.lowering import movement
 from pagedcl.lowering.nodes import Node, is_ours, lowers
@@ -21,8 +21,7 @@ def rows_of(view: View) -> Rows:
 
 def _pack_weights(node: Node, device: Device, precision: str) -> Linear:
     op = node.op
-    matrices = [Matrix(w.values, w.bits, w.signed, w.scales, w.zero_points) for w in op.matrices]
-    return Linear(device, matrices, dtype=precision, bias=op.bias, norm=op.norm, gate=op.gate)
+    return Linear(device, op.matrices, dtype=precision, bias=op.bias, norm=op.norm, gate=op.gate)
 
 
 @lowers(

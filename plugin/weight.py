@@ -1,0 +1,76 @@
+"""The description of a weight that the graph passes and the kernels share."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+CODE_TYPES = {"u8": 8, "i8": 8, "u4": 4, "i4": 4}  # the bits of each, by OpenVINO's name
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix [outputs, inputs] in host memory, as it is stored. Axes are counted from the end.
+
+    Without a `code_type`, `values` holds floats. With one it holds bytes, each a code or two (the low
+    nibble first), and an element is (code - zero point) * scale. A row is divided into equal groups,
+    and `scales` and `zero_points` broadcast to [outputs, groups]. Any array may have any strides.
+    """
+
+    values: np.ndarray
+    code_type: str | None = None
+    scales: np.ndarray | float = 1
+    zero_points: np.ndarray | float = 0
+
+    @property
+    def bits(self) -> int:
+        """Of one element."""
+        return CODE_TYPES[self.code_type] if self.code_type else 8 * self.values.itemsize
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.values.shape[:-1], self.inputs)
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[-1] * 8 * self.values.itemsize // self.bits
+
+    @property
+    def groups(self) -> int:
+        return np.broadcast_shapes(np.shape(self.scales), np.shape(self.zero_points), (1,))[-1]
+
+    @property
+    def format(self) -> tuple[object, int]:
+        """Weights of one format can be stacked."""
+        return self.code_type or self.values.dtype, self.groups
+
+    @property
+    def sign_bit(self) -> int:
+        """Flipping it makes a signed code unsigned, and adds it to the code's value."""
+        return 1 << (self.bits - 1) if self.code_type in ("i8", "i4") else 0
+
+    def select(self, outputs: slice | np.ndarray) -> "Weight":
+        """Some of the rows. A slice makes no copy."""
+        arrays = (self.values, self._by_group(self.scales), self._by_group(self.zero_points))
+        values, scales, zero_points = (array[..., outputs, :] for array in arrays)
+        return replace(self, values=values, scales=scales, zero_points=zero_points)
+
+    def unsigned_scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """The scales and zero points as f32 [outputs, groups], for codes whose `sign_bit` is flipped."""
+        scales, zero_points = (self._by_group(a).astype(np.float32) for a in (self.scales, self.zero_points))
+        return scales, zero_points + self.sign_bit
+
+    def floats(self) -> np.ndarray:
+        """The elements: floats as they are, and codes decompressed to f32."""
+        if not self.code_type:
+            return self.values
+        codes = np.stack([self.values & 15, self.values >> 4], axis=-1) if self.bits == 4 else self.values
+        scales, zero_points = self.unsigned_scaling()
+        grouped = (codes ^ np.uint8(self.sign_bit)).reshape(*scales.shape, -1)
+        return ((grouped - zero_points[..., None]) * scales[..., None]).reshape(self.shape)
+
+    def _by_group(self, factors: np.ndarray | float) -> np.ndarray:
+        return np.broadcast_to(factors, (*self.values.shape[:-1], self.groups))
