@@ -1,16 +1,24 @@
 """Serve a model over HTTP, to any client of OpenAI's API."""
 
 import argparse
+import ipaddress
 import os
-import signal
 import socket
 import sys
-from types import FrameType
 
 from pagedcl.cli import llm_arguments
 from pagedcl.engine.memory import parse_size
 from pagedcl.engine.options import checked_number
 from pagedcl.errors import Error, InputError
+
+_LIMITS = [
+    ("--max-queue", int, 1024, "N", "unfinished completions"),
+    ("--max-queue-tokens", int, 2**24, "N", "in the prompts of those completions"),
+    ("--max-body", str, "4MiB", "SIZE", "of one request"),
+    ("--max-connections", int, 4096, "N", "open at once"),
+    ("--client-timeout", float, 30, "SECONDS", "for a client that has stopped sending or reading"),
+    ("--shutdown-timeout", float, 30, "SECONDS", "for open requests to finish after SIGTERM or Ctrl-C"),
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,42 +29,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
     parser.add_argument("--name", help="what clients call the model (default: MODEL)")
     parser.add_argument(
-        "--api-key", metavar="KEY", help="that clients must send (default: $PAGEDCL_API_KEY, or none)"
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="that clients must send; repeat it for several (default: $PAGEDCL_API_KEY, or none)",
     )
     parser.add_argument(
-        "--max-queue", type=int, default=1024, metavar="N", help="unfinished completions (default: 1024)"
+        "--allow-origin", action="append", default=[], metavar="URL", help="a site whose pages may call"
     )
-    parser.add_argument("--max-body", default="4MiB", metavar="SIZE", help="of one request (default: 4MiB)")
+    parser.add_argument(
+        "--allow-host", action="append", default=[], metavar="NAME", help="a name that clients reach it by"
+    )
+    limits = parser.add_argument_group("limits")
+    for flag, kind, default, metavar, summary in _LIMITS:
+        help = f"{summary} (default: %(default)s)"
+        limits.add_argument(flag, type=kind, default=default, metavar=metavar, help=help)
 
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        import uvicorn
-
-        from pagedcl.server.app import API_KEY_VARIABLE, Limits, create_app
+        from pagedcl.server.app import API_KEY_VARIABLE, create_app
+        from pagedcl.server.browsers import BrowserGuard
+        from pagedcl.server.connections import serve
+        from pagedcl.server.limits import Limits
     except ModuleNotFoundError as error:
         raise Error(
             f"serving needs {error.name}: install the `serve` extra, with pip install '.[serve]'"
         ) from error
 
-    class Server(uvicorn.Server):
-        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            if self.should_exit and sig == signal.SIGINT:  # uvicorn would print a traceback for each request
-                os._exit(130)
-            super().handle_exit(sig, frame)  # accept no more connections, and finish the open requests
-
-    limits = Limits(arguments.max_queue, parse_size("--max-body", arguments.max_body))
-    api_key = os.environ.get(API_KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
+    max_body = parse_size("--max-body", arguments.max_body)
+    limits = Limits(arguments.max_queue, max_body, arguments.max_queue_tokens, arguments.client_timeout)
+    checked_number("--max-connections", arguments.max_connections, int, 1)
+    checked_number("--shutdown-timeout", arguments.shutdown_timeout, float, 0)
+    BrowserGuard(arguments.allow_origin, arguments.allow_host)  # refuse a bad one before the model is loaded
     with _bound(arguments.host, checked_number("--port", arguments.port, int, 0, 65535)) as listener:
+        host, port = listener.getsockname()[:2]
+        # On a network, the server has names that it cannot know.
+        knows_names = ipaddress.ip_address(host).is_loopback or arguments.allow_host
         app = create_app(
-            llm_arguments.open_llm(arguments), arguments.name or arguments.model, api_key, limits
+            llm_arguments.open_llm(arguments),
+            arguments.name or arguments.model,
+            arguments.api_key or os.environ.get(API_KEY_VARIABLE),
+            limits,
+            allowed_origins=arguments.allow_origin,
+            allowed_hosts=[arguments.host, *arguments.allow_host] if knows_names else None,
         )
         listener.listen()
-        host, port = listener.getsockname()[:2]
         print(
             f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True
         )
-        Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        serve(app, listener, arguments.max_connections, limits.client_timeout, arguments.shutdown_timeout)
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -1,50 +1,69 @@
 """The HTTP routes."""
 
 import asyncio
+import io
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pagedcl.engine import LLM
-from pagedcl.engine.options import checked_number
-from pagedcl.errors import CapacityError, Error, InputError, ModelError
+from pagedcl.engine import LLM, Completion
+from pagedcl.errors import Error, InputError, ModelError
+from pagedcl.server.browsers import BrowserGuard
+from pagedcl.server.errors import ApiError
+from pagedcl.server.intake import Intake
+from pagedcl.server.limits import Limits
 from pagedcl.server.metrics import Metrics
 from pagedcl.server.replies import Json, Reply
-from pagedcl.server.requests import ApiError, Body, ChatBody, CompletionBody
-from pagedcl.server.worker import Job, Worker
+from pagedcl.server.requests import Body, ChatBody, CompletionBody
+from pagedcl.server.sending import UntilDisconnected, send_events, send_whole
+from pagedcl.server.worker import Job, Worker, unexpected
 
 API_KEY_VARIABLE = "PAGEDCL_API_KEY"
 
 
-@dataclass(frozen=True)
-class Limits:
-    max_queue: int = 1024  # sequences, running or waiting
-    max_body_bytes: int = 4 * 2**20
+def create_app(
+    llm: LLM,
+    name: str,
+    api_key: str | Collection[str] | None = None,
+    limits: Limits | None = None,
+    *,
+    allowed_origins: Collection[str] = (),
+    allowed_hosts: Collection[str] | None = None,
+) -> FastAPI:
+    """An ASGI app that serves `llm` as the model `name`.
 
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            checked_number(name, value, int, 1)
-
-
-def create_app(llm: LLM, name: str, api_key: str | None = None, limits: Limits | None = None) -> FastAPI:
-    """An ASGI app that serves `llm` as the model `name`. With an `api_key`, everything under /v1 needs it."""
-    service = _Service(llm, name, api_key, limits or Limits())
+    With an `api_key`, or several, everything under /v1 needs one. Only the web pages of `allowed_origins`
+    may call it. With `allowed_hosts`, it answers only to those names, to local ones and to IP addresses.
+    """
+    guard = BrowserGuard(allowed_origins, allowed_hosts)
+    service = _Service(llm, name, [api_key] if isinstance(api_key, str) else api_key, limits or Limits())
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
         await asyncio.to_thread(service.worker.stop)
+
+    def guarded(app: ASGIApp) -> ASGIApp:
+        async def check_first(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                if scope["type"] == "http":
+                    guard.check(scope["method"], Headers(scope=scope))
+            except ApiError as error:
+                return await service.refusal(error)(scope, receive, send)
+            await app(scope, receive, send)
+
+        return check_first
 
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(service.authorize)])
     v1.get("/models")(service.models)
@@ -52,45 +71,48 @@ def create_app(llm: LLM, name: str, api_key: str | None = None, limits: Limits |
     v1.post("/completions")(service.completions)
     v1.post("/chat/completions")(service.chat_completions)
     app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.state.worker = service.worker
     app.include_router(v1)
     app.get("/health")(service.health)
     app.get("/metrics")(service.report)
-    for kind in ApiError, Error, HTTPException, ClientDisconnect:
+    for kind in ApiError, HTTPException:
         app.add_exception_handler(kind, service.refuse)
+    app.add_middleware(guarded)
+    if guard.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=guard.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+        )
     return app
 
 
 class _Service:
-    def __init__(self, llm: LLM, name: str, api_key: str | None, limits: Limits) -> None:
-        if api_key is not None and not api_key.strip():  # as from a shell variable that was never set
-            raise InputError("the API key is empty")
+    def __init__(self, llm: LLM, name: str, api_keys: Collection[str] | None, limits: Limits) -> None:
+        if api_keys is not None and not (api_keys and all(map(str.strip, api_keys))):
+            raise InputError("the API key is empty")  # as from a shell variable that was never set
         if llm.tokenizer is None:
             raise ModelError(f"{name} has no tokenizer.json, which a server needs")
-        self.llm, self.tokenizer, self.name, self.api_key, self.limits = (
-            llm,
-            llm.tokenizer,
-            name,
-            api_key,
-            limits,
-        )
+        self.llm, self.tokenizer, self.name, self.limits = llm, llm.tokenizer, name, limits
+        self.api_keys = [key.encode() for key in api_keys or ()]
         self.card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "pagedcl"}
         llm.generate([0, 0], 2, ignore_eos=True)  # compile the kernels now, not while a client waits
         self.metrics = Metrics(llm)
-        self.worker = Worker(llm)
+        self.intake = Intake(llm, llm.tokenizer, name, limits)
+        self.worker = Worker(llm, limits)
 
     async def authorize(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if self.api_key is not None and not (
-            scheme.lower() == "bearer"
-            and secrets.compare_digest(key.encode("latin-1"), self.api_key.encode())
-        ):
+        given = _api_key(request).encode("latin-1")
+        if self.api_keys and not any(secrets.compare_digest(given, key) for key in self.api_keys):
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
 
     async def models(self) -> Json:
         return {"object": "list", "data": [self.card]}
 
     async def model(self, name: str) -> Json:
-        self._check_name(name)
+        self.intake.check_name(name)
         return self.card
 
     async def health(self) -> Json:
@@ -108,116 +130,76 @@ class _Service:
         return await self._complete(request, ChatBody)
 
     async def refuse(self, request: Request, error: Exception) -> Response:
-        refusal = self._counted(error)
-        return _json_response(refusal.body, refusal.status)
+        return self.refusal(error)
+
+    def refusal(self, error: Exception) -> Response:
+        error = self._counted(error)
+        headers = {"connection": "close"} if error.status == 408 else None
+        # ASCII, since a message may quote a client's text, and that may not be valid Unicode.
+        return Response(json.dumps(error.body), error.status, headers, "application/json")
 
     async def _complete(self, request: Request, kind: type[Body]) -> Response:
-        content = await self._read(request)
-        body, job = await asyncio.to_thread(self._prepare, kind, content)  # tokenizing takes a while
-        return _UntilDisconnected(partial(self._answer, body, job))
-
-    async def _read(self, request: Request) -> bytes:
-        content, limit = bytearray(), self.limits.max_body_bytes
-        async for part in request.stream():
-            content += part
-            if max(len(content), int(request.headers.get("content-length", 0))) > limit:
-                raise ApiError(413, f"the body is larger than {limit:,} bytes", "request_too_large")
-        return bytes(content)
-
-    def _prepare(self, kind: type[Body], content: bytes) -> tuple[Body, Job]:
-        body = kind.parse(content)
-        self._check_name(body.model or self.name)
-        options, prompts = body.options(), body.prompts()
-        self.llm.defaults.updated(options)
-        if len(prompts) * body.n > self.limits.max_queue:
-            raise InputError(f"one request may ask for at most {self.limits.max_queue} completions")
-        job = Job([self.llm.encode(prompt) for prompt in prompts], options, body.n)
         try:
-            self.llm.check_fits(max(map(len, job.prompts)))
-        except CapacityError as error:
-            raise ApiError(400, str(error), "context_length_exceeded") from error
-        return body, job
+            body, job = await self.intake.take(request, kind, _api_key(request))
+        except Exception as error:
+            return self.refusal(error)
+        return UntilDisconnected(partial(self._answer, body, job), self.limits.client_timeout)
 
-    async def _answer(self, body: Body, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, body: Body, job: Job, send: Send) -> None:
         await self.health()
-        if self.worker.load + job.size > self.limits.max_queue:
-            raise ApiError(429, "the server's queue is full; try again later", "queue_full")
-        reply = Reply(self.name, self.tokenizer, chat=isinstance(body, ChatBody))
+        reply = Reply(self.name, self.tokenizer, body, job)
         self.worker.start(job)
         try:
             if body.stream:
-                await self._stream(self._chunks(job, reply), reply, body.stream_options.include_usage, send)
+                await send_events(self._events(job, reply), send)
             else:
-                async for _ in self._chunks(job, reply):
-                    pass
-                await _json_response(reply.whole())(scope, receive, send)
+                await send_whole(await self._whole(job, reply), send)
         finally:
             self.worker.close(job)
 
-    async def _chunks(self, job: Job, reply: Reply) -> AsyncIterator[Json]:
+    async def _whole(self, job: Job, reply: Reply) -> Response:
+        try:
+            async for choice, piece in self._pieces(job):
+                reply.keep(choice, piece)
+            return Response(await asyncio.to_thread(_serialized, reply), media_type="application/json")
+        except Exception as error:
+            return self.refusal(error)
+
+    async def _events(self, job: Job, reply: Reply) -> AsyncIterator[Json]:
+        try:
+            async for choice, piece in self._pieces(job):
+                yield reply.chunk(choice, piece)
+            for chunk in reply.last_chunks():
+                yield chunk
+        except Exception as error:
+            yield self._counted(error).body
+
+    async def _pieces(self, job: Job) -> AsyncIterator[tuple[int, Completion]]:
         started, is_first = time.perf_counter(), True
-        async for choice, piece in job.pieces():
+        async for arrival in job.pieces():
             if is_first:
                 self.metrics.first_token.observe(time.perf_counter() - started)
                 is_first = False
-            yield reply.add(choice, piece)
+            yield arrival
         self.metrics.duration.observe(time.perf_counter() - started)
-
-    async def _stream(self, chunks: AsyncIterator[Json], reply: Reply, with_usage: bool, send: Send) -> None:
-        async def event(data: str, more: bool = True) -> None:
-            await send(
-                {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more}
-            )
-
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        try:
-            async for chunk in chunks:
-                await event(json.dumps(chunk))
-            if with_usage:
-                await event(json.dumps(reply.usage_chunk()))
-        except Error as error:
-            await event(json.dumps(self._counted(error).body))
-        await event("[DONE]", more=False)
-
-    def _check_name(self, name: str) -> None:
-        if name != self.name:
-            raise ApiError(
-                404, f"this server has the model {self.name!r}, not {name!r}", "model_not_found", "model"
-            )
 
     def _counted(self, error: Exception) -> ApiError:
         if isinstance(error, HTTPException):
             error = ApiError(error.status_code, error.detail)
-        if not isinstance(error, ApiError):
+        elif isinstance(error, Error | ClientDisconnect):
             error = ApiError(400 if isinstance(error, InputError | ClientDisconnect) else 500, str(error))
+        elif not isinstance(error, ApiError):
+            error = unexpected(error)
         self.metrics.errors.labels(error.status).inc()
         return error
 
 
-class _UntilDisconnected(Response):
-    """A response that is cancelled as soon as its client leaves, even if it has sent nothing yet."""
-
-    def __init__(self, respond: Callable[[Scope, Receive, Send], Coroutine[Any, Any, None]]) -> None:
-        super().__init__()
-        self._respond = respond
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnected() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        responding = asyncio.create_task(self._respond(scope, receive, send))
-        watching = asyncio.create_task(disconnected())
-        try:
-            await asyncio.wait([responding, watching], return_when=asyncio.FIRST_COMPLETED)
-            if responding.done():
-                responding.result()
-        finally:
-            responding.cancel()
-            watching.cancel()
+def _api_key(request: Request) -> str:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return key if scheme.lower() == "bearer" else ""
 
 
-def _json_response(content: Json, status: int = 200) -> Response:
-    # ASCII, since a message may quote a client's text, and that may not be valid Unicode.
-    return Response(json.dumps(content), status, media_type="application/json")
+def _serialized(reply: Reply) -> str:
+    text = io.StringIO()
+    text.writelines(json.JSONEncoder().iterencode(reply.whole()))  # unlike `dumps`, lets other threads run
+    return text.getvalue()

@@ -11,7 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
 
 from pagedcl.engine import LLM
-from pagedcl.server.app import API_KEY_VARIABLE, Limits, create_app
+from pagedcl.server.app import API_KEY_VARIABLE, create_app
+from pagedcl.server.limits import Limits
 
 
 class Settings(BaseModel):
@@ -23,6 +24,8 @@ class Settings(BaseModel):
     gpus: float = Field(1, ge=0)  # that Ray reserves for each replica; 0 runs on a CPU
     cpus: float = Field(1, ge=0)
     max_queue: int = Limits.max_queue
+    allowed_origins: list[str] = []
+    allowed_hosts: list[str] | None = None
     llm: dict[str, Any] = {}  # further arguments of `pagedcl.LLM`
 
 
@@ -32,8 +35,15 @@ class _Replica:
         self._llm = LLM(settings.model, **settings.llm)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        name, limits = self._settings.name or self._settings.model, Limits(self._settings.max_queue)
-        return create_app(self._llm, name, os.environ.get(API_KEY_VARIABLE), limits)
+        settings = self._settings
+        return create_app(
+            self._llm,
+            settings.name or settings.model,
+            os.environ.get(API_KEY_VARIABLE),
+            Limits(settings.max_queue),
+            allowed_origins=settings.allowed_origins,
+            allowed_hosts=settings.allowed_hosts,
+        )
 
     def check_health(self) -> None:
         """Ray replaces a replica that raises here."""

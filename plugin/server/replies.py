@@ -2,87 +2,93 @@
 
 import time
 import uuid
+from collections import defaultdict
 from typing import Any
 
 from pagedcl.engine import Completion
+from pagedcl.errors import InputError
 from pagedcl.loading import Tokenizer
+from pagedcl.server import logprobs
+from pagedcl.server.limits import MAX_LOG_PROBABILITIES
+from pagedcl.server.logprobs import Position, Transcript
+from pagedcl.server.requests import Body, ChatBody
+from pagedcl.server.worker import Job
 
 Json = dict[str, Any]
 
-_LEAST_LOG_PROBABILITY = -9999.0  # JSON has no infinity
-
 
 class Reply:
-    """The answer to one request. It gathers the pieces, and gives them out as chunks or as a whole."""
+    """The answer to one request. It takes the pieces, and gives them out as chunks or as a whole."""
 
-    def __init__(self, model: str, tokenizer: Tokenizer, chat: bool) -> None:
-        self._tokenizer, self._chat = tokenizer, chat
-        id = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}"
+    def __init__(self, model: str, tokenizer: Tokenizer, body: Body, job: Job) -> None:
+        self._tokenizer, self._job, self._chat = tokenizer, job, isinstance(body, ChatBody)
+        self._with_usage = body.stream_options.include_usage
+        id = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": id, "created": int(time.time()), "model": model}
-        self._choices: dict[int, Completion] = {}
+        self._latest: dict[int, Completion] = {}  # by choice, as are the next three
+        self._transcripts: dict[int, Transcript] = {}
+        self._texts: dict[int, list[str]] = defaultdict(list)
+        self._positions: dict[int, list[Position]] = defaultdict(list)
+        self._written = 0
 
-    def add(self, index: int, piece: Completion) -> Json:
-        """Take the next piece of a choice, and return it as a chunk of a stream."""
-        role = {} if index in self._choices else {"role": "assistant"}
-        self._choices.setdefault(
-            index, Completion(sample=piece.sample, prompt_tokens=piece.prompt_tokens)
-        ).extend(piece)
-        content = {"delta": {**role, "content": piece.text}} if self._chat else {"text": piece.text}
-        return self._chunk([self._choice(index, piece, content)])
-
-    def usage_chunk(self) -> Json:
-        return self._chunk([]) | {"usage": self.usage()}
+    def keep(self, index: int, piece: Completion) -> None:
+        """Take the next piece of a choice, for `whole`."""
+        text, positions = self._take(index, piece)
+        self._texts[index].append(text)
+        self._positions[index] += positions
 
     def whole(self) -> Json:
         choices = []
-        for index, done in sorted(self._choices.items()):
-            message = {"role": "assistant", "content": done.text}
-            choices.append(
-                self._choice(index, done, {"message": message} if self._chat else {"text": done.text})
-            )
+        for index, texts in sorted(self._texts.items()):
+            text = "".join(texts)
+            message = {"role": "assistant", "content": text, "refusal": None}
+            content: Json = {"message": message} if self._chat else {"text": text}
+            choices.append(self._choice(index, content, self._positions[index]))
         kind = "chat.completion" if self._chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices, "usage": self.usage()}
+        return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
 
-    def usage(self) -> Json:
-        prompts = [done for done in self._choices.values() if done.sample == 0]
-        read = sum(done.prompt_tokens for done in prompts)
-        written = sum(len(done.token_ids) for done in self._choices.values())
+    def chunk(self, index: int, piece: Completion) -> Json:
+        """Take the next piece of a choice, and return it as a chunk of a stream."""
+        role = {} if index in self._latest else {"role": "assistant"}
+        text, positions = self._take(index, piece)
+        content: Json = {"delta": {**role, "content": text}} if self._chat else {"text": text}
+        return self._chunk([self._choice(index, content, positions)])
+
+    def last_chunks(self) -> list[Json]:
+        return [self._chunk([]) | {"usage": self._usage()}] if self._with_usage else []
+
+    def _take(self, index: int, piece: Completion) -> tuple[str, list[Position]]:
+        self._latest[index] = piece
+        self._written += len(piece.token_ids)
+        if (alternatives := self._job.options["logprobs"]) is None:
+            return piece.text, []
+        if self._written * (1 + alternatives) > MAX_LOG_PROBABILITIES:  # its length was not known before
+            raise InputError(f"an answer may have at most {MAX_LOG_PROBABILITIES:,} log-probabilities")
+        if index not in self._transcripts:
+            self._transcripts[index] = Transcript(self._tokenizer, self._job.prompts[index // self._job.n])
+        positions = self._transcripts[index].add(piece)
+        return "".join(position.chosen.text for position in positions), positions
+
+    def _usage(self) -> Json:
+        prompts = [piece for piece in self._latest.values() if piece.sample == 0]
+        read = sum(piece.prompt_tokens for piece in prompts)
         return {
             "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in prompts)},
+            "completion_tokens": self._written,
+            "total_tokens": read + self._written,
+            "prompt_tokens_details": {"cached_tokens": sum(piece.cached_tokens for piece in prompts)},
         }
 
     def _chunk(self, choices: list[Json]) -> Json:
         kind = "chat.completion.chunk" if self._chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices}
+        usage = {"usage": None} if self._with_usage else {}
+        return {**self._head, "object": kind, "choices": choices, **usage}
 
-    def _choice(self, index: int, done: Completion, content: Json) -> Json:
-        logprobs = self._logprobs(done) if done.logprobs else None
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": done.finish_reason}
-
-    def _logprobs(self, done: Completion) -> Json:
-        def entry(token: int, log_probability: float) -> Json:
-            text = self._tokenizer.decode([token], skip_special_tokens=False)
-            logprob = max(_LEAST_LOG_PROBABILITY, log_probability)
-            return {
-                "token": text,
-                "logprob": logprob,
-                "bytes": None if "\ufffd" in text else list(text.encode()),
-            }
-
-        entries = [
-            entry(token, scores.chosen) | {"top_logprobs": [entry(*pair) for pair in scores.top.items()]}
-            for token, scores in zip(done.token_ids, done.logprobs, strict=True)
-        ]
-        if self._chat:
-            return {"content": entries}
+    def _choice(self, index: int, content: Json, positions: list[Position]) -> Json:
+        shaped = logprobs.for_chat if self._chat else logprobs.for_completion
         return {
-            "tokens": [each["token"] for each in entries],
-            "token_logprobs": [each["logprob"] for each in entries],
-            # Where two tokens read alike, the likelier comes last and stays.
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in each["top_logprobs"][::-1]} for each in entries
-            ],
+            "index": index,
+            **content,
+            "logprobs": shaped(positions) if index in self._transcripts else None,
+            "finish_reason": self._latest[index].finish_reason,
         }

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 from urllib.parse import urlsplit
 
 import openai
@@ -38,7 +39,7 @@ def llm(folder):
 
 
 @contextlib.contextmanager
-def serving(folder):
+def serving(folder, *flags):
     command = [
         sys.executable,
         "-m",
@@ -51,7 +52,7 @@ def serving(folder):
         KEY,
     ]
     command += ["--precision=f32", "--max-batched-tokens=16", "--context-limit=200000", "--num-blocks=8192"]
-    command += [f"--max-queue={QUEUE}", "--max-body=1MB"]
+    command += [f"--max-queue={QUEUE}", "--max-body=1MB", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             lines = []
@@ -74,9 +75,9 @@ def connect(client):
     return http.client.HTTPConnection(urlsplit(str(client.base_url)).netloc, timeout=120)
 
 
-def fetch(client, path, body=None):
+def fetch(client, path, body=None, **headers):
     with contextlib.closing(connect(client)) as connection:
-        headers = {"Authorization": f"Bearer {KEY}"} if path.startswith("/v1") else {}
+        headers |= {"Authorization": f"Bearer {KEY}"} if path.startswith("/v1") else {}
         connection.request("GET" if body is None else "POST", path, body, headers)
         response = connection.getresponse()
         return response.status, response.read().decode()
@@ -215,6 +216,36 @@ def test_malformed_requests(client, path, body, status):
     assert answered == status and json.loads(text)["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        *(
+            (host, 200)
+            for host in ("localhost:1", "LOCALHOST.", "[::1]:1", "0.0.0.0", "host.docker.internal")
+        ),
+        *((host, 403) for host in ("page.example:1", "localhost.page.example", "127.0.0.1.page.example")),
+    ],
+)
+def test_on_loopback_a_foreign_host_is_refused(client, host, status):
+    assert fetch(client, "/v1/models", Host=host)[0] == fetch(client, "/metrics", Host=host)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("flags", "hosts"),
+    [(["--host=0.0.0.0"], None), (["--host=0.0.0.0", "--allow-host=a.example"], ["0.0.0.0", "a.example"])],
+)
+def test_on_a_network_any_host_is_served_unless_some_are_named(flags, hosts):
+    with (
+        mock.patch("pagedcl.cli.serve._bound") as bound,
+        mock.patch("pagedcl.cli.llm_arguments.open_llm"),
+        mock.patch("pagedcl.server.app.create_app") as create_app,
+        mock.patch("pagedcl.server.connections.serve"),
+    ):
+        bound().__enter__().getsockname.return_value = ("0.0.0.0", 8000)
+        assert main(["serve", "model", *flags]) == 0
+    assert create_app.call_args.kwargs["allowed_hosts"] == hosts
+
+
 def test_a_port_in_use_is_refused(folder, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", str(folder), f"--port={taken.getsockname()[1]}"]) == 1
@@ -240,3 +271,70 @@ def test_ctrl_c_while_draining_stops_at_once(folder):
             process.send_signal(signal.SIGINT)
             time.sleep(0.2)
         assert process.returncode == 130
+
+
+def posted(**body):
+    content = json.dumps(body).encode()
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
+    return f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
+
+
+UNREAD = posted(prompt="x", n=8, max_tokens=100_000, ignore_eos=True, logprobs=20, stream=True)
+HALF_A_BODY = posted(prompt="x")[:-5]
+HALF_A_HEADER = b"GET /health HTTP/1.1\r\nHo"
+
+
+@pytest.fixture
+def stall():
+    """Opens a connection that sends some bytes, and then does nothing."""
+    with contextlib.ExitStack() as stack:
+
+        def stall(client, data):
+            connection = stack.enter_context(
+                socket.create_connection(("127.0.0.1", client.base_url.port), 60)
+            )
+            connection.sendall(data)
+            return connection
+
+        yield stall
+
+
+def read_until_closed(connection):
+    received = b""
+    with contextlib.suppress(ConnectionResetError):
+        while part := connection.recv(2**16):
+            received += part
+    return received
+
+
+def test_clients_that_stall_lose_their_connections_and_their_slots(folder, stall):
+    with serving(folder, "--client-timeout=1") as (_, client):
+        unread = stall(client, UNREAD)
+        silent, half_a_header, half_a_body = (
+            stall(client, data) for data in (b"", HALF_A_HEADER, HALF_A_BODY)
+        )
+        second_request = stall(client, HALF_A_HEADER + b"st: localhost\r\n\r\n" + HALF_A_HEADER)
+        assert read_until_closed(silent) == read_until_closed(half_a_header) == b""
+        assert read_until_closed(half_a_body).startswith(b"HTTP/1.1 408")
+        assert read_until_closed(second_request).endswith(b'{"status":"ok"}')
+        wait_for(client, lambda metrics: metrics["generated_tokens_total"] > 8 and is_idle(metrics))
+        assert b"[DONE]" not in read_until_closed(unread)
+        assert (
+            len(client.completions.create(model="tiny", prompt="x", n=QUEUE, max_tokens=1).choices) == QUEUE
+        )
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="SIGTERM cannot be caught there")
+def test_clients_that_stall_keep_out_neither_others_nor_the_end(folder, stall):
+    flags = ["--client-timeout=1000", "--shutdown-timeout=0.2", "--max-connections=8"]
+    with serving(folder, *flags) as (process, client):
+        stream = client.completions.create(prompt="x", stream=True, **ENDLESS)
+        next(stream)
+        idle = [stall(client, HALF_A_HEADER) for _ in range(8)]
+        assert read_until_closed(idle[0]) == b""  # it made room; the stream is older, but is being answered
+        stall(client, UNREAD), stall(client, HALF_A_BODY)
+        wait_for(client, lambda metrics: metrics["running"] == 9 and metrics["generated_tokens_total"] > 800)
+        process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert process.wait(60) == -signal.SIGTERM

@@ -1,6 +1,6 @@
 """A byte-level tokenizer, to set beside the one in SentencePiece's style that the model folders have."""
 
-from tests.models.folders import write_json
+from tests.models.folders import CHAT_TEMPLATE, write_json
 
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -26,5 +26,5 @@ def write_byte_level_tokenizer(folder):
         "model": {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": merges},
     }
     write_json(folder / "tokenizer.json", tokenizer)
-    write_json(folder / "tokenizer_config.json", {"eos_token": "</s>"})
+    write_json(folder / "tokenizer_config.json", {"eos_token": "</s>", "chat_template": CHAT_TEMPLATE})
     return folder
