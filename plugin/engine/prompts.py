@@ -26,10 +26,7 @@ def token_ids(prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int) -> l
     if isinstance(prompt, str) or (ids and all(isinstance(item, Mapping) for item in ids)):
         if tokenizer is None:
             raise InputError("the model has no tokenizer.json, so a prompt must be token ids")
-        if isinstance(prompt, str):
-            ids = tokenizer.encode(prompt)
-        else:  # the template writes the special tokens itself
-            ids = tokenizer.encode(tokenizer.render_chat(ids), add_special_tokens=False)
+        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(ids)
     if not ids:
         raise InputError("the prompt is empty")
     for kind in set(map(type, ids)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +13,12 @@ import openvino as ov
 from pagedcl import transformations
 from pagedcl.errors import ModelError
 from pagedcl.loading.families.llama import build_llama
-from pagedcl.loading.families.llama_config import LlamaConfig
+from pagedcl.loading.families.llama_config import FAMILY_DEFAULTS, LlamaConfig
 from pagedcl.loading.families.weights import Weight
 from pagedcl.loading.formats.checkpoint import SHARD_INDEX, SINGLE_FILE, read_checkpoint
-from pagedcl.loading.formats.files import MappedFiles, read_json
+from pagedcl.loading.formats.files import MappedFiles, is_listed, read_json, whole
+from pagedcl.loading.formats.generation_config import read_generation_config
+from pagedcl.loading.formats.model_files import adapter_file, refuse_adapter
 from pagedcl.loading.locate import locate
 from pagedcl.loading.tokenizer import Tokenizer
 from pagedcl.read_errors import explaining_read_errors
@@ -43,40 +46,57 @@ class ModelSource:
     @property
     def trained_context(self) -> int | None:
         """The most tokens that the config allows in one sequence."""
-        lengths = [self.config.get(key) for key in _CONTEXT_KEYS]
-        return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+        return _trained_context(self.config)
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
-        ids = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
-        ids = list(ids) if isinstance(ids, list) else [ids]
+        given = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
+        ids = [whole(id) for id in (given if isinstance(given, list) else [given])]
+        if not all(id is None or type(id) is int for id in ids):
+            raise ModelError(f"the model's eos_token_id must be a token id or a list of them, not {given!r}")
         if self.tokenizer:  # a chat model's configs often name only its base model's end
             ids.append(self.tokenizer.eos_token_id)
-        return frozenset(id for id in ids if isinstance(id, int))
+        return frozenset(id for id in ids if id is not None)
 
 
 def load_model(name: str | os.PathLike[str]) -> ModelSource:
     """Open a folder or hub id that holds an IR, an ONNX decoder or a Llama-family checkpoint."""
-    folder, file = locate(name, check=_llama_config)
-    files = MappedFiles()
-    if config := _llama_config(folder, file.name):
-        graph = build_llama(config, read_checkpoint(folder, files))
+    folder, file, unfetched = locate(name, check=_llama_config)
+    config, files = read_json(folder / "config.json"), MappedFiles()
+    if llama := _llama_config(folder, file.name):
+        config = FAMILY_DEFAULTS[config["model_type"]] | config
+        graph = build_llama(llama, read_checkpoint(file, files))
     else:
+        if adapter := adapter_file(folder):
+            warnings.warn(f"{adapter} is not applied; {file.name} is used as it was exported", stacklevel=2)
+        if isinstance(decoder := config.get("text_config"), dict):
+            config = decoder | {key: value for key, value in config.items() if value is not None}
         graph = _read_graph(file, files)
-    return ModelSource(
-        graph,
-        read_json(folder / "config.json"),
-        read_json(folder / "generation_config.json"),
-        Tokenizer(folder) if (folder / "tokenizer.json").exists() else None,
-        files=files,
-    )
+    generation_config = read_generation_config(folder, config)
+    context, max_length = _trained_context(config), generation_config.get("max_length")
+    if context and isinstance(max_length, int | float) and max_length >= context:
+        del generation_config["max_length"]  # the context ends an answer there anyway
+    tokenizer = Tokenizer(folder) if is_listed(folder / "tokenizer.json") else None
+    if tokenizer and "chat_template.jinja" in unfetched:
+        tokenizer.chat_template = ""  # it may have one, so a question must not be sent as plain text
+    return ModelSource(graph, config, generation_config, tokenizer, files=files)
+
+
+def _trained_context(config: Mapping[str, Any]) -> int | None:
+    for key in _CONTEXT_KEYS:
+        if not isinstance(length := whole(config.get(key)), int | None):
+            raise ModelError(f"{key} in config.json must be a whole number, not {length!r}")
+        if length and length > 0:
+            return length
+    return None
 
 
 def _llama_config(folder: Path, file_name: str) -> LlamaConfig | None:
     """How to build a graph for this file, if it is a checkpoint."""
     if file_name not in (SINGLE_FILE, SHARD_INDEX):
         return None
-    if not (folder / "config.json").exists():
+    refuse_adapter(folder)
+    if not is_listed(folder / "config.json"):
         raise ModelError(f"{folder} has a checkpoint but no config.json")
     return LlamaConfig.parse(read_json(folder / "config.json"))
 

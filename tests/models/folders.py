@@ -17,10 +17,24 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+BYTE_VOCABULARY = 290
 
 
 def write_json(path, content):
     path.write_text(json.dumps(content), encoding="utf-8")
+
+
+def edit_json(path, **changes):
+    write_json(path, json.loads(path.read_text(encoding="utf-8")) | changes)
+
+
+def added_token(content, **flags):
+    usual = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    return {"content": content, **usual, **flags}
 
 
 def config_of(name):
@@ -60,12 +74,11 @@ def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
     tokens = [*special, "▁", *string.printable[:94], "\n", "<0xE2>", "<0x82>", "<0xAC>"]
     merges = [["▁", letter] for letter in string.ascii_lowercase][: VOCABULARY - len(tokens)]
     tokens += ["".join(pair) for pair in merges]
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     text = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     tokenizer = {
         "version": "1.0",
         "truncation": {"max_length": 5, "stride": 0, "strategy": "LongestFirst", "direction": "Right"},
-        "added_tokens": [{"id": id, "content": token, **flags} for id, token in enumerate(special)],
+        "added_tokens": [{"id": id, **added_token(token)} for id, token in enumerate(special)],
         "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
         "post_processor": {
             "type": "TemplateProcessing",
@@ -92,6 +105,25 @@ def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
     write_json(folder / "tokenizer.json", tokenizer)
     settings = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": chat_template}
     write_json(folder / "tokenizer_config.json", settings)
+    return folder
+
+
+def write_byte_tokenizer(folder, chat_template=CHATML, **settings):
+    """In GPT-2's style: every byte, a few words, and the special tokens of ChatML."""
+    tokens = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]
+    merges = [["Ġ", letter] for letter in string.ascii_lowercase] + [["<", "|"], ["i", "m"], ["Ċ", "Ċ"]]
+    tokens += ["".join(pair) for pair in merges]
+    added = [added_token(text) for text in ("<|endoftext|>", "<|im_start|>", "<|im_end|>")]
+    added += [added_token(text, special=False) for text in ("<think>", "</think>")]
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": id, **token} for id, token in enumerate(added, len(tokens))],
+        **dict.fromkeys(("pre_tokenizer", "post_processor", "decoder"), step),
+        "model": {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": merges},
+    }
+    write_json(folder / "tokenizer.json", tokenizer)
+    write_json(folder / "tokenizer_config.json", {"chat_template": chat_template, **settings})
     return folder
 
 

@@ -3,18 +3,27 @@
 import json
 import math
 import shutil
-from unittest import mock
+import warnings
 
 import ml_dtypes
 import numpy as np
 import openvino as ov
 import pytest
+from safetensors.numpy import save_file
 
 import pagedcl
 from benchmarks.random_weights import random_weights
+from pagedcl.engine.defaults import default_options
 from pagedcl.loading import LlamaConfig, ModelSource, load_model
 from tests.exports import model_path, unpack
-from tests.models.folders import config_of, tensors_of, write_checkpoint, write_json, write_tokenizer
+from tests.models.folders import (
+    config_of,
+    edit_json,
+    tensors_of,
+    write_checkpoint,
+    write_json,
+    write_tokenizer,
+)
 from tests.subgraph.graphs import EXACT
 
 
@@ -62,6 +71,7 @@ def test_a_checkpoint_computes_what_its_export_does(tmp_path, family, dtype, sha
 def test_weights_are_shared_and_a_tied_head_is_the_embedding():
     config = config_of("llama") | {"tie_word_embeddings": True}
     tensors = tensors_of("llama")
+    del tensors["lm_head.weight"]
     tied = ModelSource.from_weights(config, tensors)
     constants = {node.get_friendly_name(): node for node in tied.graph.get_ops()}
     for name in LlamaConfig.parse(config).tensor_shapes():
@@ -199,62 +209,127 @@ def test_shards_must_be_in_the_folder(tmp_path):
         load_model(folder)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A hub with one repository, whose files the test puts into `hub.folder`."""
-    import huggingface_hub
+def test_a_stored_head_is_used_whatever_the_config_says():
+    tensors, tied = tensors_of("llama"), config_of("llama") | {"tie_word_embeddings": True}
+    untied = logits(ModelSource.from_weights(config_of("llama"), tensors).graph)
+    np.testing.assert_array_equal(logits(ModelSource.from_weights(tied, tensors).graph), untied)
 
-    root = tmp_path / "cache" / "models--someone--tiny"
-    snapshot, folder = root / "snapshots" / "abc", tmp_path / "repository"
+    head = tensors["lm_head.weight"]
+    twice = ModelSource.from_weights(tied, tensors | {"model.embed_tokens.weight": head.copy()})
+    assert "lm_head.weight" not in [node.get_friendly_name() for node in twice.graph.get_ops()]
+    del tensors["model.embed_tokens.weight"]
+    np.testing.assert_array_equal(logits(ModelSource.from_weights(tied, tensors).graph), logits(twice.graph))
 
-    def download(repository, allow_patterns):
-        if repository != "someone/tiny":
-            raise OSError("404")
-        for each in snapshot, root / "refs":
-            each.mkdir(parents=True, exist_ok=True)
-        (root / "refs" / "main").write_text("abc")
-        for name in allow_patterns:
-            if (folder / name).exists():
-                shutil.copy(folder / name, snapshot)
-        return snapshot
 
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(root.parent))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=download))
-    monkeypatch.setattr(
-        huggingface_hub, "list_repo_files", lambda _: [path.name for path in folder.iterdir()]
+def test_shards_must_agree_on_a_tensor(tmp_path):
+    tensors = tensors_of("llama")
+    folder = write_checkpoint(tmp_path, config_of("llama"), tensors, shards=2)
+    save_file(
+        tensors | {"model.norm.weight": tensors["model.norm.weight"] * 2}, folder / "model-0.safetensors"
     )
-    return mock.Mock(folder=folder, snapshot=snapshot, download=huggingface_hub.snapshot_download)
+    save_file(tensors, folder / "model-1.safetensors")
+    with pytest.raises(pagedcl.ModelError, match=r"different values of model\.norm\.weight"):
+        load_model(folder)
 
 
-def test_only_one_form_of_a_model_is_downloaded_and_only_once(hub):
-    write_tokenizer(write_checkpoint(hub.folder, config_of("llama"), tensors_of("llama")))
-    shutil.copytree(unpack("llama"), hub.folder, dirs_exist_ok=True)
-    assert load_model("someone/tiny").eos_token_ids == {2}
-    assert not (hub.snapshot / "model.safetensors").exists()
-    hub.download.reset_mock()
-    load_model("someone/tiny")
-    assert not hub.download.called
-    (hub.snapshot / "openvino_model.bin").unlink()
-    load_model("someone/tiny")
-    assert (hub.snapshot / "openvino_model.bin").exists()
+def test_an_adapter_is_never_passed_over(checkpoint, tmp_path):
+    export = shutil.copytree(unpack("llama"), tmp_path / "export")
+    for folder in checkpoint, export, tmp_path:
+        write_json(folder / "adapter_config.json", {"peft_type": "LORA"})
+    for folder in checkpoint, tmp_path:
+        with pytest.raises(pagedcl.ModelError, match=r"adapter_config\.json belongs to an adapter"):
+            load_model(folder)
+    with pytest.warns(UserWarning, match="adapter_config.json is not applied"):
+        load_model(export)
 
 
-def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_downloaded(hub):
-    write_checkpoint(hub.folder, config_of("gpt2"), tensors_of("llama"))
-    with pytest.raises(pagedcl.ModelError, match="optimum-cli export"):
-        load_model("someone/tiny")
-    assert not (hub.snapshot / "model.safetensors").exists()
+@pytest.mark.parametrize(
+    "name",
+    [
+        "openvino_model.xml",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "chat_template.jinja",
+    ],
+)
+def test_a_dangling_link_is_a_lost_file(checkpoint, name):
+    link = write_tokenizer(checkpoint) / name
+    link.unlink(missing_ok=True)
+    link.symlink_to("gone")
+    with pytest.raises(pagedcl.ModelError, match=name):
+        load_model(checkpoint)
 
 
-def test_a_wrong_name_says_where_it_was_looked_for(hub, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "exports").mkdir()
-    for path in "exports/typo", "./typo", "typo.xml", tmp_path / "typo", "a prompt " * 99, "x" * 300 + "/y":
-        with pytest.raises(pagedcl.ModelError, match="no folder or file"):
-            load_model(path)
-    assert not hub.download.called
-    with pytest.raises(pagedcl.ModelError, match="hub did not supply it: 404"):
-        load_model("someone/else")
-    with pytest.raises(pagedcl.InputError):
-        load_model(None)
+@pytest.mark.parametrize(
+    ("family", "kv_heads"), [("llama", 64), ("mistral", 8), ("qwen2", 32), ("qwen3", 32)]
+)
+def test_an_absent_option_is_the_familys_default_and_null_is_not(family, kv_heads):
+    config = {"model_type": family, "num_attention_heads": 64}
+    assert LlamaConfig.parse(config).kv_heads == kv_heads
+    assert LlamaConfig.parse(config | {"num_key_value_heads": None}).kv_heads == 64
+
+
+def test_numbers_written_as_floats(tmp_path):
+    config = config_of("qwen2") | {"max_window_layers": 1}
+    config = {name: float(value) if type(value) is int else value for name, value in config.items()}
+    write_checkpoint(tmp_path, config, tensors_of("qwen2"))
+    write_json(
+        tmp_path / "generation_config.json", {"eos_token_id": [5.0], "top_k": 4.0, "max_new_tokens": 9.0}
+    )
+    source = load_model(tmp_path)
+    options = default_options(source.generation_config)
+    assert (source.trained_context, source.eos_token_ids, options.top_k, options.max_new_tokens) == (
+        512,
+        {5},
+        4,
+        9,
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "value"),
+    [
+        ("config.json", "max_position_embeddings", "512"),
+        ("config.json", "is_causal", False),
+        ("generation_config.json", "eos_token_id", "</s>"),
+        ("generation_config.json", "do_sample", "false"),
+    ],
+)
+def test_a_setting_that_would_be_misread_is_refused(checkpoint, file, name, value):
+    write_json(checkpoint / "generation_config.json", {})
+    edit_json(checkpoint / file, **{name: value})
+    with pytest.raises(pagedcl.ModelError, match=name):
+        source = load_model(checkpoint)
+        default_options(source.generation_config), source.eos_token_ids
+
+
+def test_the_settings_of_a_nested_text_config(tmp_path):
+    folder = shutil.copytree(unpack("llama"), tmp_path / "export", ignore=shutil.ignore_patterns("*.json"))
+    write_json(folder / "config.json", {"text_config": {"max_position_embeddings": 99, "eos_token_id": 4}})
+    source = load_model(folder)
+    assert (source.trained_context, source.eos_token_ids) == (99, {4})
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"no_repeat_ngram_size": 3, "num_beams": 4, "suppress_tokens": [1]}, 3),
+        ({"typical_p": 0.5, "do_sample": True}, 1),
+        ({"max_length": 100}, 1),
+        ({"typical_p": 0.5, "no_repeat_ngram_size": 0, "num_beams": 1.0, "bad_words_ids": []}, 0),
+        ({"max_length": 512, "length_penalty": 2.0, "cache_implementation": "hybrid"}, 0),
+    ],
+)
+def test_one_warning_names_the_generation_settings_that_would_change_the_text(
+    checkpoint, file, settings, named
+):
+    write_json(checkpoint / file, (config_of("llama") if file == "config.json" else {}) | settings)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        default_options(load_model(checkpoint).generation_config)
+    assert len(caught) == min(named, 1)
+    assert [name for name in settings if caught and name in str(caught[0].message)] == list(settings)[:named]

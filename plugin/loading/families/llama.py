@@ -1,6 +1,7 @@
 """A Llama-family decoder as a stateful IR, with the inputs, state and ops of an optimum-intel export."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import openvino as ov
@@ -10,11 +11,14 @@ from openvino.utils.node_factory import NodeFactory
 from pagedcl.errors import ModelError
 from pagedcl.loading.families.llama_config import LlamaConfig
 from pagedcl.loading.families.weights import Weight, weight_node
+from pagedcl.loading.formats.checkpoint import same_tensor
 from pagedcl.transformations.graph import DYNAMIC, new_input
 
 
 def build_llama(config: LlamaConfig, weights: Mapping[str, Weight]) -> ov.Model:
     """The model shares the weights' memory, so they must outlive it."""
+    if config.tied_embeddings:
+        config, weights = _settle_tie(config, weights)
     shapes = config.tensor_shapes()
     for name, shape in shapes.items():
         if name not in weights:
@@ -22,10 +26,24 @@ def build_llama(config: LlamaConfig, weights: Mapping[str, Weight]) -> ov.Model:
         if weights[name].shape != shape:
             raise ModelError(f"{name} has the shape {weights[name].shape}, but config.json implies {shape}")
     for name in weights:
-        # Some checkpoints also store a tied head, or RoPE's frequencies.
-        if name not in shapes and name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
+        # Some checkpoints also store RoPE's frequencies, which transformers too computes afresh.
+        if name not in shapes and not name.endswith("rotary_emb.inv_freq"):
             raise ModelError(f"the checkpoint has a tensor {name} that config.json gives no use for")
     return _Builder(config, weights).model()
+
+
+def _settle_tie(
+    config: LlamaConfig, weights: Mapping[str, Weight]
+) -> tuple[LlamaConfig, Mapping[str, Weight]]:
+    """A tied matrix may be stored under either name or both. Two that differ are not tied after all."""
+    rest = dict(weights)
+    head = rest.pop("lm_head.weight", None)
+    if head is None:
+        return config, weights
+    embeddings = rest.setdefault("model.embed_tokens.weight", head)
+    if isinstance(head, np.ndarray) and isinstance(embeddings, np.ndarray) and same_tensor(head, embeddings):
+        return config, rest
+    return replace(config, tied_embeddings=False), rest | {"lm_head.weight": head}
 
 
 class _Builder:

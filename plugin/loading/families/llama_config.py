@@ -9,8 +9,31 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pagedcl.errors import ModelError
+from pagedcl.loading.formats.files import whole
+from pagedcl.loading.formats.generation_config import NEUTRAL_SETTINGS
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# What each family's class in transformers takes for an option that is absent. Null is not the same.
+_SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+_QWEN = _SIZES | {
+    "vocab_size": 151_936,
+    "intermediate_size": 22_016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32_768,
+    "sliding_window": 4096,
+}
+FAMILY_DEFAULTS = {
+    "llama": _SIZES | {"vocab_size": 32_000, "intermediate_size": 11_008, "max_position_embeddings": 2048},
+    "mistral": _SIZES
+    | {
+        "vocab_size": 32_000,
+        "intermediate_size": 14_336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
 _EXPORT_HELP = "export the model with `optimum-cli export openvino` and load that folder"
 
 # Options that do not change the logits: labels, training settings, and settings of generation.
@@ -18,7 +41,9 @@ _INERT = re.compile(
     r"_.*|.*_token_ids?|.*_version|.*dropout.*|unsloth.*|transformers\.js_config|is_llama_config"
     r"|(torch_)?dtype|initializer_range|pretraining_tp|use_cache|gradient_checkpointing|model_name"
     r"|tokenizer_class|id2label|label2id|output_.*|return_dict|attn_implementation|max_sequence_length"
-    r"|max_length|do_sample|temperature|top_[kp]|repetition_penalty"
+    r"|chunk_size_feed_forward|is_decoder|finetuning_task|problem_type|task_specific_params|num_labels"
+    r"|length_penalty|num_beam_groups|diversity_penalty|early_stopping|remove_invalid_values"
+    r"|cache_implementation|return_dict_in_generate|" + "|".join(NEUTRAL_SETTINGS)
 )
 
 
@@ -40,22 +65,22 @@ class LlamaConfig:
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "LlamaConfig":
         """Read the spellings of transformers 4 and 5, with their defaults."""
-        options = _Options(config)
-        family = options.take("model_type", None)
-        if family not in FAMILIES:
+        family = config.get("model_type")
+        if not isinstance(family, str) or family not in FAMILY_DEFAULTS:
+            known = ", ".join(FAMILY_DEFAULTS)
             raise ModelError(
-                f"model_type {family!r} cannot be built from a checkpoint, as {', '.join(FAMILIES)} can; "
-                + _EXPORT_HELP
+                f"model_type {family!r} cannot be built from a checkpoint, as {known} can; {_EXPORT_HELP}"
             )
+        options = _Options({**FAMILY_DEFAULTS[family], **config, "model_type": None})
         architectures = options.take("architectures", None)
         if architectures and str(architectures).lower() != f"['{family}forcausallm']":
             options.refuse("architectures", architectures)
         options.expect("hidden_act", "silu", "swish")
-        options.take("max_position_embeddings", None)  # a limit, which the loader reads for any model
+        options.expect("is_causal", True)
 
         hidden_size, heads = options.count("hidden_size"), options.count("num_attention_heads")
         kv_heads = options.count("num_key_value_heads", heads)
-        head_size = options.count("head_dim", 128 if family == "qwen3" else hidden_size // heads)
+        head_size = options.count("head_dim", hidden_size // heads)
         if heads % kv_heads:
             raise ModelError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
         if head_size % 2 or head_size > 4096:
@@ -151,7 +176,7 @@ class _Options:
 
     def refuse_the_rest(self) -> None:
         for name, value in self.unread.items():
-            if value is not None and value is not False and not _INERT.fullmatch(name):
+            if value not in (None, {}, []) and value is not False and not _INERT.fullmatch(name):
                 self.refuse(name, value)
 
 
@@ -161,12 +186,13 @@ def _windows(options: _Options, family: str) -> tuple[int, ...]:
         options.refuse("num_hidden_layers", layers)
     if family == "llama":
         return (0,) * layers
-    unlimited = options.unread.get("sliding_window", 4096) is None  # null is not the same as absent here
-    window = 0 if unlimited else options.count("sliding_window", 4096)
+    slides = family == "mistral" or options.flag("use_sliding_window")
+    if not slides:
+        options.take("sliding_window", None)
+    window = 0 if options.unread.get("sliding_window") is None else options.count("sliding_window")
     if family == "mistral":
         return (window,) * layers
-    window *= options.flag("use_sliding_window")
-    first = options.take("max_window_layers", 28)
+    first = whole(options.take("max_window_layers", 28))
     if not isinstance(first, int):
         options.refuse("max_window_layers", first)
     full, sliding = "full_attention", "sliding_attention"
@@ -187,11 +213,13 @@ def _frequencies(options: _Options, head_size: int) -> np.ndarray:
     rope.expect("partial_rotary_factor", 1)
     frequencies = float(theta) ** (-np.arange(0, head_size, 2) / head_size)
 
+    context = options.take("max_position_embeddings", None)
     kind = rope.take("rope_type", rope.take("type", "default"))
     if kind == "linear":
         frequencies /= rope.number("factor")
     elif kind == "llama3":  # slow rotations are stretched, fast ones kept, and those between blended
-        turns = frequencies * rope.number("original_max_position_embeddings") / (2 * math.pi)
+        original = "original_max_position_embeddings"
+        turns = frequencies * options.number(original, rope.number(original, context)) / (2 * math.pi)
         kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
         frequencies *= kept + (1 - kept) / rope.number("factor")
     elif kind != "default":

@@ -12,23 +12,41 @@ from pagedcl.loading.formats.files import MappedFiles, read_json
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+_PART = 2**20
 
 
-def checkpoint_files(folder: Path) -> list[Path]:
-    """The files that the folder's checkpoint should consist of."""
-    if (folder / SINGLE_FILE).exists() or not (folder / SHARD_INDEX).exists():
-        return [folder / SINGLE_FILE]
-    shards = read_json(folder / SHARD_INDEX).get("weight_map")
+def checkpoint_files(main: Path) -> list[Path]:
+    """The files that a checkpoint should consist of, given its only file or the index of its shards."""
+    if main.name != SHARD_INDEX:
+        return [main]
+    shards = read_json(main).get("weight_map")
     if not isinstance(shards, dict) or not shards:
-        raise ModelError(f"{folder / SHARD_INDEX} has no weight_map")
+        raise ModelError(f"{main} has no weight_map")
     for name in shards.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise ModelError(f"{folder / SHARD_INDEX} names {name!r}, which is not a file in its folder")
-    return [folder / name for name in sorted(set(shards.values()))]
+        if not isinstance(name, str) or not name or Path(name).name != name:
+            raise ModelError(f"{main} names {name!r}, which is not a file in its folder")
+    return [main.with_name(name) for name in sorted(set(shards.values()))]
 
 
-def read_checkpoint(folder: Path, files: MappedFiles) -> dict[str, np.ndarray]:
-    return {name: tensor for path in checkpoint_files(folder) for name, tensor in _read(path, files).items()}
+def read_checkpoint(main: Path, files: MappedFiles) -> dict[str, np.ndarray]:
+    tensors: dict[str, np.ndarray] = {}
+    for path in checkpoint_files(main):
+        for name, tensor in _read(path, files).items():
+            if not same_tensor(tensors.setdefault(name, tensor), tensor):
+                raise ModelError(f"{path} and another shard hold different values of {name}")
+    return tensors
+
+
+def same_tensor(first: np.ndarray, second: np.ndarray) -> bool:
+    if first is second:
+        return True
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    # By parts, so that nothing of a tensor's size is allocated, and a difference is found early.
+    left, right = (tensor.reshape(-1).view(np.uint8) for tensor in (first, second))
+    return all(
+        np.array_equal(left[at : at + _PART], right[at : at + _PART]) for at in range(0, left.size, _PART)
+    )
 
 
 def _read(path: Path, files: MappedFiles) -> dict[str, np.ndarray]:
