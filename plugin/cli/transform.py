@@ -5,16 +5,20 @@ attention then becomes custom ops of OpenVINO's GPU plugin, and their files are 
 """
 
 import argparse
-import json
+import glob
+import os
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import openvino as ov
 
 from pagedcl.api.core import Core
+from pagedcl.cli.escapes import escaped, json_line
 from pagedcl.cli.flags import flag
 from pagedcl.custom_ops import to_custom_gpu_ops
 from pagedcl.errors import InputError
+from pagedcl.loading.formats.model_files import graph_files
 from pagedcl.transformations import LayerReport, Rewrite, page_attention
 
 _CUSTOM_OPTIONS = {
@@ -50,32 +54,55 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--custom-ops needs -o OUT.xml")
     if arguments.model.suffix in (".bin", ".safetensors"):
         raise InputError(f"{arguments.model} holds only weights; name an IR's .xml file, or an .onnx file")
-    if arguments.output:
-        _check_output(arguments.model, arguments.output)
+    target = arguments.output
+    if target:
+        if target.suffix != ".xml":
+            raise InputError(f"the output must be a file whose name ends in .xml, not {target}")
+        inputs = _files_of(arguments.model)
+        _check_outputs([target, target.with_suffix(".bin")], inputs)
     rewrite = page_attention(Core().read_model(arguments.model))
     for index, layer in enumerate(rewrite.layers):
-        print(f"layer {index}: {_describe(layer)}")
-    print(_summary(rewrite))
-    model, target = rewrite.model, arguments.output
+        print(escaped(f"layer {index}: {_describe(layer)}"))
+    print(escaped(_summary(rewrite)))
+    if not target:
+        return
+    # The drafts lie on the target's file system, so that they can be renamed into place.
+    with tempfile.TemporaryDirectory(dir=next(filter(Path.is_dir, target.absolute().parents))) as scratch:
+        drafts, model = Path(scratch, "drafts"), rewrite.model
+        drafts.mkdir()
+        if arguments.custom_ops:
+            layers = _layers_file(target.parent.resolve() / target.name)
+            if min(str(layers)) < " ":
+                raise InputError(f"the GPU plugin cannot read a path with control characters: {layers}")
+            model, config = to_custom_gpu_ops(model, drafts, name=layers.stem, **options)
+        _save(model, drafts / target.name, target)
+        names = sorted((draft.name for draft in drafts.iterdir()), key=lambda name: name == target.name)
+        _check_outputs([target.with_name(name) for name in names], inputs)
+        _move_all(names, drafts, target.parent, Path(scratch, "replaced"))
+    print(escaped(f"saved {target}"))
     if arguments.custom_ops:
-        model, config = to_custom_gpu_ops(model, target.parent, name=_layers_file(target).stem, **options)
-    if target:
-        _save(model, target)
-        print(f"saved {target}")
-    if arguments.custom_ops:
-        print(f"compile it for GPU with {json.dumps(config, ensure_ascii=False)}")
+        print(f"compile it for GPU with {json_line(config | {'CONFIG_FILE': str(layers)})}")
 
 
-def _layers_file(target: Path) -> Path:
-    return target.with_suffix(".layers.xml")
+def _layers_file(model: Path) -> Path:
+    return model.with_suffix(".layers.xml")
 
 
-def _check_output(source: Path, target: Path) -> None:
-    if target.suffix != ".xml" or target.is_dir():
-        raise InputError(f"the output must be a file whose name ends in .xml, not {target}")
-    taken = {path.resolve().with_suffix("") for path in (target, _layers_file(target))}
-    if source.suffix != ".onnx" and source.resolve().with_suffix("") in taken:
-        raise InputError(f"the output would overwrite the input, {source}")
+def _files_of(model: Path) -> list[Path]:
+    """The model's graph, its weights, and the files of its custom ops."""
+    layers = _layers_file(model)
+    kernels = model.parent.glob(f"{glob.escape(layers.stem)}.*.cl")
+    return [path for path in (*graph_files(model), layers, *kernels) if os.path.isfile(path)]  # noqa: PTH113
+
+
+def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
+    for output in filter(Path.exists, outputs):
+        if output.is_dir():
+            raise InputError(f"{output} is a folder, so the output cannot go there")
+        if source := next(filter(output.samefile, inputs), None):
+            raise InputError(f"the output would overwrite the input, {source}")
+        if output.suffix == ".bin" and not output.with_suffix(".xml").exists():
+            raise InputError(f"the output would overwrite {output}, which is not part of an IR")
 
 
 def _describe(layer: LayerReport) -> str:
@@ -103,14 +130,23 @@ def _summary(rewrite: Rewrite) -> str:
     return f"every layer is paged{limit}"
 
 
-def _save(model: ov.Model, target: Path) -> None:
-    """Writes beside the target and then renames, so that a failure leaves no half-written model."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        draft = Path(folder) / "model.xml"
-        try:
-            ov.save_model(model, draft, compress_to_fp16=False)
-        except RuntimeError as error:
-            raise OSError(f"cannot write {target}: {str(error).strip().splitlines()[-1]}") from error
-        draft.with_suffix(".bin").replace(target.with_suffix(".bin"))
-        draft.replace(target)
+def _save(model: ov.Model, draft: Path, target: Path) -> None:
+    try:
+        ov.save_model(model, draft, compress_to_fp16=False)
+    except RuntimeError as error:
+        raise OSError(f"cannot write {target}: {str(error).strip().splitlines()[-1]}") from error
+
+
+def _move_all(names: list[str], source: Path, folder: Path, replaced: Path) -> None:
+    """Moves every file or none: after a failure, the folder has the files that it had."""
+    folder.mkdir(parents=True, exist_ok=True)
+    replaced.mkdir()
+    with ExitStack() as undo:
+        for name in reversed(names):  # the old graph leaves first, and the new one arrives last
+            if os.path.lexists(folder / name):
+                (folder / name).replace(replaced / name)
+                undo.callback((replaced / name).replace, folder / name)
+        for name in names:
+            (source / name).replace(folder / name)
+            undo.callback((folder / name).unlink)
+        undo.pop_all()

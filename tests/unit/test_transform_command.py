@@ -1,9 +1,11 @@
 """pagedcl transform"""
 
 import json
+import resource
 import shutil
 from pathlib import Path
 
+import onnx
 import openvino as ov
 import pytest
 
@@ -98,3 +100,65 @@ def test_bad_custom_options_write_nothing(capsys, tmp_path, options, message):
     status, lines = transform(capsys, model_path("gpt2"), "-o", tmp_path / "new" / "out.xml", *options)
     assert status == 1 and message in lines[-1]
     assert not list(tmp_path.iterdir())
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def assert_refused(capsys, folder, cause, *arguments):
+    before = contents(folder)
+    status, lines = transform(capsys, *arguments)
+    assert status == 1 and cause in lines[-1]
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [("model.bin", []), ("model.xml", []), ("model.layers.write_cache.cl", ["--custom-ops"])],
+)
+def test_the_external_data_of_an_onnx_model_is_not_overwritten(capsys, tmp_path, data, options):
+    source = tmp_path / "model.onnx"
+    onnx.save(onnx.load(model_path("gpt2_onnx")), source, save_as_external_data=True, location=data)
+    assert_refused(capsys, tmp_path, "overwrite the input", source, "-o", tmp_path / "model.xml", *options)
+
+
+def test_no_file_of_the_input_is_overwritten_under_another_name(capsys, tmp_path):
+    source = Path(shutil.copy(model_path("gpt2"), tmp_path / "in.xml"))
+    shutil.copy(model_path("gpt2").with_suffix(".bin"), tmp_path / "out.bin")
+    (tmp_path / "in.bin").symlink_to("out.bin")
+    (tmp_path / "in.layers.xml").write_text("<CustomLayer/>")
+    for target in "out.xml", "in.layers.xml":
+        assert_refused(capsys, tmp_path, "overwrite the input", source, "-o", tmp_path / target)
+
+
+def test_the_weights_of_another_model_are_not_overwritten(capsys, tmp_path):
+    (tmp_path / "pytorch_model.bin").write_text("weights")
+    assert_refused(
+        capsys, tmp_path, "not part of an IR", model_path("gpt2"), "-o", tmp_path / "pytorch_model.xml"
+    )
+
+
+def test_a_failure_leaves_the_earlier_output_whole(capsys, tmp_path, monkeypatch):
+    arguments = model_path("gpt2"), "-o", tmp_path / "out.xml", "--custom-ops"
+    assert transform(capsys, *arguments, "--num-blocks", 7)[0] == 0
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)  # as a full disk would, it stops the last bytes
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "out.bin").stat().st_size - 1, limits[1]))
+    try:
+        assert_refused(capsys, tmp_path, "cannot write", *arguments)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    def replace(path, target, real=Path.replace):
+        if target == tmp_path / "out.xml" and path.parent.name != "replaced":
+            raise PermissionError("in use")
+        return real(path, target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    assert_refused(capsys, tmp_path, "in use", *arguments)
+
+
+def test_escapes_in_a_name_are_spelled_out(capsys, tmp_path):
+    status, lines = transform(capsys, model_path("gpt2"), "-o", tmp_path / "\x1b[2J.xml")
+    assert status == 0 and lines[-1].endswith("\\x1b[2J.xml")
