@@ -8,10 +8,13 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from pagedcl import __version__
+from pagedcl.cli.escapes import escaped, tell
 from pagedcl.errors import Error
 
 COMMANDS = {
@@ -34,14 +37,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     try:
         arguments = _parse(argv)
-        status = arguments.run(arguments) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: tell(f"pagedcl: warning: {message}")
+            status = arguments.run(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # the reader left, as `head` does; Python must not flush again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Error, OSError) as error:
         about_file = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
-        print(f"pagedcl: error: {about_file or error}", file=sys.stderr)
+        tell(f"pagedcl: error: {about_file or error}")
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -49,18 +54,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+class _Parser(argparse.ArgumentParser):
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        super().exit(status, message and escaped(message))  # it may quote the name of a file
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="pagedcl", description="Run language models on any OpenCL device.")
+    parser = _Parser(prog="pagedcl", description="Run language models on any OpenCL device.")
     parser.add_argument("--version", action="version", version=f"pagedcl {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     if not argv:
-        parser.exit(2, parser.format_help())
+        parser.print_help(sys.stderr)
+        parser.exit(2)
     name = parser.parse_args(argv[:1]).command
 
     module = import_module(f"pagedcl.cli.{name}")
-    parser = argparse.ArgumentParser(prog=f"pagedcl {name}", description=module.__doc__)
+    parser = _Parser(prog=f"pagedcl {name}", description=module.__doc__)
     parser.set_defaults(run=module.run)
     module.add_arguments(parser)
     # Plain parsing would miss an optional positional argument that comes after a flag.

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from pagedcl.cli import llm_arguments, terminal
+from pagedcl.cli.escapes import tell
 from pagedcl.engine import LLM
 from pagedcl.errors import CapacityError, InputError, ModelError
 
@@ -20,8 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options = llm_arguments.sampling_options(arguments)
     llm = llm_arguments.open_llm(arguments)
-    if not (llm.tokenizer and llm.tokenizer.chat_template):
+    if llm.tokenizer is None or llm.tokenizer.chat_template is None:
         raise ModelError(f"{arguments.model} has no chat template; `pagedcl generate` can continue a text")
+    system = llm_arguments.system_messages(arguments.system)
+    llm_arguments.require_roles(llm.tokenizer, [*system, {"role": "user", "content": "Hello"}])
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -33,11 +36,11 @@ def run(arguments: argparse.Namespace) -> None:
             turns = []
         elif line:
             try:
-                turns = _answer(llm, llm_arguments.system_messages(arguments), turns, line, options)
+                turns = _answer(llm, system, turns, line, options)
             except KeyboardInterrupt:
                 print("\n[stopped; this turn is forgotten]", file=sys.stderr)
             except (CapacityError, InputError) as error:
-                print(f"[{error}]", file=sys.stderr)
+                tell(f"[{error}]")
 
 
 def _ask(prompt: str) -> str:

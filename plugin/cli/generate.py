@@ -1,15 +1,15 @@
 """Answer a prompt, printing the text as it is generated, or answer a file of prompts in one batch."""
 
 import argparse
-import json
 import sys
 import time
 from typing import Any
 
 from pagedcl.cli import llm_arguments, terminal
-from pagedcl.cli.prompt_file import read_prompts, read_text
+from pagedcl.cli.escapes import json_line, tell
+from pagedcl.cli.prompt_file import PromptLine, blaming_line, prompt_line, read_one_prompt, read_prompts
 from pagedcl.engine import LLM, Completion
-from pagedcl.errors import CapacityError, InputError, ModelError
+from pagedcl.errors import InputError, ModelError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "prompt", nargs="?", metavar="PROMPT", help="the text to answer; - reads standard input"
     )
     parser.add_argument(
-        "-f", "--prompts", metavar="FILE", help="one prompt a line, as text or .jsonl; prints JSON lines"
+        "-f", "--prompts", metavar="FILE", help="one prompt a line, as text or JSON; prints JSON lines"
     )
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     llm_arguments.add_sampling_arguments(parser)
@@ -29,53 +29,76 @@ def run(arguments: argparse.Namespace) -> None:
     if (arguments.prompt is None) == (arguments.prompts is None):
         raise InputError("after the MODEL, give either a PROMPT or --prompts FILE")
     if arguments.prompts is not None:
-        prompts = read_prompts(arguments.prompts)
-        _answer_all(llm_arguments.open_llm(arguments), prompts, arguments, options)
+        lines = {}
+        for number, value in read_prompts(arguments.prompts).items():
+            with blaming_line(arguments.prompts, number):
+                lines[number] = prompt_line(value)
+        _answer_all(_open_llm(arguments), lines, arguments, options)
         return
-    text = read_text("-").removesuffix("\n") if arguments.prompt == "-" else arguments.prompt
+    text = read_one_prompt() if arguments.prompt == "-" else arguments.prompt
     if not text.strip():
         raise InputError("the prompt is empty")
+    llm = _open_llm(arguments)
+    terminal.print_answer(llm.stream(_templated(llm, prompt_line(text), arguments), **options))
+
+
+def _open_llm(arguments: argparse.Namespace) -> LLM:
     llm = llm_arguments.open_llm(arguments)
-    terminal.print_answer(llm.stream(_templated(llm, text, arguments), **options))
+    if llm.tokenizer and llm.tokenizer.chat_template is None and not arguments.raw and sys.stderr.isatty():
+        tell("[the model has no chat template, so text is continued as it stands]")
+    return llm
 
 
-def _templated(llm: LLM, prompt: Any, arguments: argparse.Namespace) -> Any:
-    if not isinstance(prompt, str):
-        return prompt
-    if llm.tokenizer is None:
-        raise ModelError(f"{arguments.model} has no tokenizer.json, so it cannot read text")
-    if llm.tokenizer.chat_template and not arguments.raw:
-        return [*llm_arguments.system_messages(arguments), {"role": "user", "content": prompt}]
-    if arguments.system is not None:
-        raise InputError("--system needs a chat template: the model has none, or --raw turns it off")
-    return prompt
+def _templated(llm: LLM, line: PromptLine, arguments: argparse.Namespace) -> Any:
+    """The prompt as the model should get it, with all that the line and the flags say."""
+    prompt, tokenizer = line.prompt, llm.tokenizer
+    if line.system is not None and arguments.system is not None:
+        raise InputError("the line has a system message of its own, so --system cannot apply")
+    system = arguments.system if line.system is None else line.system
+    if isinstance(prompt, str):
+        if tokenizer is None:
+            raise ModelError(f"{arguments.model} has no tokenizer.json, so it cannot read text")
+        if tokenizer.chat_template is not None and not arguments.raw:
+            prompt = [{"role": "user", "content": prompt}]
+    is_chat = all(isinstance(item, dict) for item in prompt)
+    if not is_chat or tokenizer is None or not tokenizer.chat_template:
+        if system is not None and not is_chat:
+            raise InputError("--system needs a chat template, and text or messages, without --raw")
+        return prompt  # if these are messages, the engine says what is missing
+    for message in prompt:
+        if system is not None and message.get("role") == "system":
+            raise InputError("the line has a system message of its own, so another cannot apply")
+        for name, value in message.items():
+            if value and name not in ("role", "content") and name not in tokenizer.chat_template:
+                raise InputError(f"the model's chat template has no use for a message's {name!r}")
+    messages = [*llm_arguments.system_messages(system), *prompt]
+    llm_arguments.require_roles(tokenizer, messages)
+    return messages
 
 
 def _answer_all(
-    llm: LLM, prompts: dict[int, Any], arguments: argparse.Namespace, options: dict[str, Any]
+    llm: LLM, lines: dict[int, PromptLine], arguments: argparse.Namespace, options: dict[str, Any]
 ) -> None:
     """Print each answer once those before it are done, so that an interrupted run keeps what it has."""
     started, bar = time.perf_counter(), terminal.progress_bar()
-    task = bar.add_task(f"Answering {len(prompts)} prompts", total=len(prompts))
+    task = bar.add_task(f"Answering {len(lines)} prompts", total=len(lines))
 
     def count_finished(piece: Completion) -> None:
         if piece.finish_reason:
             bar.advance(task)
 
     answers = {}
-    for line, prompt in prompts.items():
-        try:
-            [request] = llm.submit(_templated(llm, prompt, arguments), count_finished, **options)
-        except (InputError, CapacityError) as error:
-            raise InputError(f"{arguments.prompts}, line {line}: {error}") from error
-        answers[line] = request.completion
+    for number, line in lines.items():
+        with blaming_line(arguments.prompts, number):
+            [request] = llm.submit(_templated(llm, line, arguments), count_finished, **options | line.options)
+        answers[number] = request.completion
     with bar:
-        for line, answer in answers.items():
+        for line, answer in zip(lines.values(), answers.values(), strict=True):
             while not answer.finish_reason:
                 llm.step()
             if answer.error:
                 raise answer.error
-            record = {"prompt": prompts[line], "text": answer.text, "finish_reason": answer.finish_reason}
-            print(json.dumps(record, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"), flush=True)
+            record = {"prompt": line.prompt, "text": answer.text, "finish_reason": answer.finish_reason}
+            print(json_line(line.labels | record), flush=True)
     tokens, seconds = sum(len(answer.token_ids) for answer in answers.values()), time.perf_counter() - started
     print(f"[{len(answers)} prompts; {tokens} new tokens, {tokens / seconds:.1f} tokens/s]", file=sys.stderr)

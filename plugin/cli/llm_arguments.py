@@ -6,6 +6,8 @@ from typing import Any
 from pagedcl.cli import flags
 from pagedcl.cli.terminal import progress_bar
 from pagedcl.engine import LLM, Options
+from pagedcl.errors import InputError
+from pagedcl.loading.tokenizer import Messages, Tokenizer
 
 _ANSWER_TOKENS = 512
 _SAMPLING = {
@@ -19,6 +21,7 @@ _SAMPLING = {
     "frequency_penalty": (float, "the same, for each time they occur"),
     "seed": (int, "makes sampling repeatable"),
 }
+OPTIONS = (*_SAMPLING, "stop", "ignore_eos")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,13 +48,24 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = {name: getattr(arguments, name) for name in (*_SAMPLING, "stop", "ignore_eos")}
+    options = {name: getattr(arguments, name) for name in OPTIONS}
     Options().updated(options)  # refuse a bad one before the model is loaded
     return options
 
 
-def system_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
-    return [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+def system_messages(text: str | None) -> list[dict[str, str]]:
+    return [] if text is None else [{"role": "system", "content": text}]
+
+
+def require_roles(tokenizer: Tokenizer, messages: Messages) -> None:
+    """Some templates pass over a role that they do not know, even the system's."""
+    text = tokenizer.render_chat(messages)
+    for role in sorted({message["role"] for message in messages} - {"user", "assistant"}):
+        changed = [
+            {**each, "content": each["content"] + "."} if each["role"] == role else each for each in messages
+        ]
+        if tokenizer.render_chat(changed) == text:
+            raise InputError(f"the model's chat template leaves out {role} messages")
 
 
 def open_llm(arguments: argparse.Namespace, **settings: Any) -> LLM:

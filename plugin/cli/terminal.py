@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from pagedcl.cli.escapes import escaped
 from pagedcl.engine import Completion
 
 
@@ -30,9 +31,9 @@ def print_answer(pieces: Iterable[Completion]) -> str:
         bar.add_task("Reading the prompt (a first run also compiles kernels)", total=None)
         answer = next(pieces)
     first = time.perf_counter()
-    print(answer.text, end="", flush=True)
+    _print_piece(answer.text)
     for piece in pieces:
-        print(piece.text, end="", flush=True)
+        _print_piece(piece.text)
         answer.extend(piece)
     print(flush=True)
     count = len(answer.token_ids)
@@ -43,6 +44,11 @@ def print_answer(pieces: Iterable[Completion]) -> str:
         report += "; cut off at the length limit"
     print(f"[{report}]", file=sys.stderr)
     return answer.text
+
+
+def _print_piece(text: str) -> None:
+    """A file or a pipe gets the text as the model wrote it."""
+    print(escaped(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def prefill_line(tokens: int, seconds: float) -> str:

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 import sys
 
 import pytest
@@ -11,7 +12,9 @@ import pagedcl
 from pagedcl.cl_kernels.tuning.search import Finding
 from pagedcl.cli import main
 from pagedcl.cli.prompt_file import read_prompts
-from tests.models.folders import write_chat_model
+from pagedcl.cli.terminal import print_answer
+from pagedcl.engine import Completion
+from tests.models.folders import CHAT_TEMPLATE, write_chat_model, write_json
 
 SMALL = ["--precision", "f32", "--max-batched-tokens", "16"]
 
@@ -58,6 +61,70 @@ def test_generate_from_a_file(run, answer, tmp_path):
     ]
     assert [record["prompt"] for record in records] == prompts
     assert [record["text"] for record in records] == [answer(each) for each in (said("one"), *prompts[1:])]
+
+
+def test_every_field_of_a_line_and_every_flag_is_used(run, answer):
+    brief = {"role": "system", "content": "be brief"}
+    lines = [
+        {"messages": said("one"), "id": "a\x9b"},
+        {"prompt": "one", "max_tokens": 2.0, "temperature": None},
+        {"prompt": "one", "temperature": 2, "seed": 5},
+    ]
+    printed = run("generate", "-f", "-", "--system", "be brief", stdin="\n".join(map(json.dumps, lines))).out
+    whole, short, sampled = map(json.loads, printed.splitlines())
+    assert whole["id"] == "a\x9b" and "\x9b" not in printed
+    assert whole["text"] == answer([brief, *said("one")]) != answer(said("one"))
+    assert short["text"] != whole["text"] and whole["text"].startswith(short["text"])
+    assert sampled["text"] == answer([brief, *said("one")], temperature=2, seed=5) != whole["text"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("in.txt", '"one"\n{"id": 1, "prompt": "two"}', ["one", {"id": 1, "prompt": "two"}]),
+        ("pipe", '"one"\n[1, 2]', ["one", [1, 2]]),
+        ("pipe", '"one" or two?\n{x}\n12', ['"one" or two?', "{x}", "12"]),
+        ("in.txt", '"one"', ['"one"']),
+    ],
+)
+def test_json_lines_are_known_by_their_content(tmp_path, name, content, prompts):
+    (tmp_path / name).write_text(content)
+    assert list(read_prompts(str(tmp_path / name)).values()) == prompts
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_escapes_in_an_answer_reach_a_file_but_not_a_terminal(capsys, monkeypatch, terminal):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    texts = ["a\x1b", "]0;title\x07\x9b2J\r", "\n\té"]
+    assert print_answer(Completion(0, text=text) for text in texts) == "".join(texts)
+    shown = "a\\x1b]0;title\\x07\\x9b2J\n\té" if terminal else "".join(texts)
+    assert capsys.readouterr().out == shown + "\n"
+
+
+def test_escapes_in_errors_and_file_names_are_spelled_out(folder, capsys, tmp_path, monkeypatch):
+    assert main(["generate", folder, "-f", "\x1b[2J.txt"]) == 1
+    with pytest.raises(SystemExit):
+        main(["generate", folder, "hi", "\x1b[2J.txt"])
+    copy = shutil.copytree(folder, tmp_path / "\x1b[2J")
+    write_json(copy / "adapter_config.json", {})
+    (copy / "chat_template.jinja").write_text("{{ raise_exception('\x1b[2J') }}")
+    assert main(["chat", str(copy), *SMALL]) == 1
+    printed = capsys.readouterr().err
+    assert "\x1b" not in printed and printed.count("\\x1b[2J") == 4 and "pagedcl: warning: " in printed
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("", "chat template is empty"),
+        (CHAT_TEMPLATE.replace("messages", "messages[-1:]"), "leaves out system"),
+    ],
+)
+def test_a_template_that_would_lose_the_chat_is_refused(folder, capsys, tmp_path, template, cause):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    (copy / "chat_template.jinja").write_text(template)
+    assert main(["generate", str(copy), "hi", *(["--system=be brief"] if template else []), *SMALL]) == 1
+    assert cause in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -145,10 +212,24 @@ def test_devices(device, capsys):
         (["-f", "in.txt", "--num-blocks=2"], b"fine\n\n" + b"x" * 40, "line 3: the prompt has"),
         (["-f", "in.jsonl"], b'"fine"\n{"prompt": ', "line 2: not valid JSON"),
         (["-f", "in.jsonl"], b'{"question": "?"}', "line 1: expected"),
+        (["-f", "in.jsonl"], b'{"prompt": "a", "tools": []}', "line 1: 'tools' would not be used"),
+        (["-f", "in.jsonl"], b'{"prompt": "a", "messages": "b"}', "not both"),
+        (["-f", "in.jsonl"], b'{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
+        (["-f", "in.jsonl"], b'{"prompt": "a", "top_p": 2}', "line 1: top_p must be"),
+        (
+            ["-f", "in.jsonl"],
+            b'[{"role": "user", "content": "", "images": ["a.png"]}]',
+            "no use for a message's",
+        ),
+        (["-f", "in.jsonl", "--system=a"], b'[{"role": "system", "content": "b"}]', "of its own"),
+        (["-f", "in.jsonl", "--system=a"], b"[5, 6]", "--system needs"),
+        (["-f", "-"], b'[\n {\n  "prompt": "a"\n }\n]', "line 1: not valid JSON"),
+        (["-"], b'{"prompt": "a"}\n{"prompt": "b"}\n', "--prompts -"),
     ],
 )
 def test_a_mistake_is_one_line(folder, capsys, tmp_path, monkeypatch, arguments, content, cause):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
     for name in "in.txt", "in.jsonl":
         (tmp_path / name).write_bytes(content)
     assert main(["generate", folder, *arguments, *SMALL]) == 1
