@@ -1,8 +1,8 @@
 """OpenCL devices: their drivers, capabilities, back ends, programs and memory."""
 
-from pagedcl.cl_kernels.device.drivers import prepare_environment
+from pagedcl.cl_kernels.device.drivers import register_cpu_runtime
 
-prepare_environment()  # pyopencl and the driver loader read it once, when they load
+register_cpu_runtime()  # the OpenCL library reads its list of drivers once
 
 from pagedcl.cl_kernels.device.device import Device  # noqa: E402
 from pagedcl.cl_kernels.device.discovery import list_devices  # noqa: E402

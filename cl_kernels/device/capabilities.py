@@ -1,15 +1,14 @@
 """What a device can do, as plain data: every choice of kernel is made from this, never from a name."""
 
-import ctypes
-import ctypes.util
 import re
 from dataclasses import dataclass
 
 import pyopencl as cl
 
+from pagedcl.cl_kernels.device.native import subgroup_sizes
+
 # NVIDIA reports 48 KB, yet a kernel's static arrays may use all that the multiprocessor has.
 _NVIDIA_LOCAL_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
-_SUB_GROUP_SIZES_INTEL = 0x4108
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Capabilities:
             opencl_c=(int(major), int(minor)),
             simd_width=_simd_width(device),
             nvidia_arch=nvidia_arch,
-            subgroup_sizes=_subgroup_sizes(device) if "cl_intel_required_subgroup_size" in extensions else (),
+            subgroup_sizes=subgroup_sizes(device) if "cl_intel_required_subgroup_size" in extensions else (),
         )
 
     @property
@@ -89,18 +88,6 @@ class Capabilities:
             self.cores * clock,
             "cl_intel_subgroups" in self.extensions,
         )
-
-
-def _subgroup_sizes(device: cl.Device) -> tuple[int, ...]:
-    """pyopencl does not know this query, so it goes to the loader. Windows finds that by name only."""
-    query = getattr(ctypes.CDLL(cl._cl.__file__), "clGetDeviceInfo", None)
-    if query is None and (loader := ctypes.util.find_library("OpenCL")):
-        query = ctypes.CDLL(loader).clGetDeviceInfo
-    sizes = (ctypes.c_size_t * 16)()
-    if query is not None:  # a refusal leaves the zeros
-        room = ctypes.c_size_t(ctypes.sizeof(sizes))
-        query(ctypes.c_void_p(device.int_ptr), _SUB_GROUP_SIZES_INTEL, room, sizes, None)
-    return tuple(size for size in sizes if size)
 
 
 def _simd_width(device: cl.Device) -> int:

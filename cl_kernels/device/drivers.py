@@ -14,10 +14,8 @@ NO_DEVICE_HELP = (
 _CPU_RUNTIME_LIBRARIES = ("libintelocl.so", "intelocl64.dll")
 
 
-def prepare_environment() -> None:
-    """Register the `cpu` extra's runtime, and turn pyopencl's own caches off."""
-    # Those caches race between processes and fail without a home directory; program_cache.py has ours.
-    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+def register_cpu_runtime() -> None:
+    """Make the `cpu` extra's runtime visible, if it is installed."""
     # The runtime's .icd file names a wrong path, and OCL_ICD_VENDORS would hide the system's drivers.
     library = _cpu_runtime()
     listed = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
