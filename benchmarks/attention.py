@@ -30,7 +30,7 @@ def variants(case: Case) -> dict[str, dict]:
         "window": {"sliding_window": sum(case.lengths[0])},
         "ALiBi": {"alibi_slopes": 2 ** np.linspace(-0.25, -8, case.heads)},
         "soft cap of 30": {"softcap": 30.0},
-        "soft cap of 3": {"softcap": 3.0},  # the scores reach this one
+        "soft cap of 3": {"softcap": 3.0},  # the scores reach this one, so the check sees it
     }
     return options | ({"i8 cache": {"kv_dtype": "i8"}} if case.lengths[0][1] == 1 else {})
 

@@ -2,15 +2,12 @@
 
 from dataclasses import replace
 
+from pagedcl.cl_kernels.attention.examples import attention_sources
 from pagedcl.cl_kernels.attention.geometry import Geometry
-from pagedcl.cl_kernels.attention.kernel import AttentionKernel, Operand, Operands, Sections
-from pagedcl.cl_kernels.attention.scoring import Scoring
-from pagedcl.cl_kernels.device import Device, Source
+from pagedcl.cl_kernels.device import Source, Target
 from pagedcl.cl_kernels.device.backends import MATRIX_EXTENSION, choose_backend
 from pagedcl.cl_kernels.device.capabilities import Capabilities
-from pagedcl.cl_kernels.device.tuned import Tuning
 from pagedcl.cl_kernels.linear.examples import linear_sources
-from pagedcl.cl_kernels.pieces import PieceFormat
 
 _XE_LP = Capabilities(
     name="Xe-LP", driver="simulated", is_gpu=True, is_cpu=False, compute_units=96, clock_mhz=1300,
@@ -31,25 +28,7 @@ _XE_HPC = replace(
 TARGETS = {"xe-lp": _XE_LP, "xe-hpg": _XE_HPG, "xe-hpc": _XE_HPC}
 
 
-class _Transcriber(Device):
-    """Gives the text of each program where a device would build it."""
-
-    def __init__(self, caps: Capabilities) -> None:
-        self.id, self.caps, self.backend, self.tuning = caps.name, caps, choose_backend(caps), Tuning()
-
-    def compile(self, source: Source) -> str:
-        return source.text
-
-
-def kernel_sources(caps: Capabilities, paged: Geometry) -> dict[str, str]:
+def kernel_sources(caps: Capabilities, paged: Geometry) -> dict[str, Source]:
     """Self-contained programs by name: attention for these heads, and linear layers of each weight format."""
-    device, dtype, sources = _Transcriber(caps), paged.dtype, {}
-    none = Operand()
-    no_buffers, no_plan = Operands(none, none, none, none, none), Sections(*[1] * len(Sections._fields))
-    for geometry in (paged, replace(paged, format=PieceFormat(dtype, dtype), block_size=None)):
-        scoring = Scoring(device, geometry, causal=True)
-        for phase in ("decode", "prefill"):
-            kernel = AttentionKernel(device, geometry, wide=phase == "prefill")
-            (launch,) = kernel.launches(scoring, no_buffers, None, None, no_plan, 1, None)
-            sources[f"{kernel.name}_{phase}"] = launch.program
-    return sources | {name: source.text for name, source in linear_sources(device, dtype).items()}
+    target = Target(caps, choose_backend(caps))
+    return attention_sources(target, paged) | linear_sources(target, paged.dtype)

@@ -1,4 +1,4 @@
-"""One layer's KV cache on the device. strips.cl has its layout, which callers never see."""
+"""One layer's KV cache on the device. cache_layout.cl has its layout, which callers never see."""
 
 import struct
 import weakref
@@ -198,6 +198,4 @@ class KVCache:
 
 @lru_cache(maxsize=256)
 def _program(device: Device, geometry: Geometry) -> cl.Program:
-    name = geometry.format.name
-    encoding = {"INTEGER_CODES": name in ("u8", "u4"), "MANTISSA_BITS": 3 if name == "e4m3" else 2}
-    return device.build("attention/cache.cl", defines={**geometry.defines(), **encoding})
+    return device.build("attention/cache.cl", defines=geometry.defines())

@@ -53,11 +53,16 @@ class Geometry:
 
     def defines(self) -> Defines:
         sizes = {"K_HEAD_SIZE": self.k_size, "V_HEAD_SIZE": self.v_size, "V_IN_K": self.v_in_k}
-        paging = {"BLOCK_SIZE": self.block_size, "KV_HEADS": self.kv_heads} if self.block_size else {}
+        paging = {
+            "BLOCK_SIZE": self.block_size or 0,
+            "KV_HEADS": self.kv_heads,
+            "INTEGER_CODES": self.format.name in ("u8", "u4"),
+            "MANTISSA_BITS": 3 if self.format.name == "e4m3" else 2,
+        }
         return {
             **self.format.defines(),
             **sizes,
-            **paging,
+            **(paging if self.block_size else {}),  # dense kernels serve any number of heads
             "DENSE": not self.block_size,
             "ELEMENT": self.dtype,
         }

@@ -3,7 +3,18 @@
 // The GROUP query heads that share a KV head are packed into rows: row r of a sequence is token r / GROUP
 // and head r % GROUP of the group. An item is up to ROWS such rows against a range of keys.
 
+#include "include/defines.cl"
 #include "tile/tile.cl"
+
+TAKES_TYPE(ELEMENT);  // of queries and results
+TAKES(K_HEAD_SIZE, K_HEAD_SIZE >= 1);
+TAKES(V_HEAD_SIZE, V_HEAD_SIZE >= 1);
+TAKES_FLAG(DENSE);    // whether keys and values are tensors, and not a cache
+TAKES_FLAG(V_IN_K);   // whether a value is the start of its key
+TAKES(GROUP, GROUP >= 1);
+TAKES(ROWS, ROWS % TILE_ROWS == 0);
+TAKES(KEYS, KEYS % 16 == 0);  // in a step
+// ALIGNED tells whether all vectors consist of whole pieces. For a custom op it is no constant expression.
 
 #define K_TILES CEIL_DIV(K_HEAD_SIZE, 16)
 #define V_TILES CEIL_DIV(V_HEAD_SIZE, 16)
@@ -31,18 +42,17 @@ typedef struct {
 typedef struct {
     Layout query, out, lse, key, value, mask;
     long mask_key;             // the mask's stride along the keys
-    float score_factor, unit;  // see softmax.cl
-    float query_factor;        // this and the next are for a LATE_CAP
-    float cap_terms[2];
+    float score_factor, unit;  // see scoring.cl
     int causal, window;
     int begins_at, items_at, counters_at, blocks_at;  // sections of the plan, in ints
     int team_size, parts_per_member;
     int plan_lines;            // of 128 bytes
+    int unused;                // NVIDIA's compiler copies a struct with padding byte by byte, and then spills
 } Settings;
 
 typedef struct {
     global int *plan;
-    global const int *blocks;            // the plan again, a block table, or the maps of sdpa_opt_bulk.cl
+    global const int *blocks;            // the plan again, a block table, or the maps of hopper/sdpa_opt.cl
     global const ELEMENT *query;
     global const uchar *keys, *values;
     global const uchar *mask;
@@ -77,7 +87,7 @@ INLINE Item item_at(const Tensors *t, uint worker, int index) {
     return item;
 }
 
-// Steps start at a multiple of 16, so that they line up with the cache's strips.
+// Steps start at a multiple of 16, so that they line up with the cache's tiles.
 INLINE int first_key(const Item *item) { return item->key_begin & ~15; }
 INLINE int step_count(const Item *item) { return CEIL_DIV(item->key_end - first_key(item), KEYS); }
 INLINE bool has_key(const Item *item, int key) { return key >= item->key_begin && key < item->key_end; }

@@ -4,6 +4,9 @@
 
 #include "tile/machine_standard.cl"
 #include "attention/state.cl"
+#include "include/defines.cl"
+
+TAKES_TYPE(ELEMENT);
 
 kernel void merge_states(global const ELEMENT *out_a, global const float *lse_a, global const ELEMENT *out_b,
                          global const float *lse_b, global ELEMENT *out, global float *lse, int size) {

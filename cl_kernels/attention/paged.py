@@ -12,13 +12,13 @@ from pagedcl.cl_kernels.arrays import (
     to_device,
     whole_number,
 )
-from pagedcl.cl_kernels.attention.batch import read_batch
 from pagedcl.cl_kernels.attention.block_table import BlockTable
 from pagedcl.cl_kernels.attention.cache import KVCache
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.kernel import Operand, Operands, attention_kernels
 from pagedcl.cl_kernels.attention.plan import NOTHING, Bounds, Pass, Plan, Room, schedule_passes
 from pagedcl.cl_kernels.attention.scoring import Scoring
+from pagedcl.cl_kernels.attention.sequences import read_sequences
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import float_type_name
 from pagedcl.cl_kernels.launch import Launch, Rows, replay
@@ -116,26 +116,28 @@ class PagedAttention:
         `subsequence_begins[s]` to `subsequence_begins[s + 1]`. Its blocks are listed in the same way.
         Or pass a `BlockTable` and each sequence's row in it (by default 0, 1, ...); this commits the table.
         """
-        batch = read_batch(self.geometry, past_lens, subsequence_begins, block_indices, block_indices_begins)
+        paged = read_sequences(
+            self.geometry, past_lens, subsequence_begins, block_indices, block_indices_begins
+        )
         table = block_indices if isinstance(block_indices, BlockTable) else None
-        blocks = NOTHING if table else batch.blocks
+        blocks = NOTHING if table else paged.blocks
         if table and table.device.id != self.device.id:
             raise InputError(
                 f"the block table is on {table.device.id}, and this attention on {self.device.id}"
             )
         if into is None:
-            schedules = schedule_passes(self._passes, batch.sequences)
-            plan = Plan.fitting(self.device, self._passes, schedules, len(batch.slots), len(blocks))
+            schedules = schedule_passes(self._passes, paged.sequences)
+            plan = Plan.fitting(self.device, self._passes, schedules, len(paged.slots), len(blocks))
             plan.key, plan.table = self.plan_key, table
         else:
             plan = into
-            self._check_refill(plan, table, Bounds(len(batch.slots), len(batch.sequences.past), len(blocks)))
-            schedules = schedule_passes(plan.passes, batch.sequences)
+            self._check_refill(plan, table, Bounds(len(paged.slots), len(paged.sequences.past), len(blocks)))
+            schedules = schedule_passes(plan.passes, paged.sequences)
         if table:
             table.commit()
             plan.table_generation = table.generation
-        plan.fill(schedules, batch.slots, blocks)
-        plan.largest_block = batch.largest_block
+        plan.fill(schedules, paged.slots, blocks)
+        plan.largest_block = paged.largest_block
         return plan
 
     def run(

@@ -1,12 +1,14 @@
 // paged_attention: attention of new tokens over their sequences' cached keys and values.
 //
-//   query  [tokens, heads * K_HEAD_SIZE]     keys, values  the cache (strips.cl), already holding the new tokens
+//   query  [tokens, heads * K_HEAD_SIZE]     keys, values  the cache (cache_layout.cl), already holding the new tokens
 //   out    [tokens, heads * V_HEAD_SIZE]     lse           [tokens, heads]
 //
-// This file finds the keys through the block list. schedule.cl or schedule_hopper.cl does the rest.
+// This file finds the keys through the block list. schedule.cl or hopper/kernel.cl does the rest.
 
 #include "attention/staging.cl"
-#include "attention/strips.cl"
+#include "attention/cache_layout.cl"
+
+TAKES(DENSE, !DENSE);
 
 #define KERNEL_NAME paged_attention
 

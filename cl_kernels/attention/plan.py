@@ -93,7 +93,7 @@ class Plan:
             self._sections.append((end, items, counters))
             # workers.cl reads the item with its team's number before it knows if there is one.
             end = items + round_up(max(room.items, room.teams) * len(ITEM_FIELDS), _ALIGNMENT)
-            part_bytes = max(part_bytes, parts * kernel.part_bytes)
+            part_bytes = max(part_bytes, 4 * parts * kernel.part_floats)
         self._blocks_at = end
         self._lines = min(end + blocks + _ALIGNMENT - 1, 1 << 15) // _ALIGNMENT  # that kernels prefetch
         self.nbytes = 4 * (end + blocks) + part_bytes

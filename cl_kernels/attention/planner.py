@@ -109,8 +109,8 @@ class Planner:
         if alike and _NEARLY_ALL * self.enough_workers <= len(jobs) * self.team_size <= self.enough_workers:
             return Schedule(jobs, np.arange(len(jobs) + 1), 0)
         # If a few teams less make the cuts fall alike in jobs of one length, each has fewer items.
-        if pieces := teams // len(jobs):
-            in_step = len(jobs) * _fewest_shares(max(longest_job, 1), pieces)
+        if parts_each := teams // len(jobs):
+            in_step = len(jobs) * _fewest_shares(max(longest_job, 1), parts_each)
         else:
             in_step = _fewest_shares(len(jobs), teams)
         if alike and in_step >= _NEARLY_ALL * teams:
@@ -208,15 +208,15 @@ class Planner:
         if not len(split):
             return Schedule(jobs, begins, 0)
 
-        pieces = np.bincount(split, minlength=len(jobs)) + 1
-        items = jobs.repeat(pieces, axis=0)
+        items_each = np.bincount(split, minlength=len(jobs)) + 1
+        items = jobs.repeat(items_each, axis=0)
         fields = items.T
         after = begins[inside]  # the items that start at a cut
         key = (fields[KEY_BEGIN][after] & ~15) + done[inside] * self.keys
         fields[KEY_BEGIN][after] = fields[KEY_END][after - 1] = key
 
-        is_split = pieces > 1
-        counts, (parts,) = pieces[is_split], is_split.repeat(pieces).nonzero()
+        is_split = items_each > 1
+        counts, (parts,) = items_each[is_split], is_split.repeat(items_each).nonzero()
         fields[PART][parts] = np.arange(len(parts))
         fields[FIRST_PART][parts] = (np.add.accumulate(counts) - counts).repeat(counts)
         fields[PARTS][parts] = counts.repeat(counts)

@@ -10,6 +10,12 @@
 #include "attention/results.cl"
 #include "attention/softmax.cl"
 
+TAKES(ROW_GROUPS, ROW_GROUPS * ROW_TILES * TILE_ROWS == ROWS);
+TAKES(KEY_GROUPS, KEY_GROUPS * KEY_TILES * 16 == KEYS);
+TAKES(VALUE_GROUPS, VALUE_GROUPS * ROW_GROUPS * KEY_GROUPS * LANES == WORK_GROUP);
+TAKES(STAGES, STAGES >= 1);
+TAKES_FLAG(FOLD_REDUCTION);  // see results.cl
+
 #define HELD_V_TILES CEIL_DIV(V_TILES, VALUE_GROUPS)
 #define MERGE_STRIDE (16 * V_TILES + 8)  // the padding spreads a column over the banks
 
@@ -100,7 +106,7 @@ INLINE void share_results(const Tensors *t, const Item *item, local Workspace *s
                           Sums output[ROW_TILES][HELD_V_TILES]) {
     EACH(r, ROW_TILES) EACH(i, HELD_ROWS) {
         float sum = row_sum(softmax[r].sum[i]);
-        int row = softmax[r].row + held_row(i), at = key_group() * ROWS + row;
+        int row = softmax[r].scoring.first_row + held_row(i), at = key_group() * ROWS + row;
         if (row >= item->rows) continue;
         if (held_column(0) == 0 && own_v_tile() == 0)
             space->results.weights[at] = (float2)(softmax[r].maximum[i] * t->settings.unit, sum);
@@ -131,8 +137,8 @@ INLINE void merge_results(const Tensors *t, const Item *item, local const Worksp
 #define SHARERS MAX(1, MIN(KEY_GROUPS, WORK_GROUP / (GROUP * ROW_CELLS)))
 
 INLINE void share_parts(const Tensors *t, const Item *item, local Workspace *space) {
-    _Pragma("nounroll") SHARED(job, item->rows * ROW_CELLS * SHARERS) {
-        int column = job % ROW_CELLS * 8, sharer = job / ROW_CELLS % SHARERS, row = job / (ROW_CELLS * SHARERS);
+    _Pragma("nounroll") SHARED(task, item->rows * ROW_CELLS * SHARERS) {
+        int column = task % ROW_CELLS * 8, sharer = task / ROW_CELLS % SHARERS, row = task / (ROW_CELLS * SHARERS);
         State state = merge_parts(t, item, row, column, sharer, SHARERS);
         *(local float8 *)&space->results.values[sharer * ROWS + row][column] = state.values;
         if (column == 0) space->results.weights[sharer * ROWS + row] = (float2)(state.maximum, state.sum);
@@ -177,6 +183,7 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
         ARRANGE_VALUES(values, KEYS, V_TILES);
         int key = first_key(item) + step * KEYS;
 
+        // output = output * decay + weights(queries x keys^T) x values
         Sums scores[ROW_TILES][KEY_TILES];
         multiply_keys(scores, space->inputs.queries, keys);
         EACH(r, ROW_TILES) {

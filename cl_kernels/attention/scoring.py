@@ -1,8 +1,8 @@
-"""How a product q.k becomes a score. softmax.cl applies it."""
+"""How a product q.k becomes a score. scoring.cl applies it."""
 
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyopencl as cl
@@ -10,26 +10,11 @@ import pyopencl as cl
 from pagedcl.cl_kernels.arrays import is_on_device, whole_number
 from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
 from pagedcl.errors import InputError
 
+Switches: TypeAlias = tuple[tuple[str, bool], ...]  # scoring.cl's flags
+
 _SMALLEST_UNIT = 1e-6  # biases are divided by the unit, so a tiny scale cannot be one
-_TANH_A, _TANH_B = -0.330454, 0.108763  # tanh(x) is near x + A x^3 + B x^5; see softmax_lazy.cl
-_A_PER_B = 0.31  # x^5 is nearest to this many x^3, in the range where the polynomial is used
-_SMALLEST_QUERY_FACTOR = 2**-11  # smaller queries would lose bits in f16
-
-
-class LateCap(NamedTuple):
-    """The floats of item.cl's Settings for queries that are multiplied by `query_factor` first.
-
-    Their product y with a key has the exponent y * ((y^2 + inner)^2 + outer), in three instructions.
-    """
-
-    score_factor: float
-    unit: float
-    query_factor: float
-    inner: float
-    outer: float
 
 
 class Scoring:
@@ -59,24 +44,12 @@ class Scoring:
         prescale = not self.softcap and self.scale < _SMALLEST_UNIT
         self.score_factor = self.scale / (self.softcap or 1)
         self.unit = math.log2(math.e) * (self.softcap or (1 if prescale else self.scale))
-        self.switches = (
+        self.switches: Switches = (
             ("ALIBI", alibi_slopes is not None),
             ("SOFTCAP", bool(self.softcap)),
             ("PRESCALE", prescale),
             ("WINDOWED", self.window < MAX_POSITION),
         )
-        self.late_cap = self._late_cap(geometry.dtype) if self.softcap and alibi_slopes is None else None
-
-    def _late_cap(self, dtype: str) -> LateCap | None:
-        ideal_factor = self.score_factor * (_TANH_B * self.unit) ** 0.2
-        if not _SMALLEST_QUERY_FACTOR <= ideal_factor <= 1:
-            return None
-        # The kernel multiplies in the queries' type. Rounding the factor moves B, and A makes up for it.
-        query_factor = float(FLOAT_TYPES[dtype].type(ideal_factor))
-        stretch = query_factor / self.score_factor  # y / x
-        a = _TANH_A - _A_PER_B * (stretch**5 / self.unit - _TANH_B)
-        inner = a * self.unit / stretch**3 / 2
-        return LateCap(1 / stretch, self.unit, query_factor, inner, self.unit / stretch - inner**2)
 
 
 def _finite(value: Any, name: str) -> float:

@@ -4,9 +4,11 @@
 //   out    [batch, heads, queries, V_HEAD_SIZE]   values  [batch, kv heads, keys, V_HEAD_SIZE]
 //   mask   [batch, heads, queries, keys]          lse     [batch, heads, queries]
 //
-// Each has strides of its own. This file finds the keys. schedule.cl or schedule_hopper.cl does the rest.
+// Each has strides of its own. This file finds the keys. schedule.cl or hopper/kernel.cl does the rest.
 
 #include "attention/staging.cl"
+
+TAKES(DENSE, DENSE);
 
 #define KERNEL_NAME sdpa_opt
 #define SLICES VECTOR_SLICES

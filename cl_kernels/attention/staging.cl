@@ -5,6 +5,8 @@
 
 #include "attention/item.cl"
 
+TAKES_FLAG(ELEMENT_IS_OPERAND);  // else queries are converted on the way
+
 #define VECTOR_SLICES 8
 
 // A slice of a vector of `size` elements, padded with zeros. ALIGNED vectors consist of whole pieces.

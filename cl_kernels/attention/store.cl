@@ -1,6 +1,13 @@
-// Storing a token's key and value in the KV cache (strips.cl), a piece for each work-item.
+// Storing a token's key and value in the KV cache (cache_layout.cl), a piece for each work-item.
 
-#include "attention/strips.cl"
+#include "attention/cache_layout.cl"
+
+TAKES_TYPE(ELEMENT);  // of the new keys and values
+TAKES(K_HEAD_SIZE, K_HEAD_SIZE >= 1);
+TAKES(V_HEAD_SIZE, V_HEAD_SIZE >= 1);
+TAKES_FLAG(V_IN_K);
+TAKES_FLAG(INTEGER_CODES);  // else a quantised cache has floats of 8 bits
+TAKES(MANTISSA_BITS, MANTISSA_BITS == 2 || MANTISSA_BITS == 3);  // of those
 
 #define WIDTH(size) CEIL_DIV(2 * CEIL_DIV(size, 16), PACK)
 #define K_WIDTH WIDTH(K_HEAD_SIZE)
@@ -10,18 +17,18 @@ typedef struct {
     long token;
     int head, piece, size, width;
     bool is_value;
-} Job;
+} TokenPiece;
 
-INLINE Job own_job(void) {
+INLINE TokenPiece own_piece(void) {
     size_t id = get_global_id(0);
-    Job job;
-    job.token = id / (KV_HEADS * TOKEN_PIECES);
-    job.head = id / TOKEN_PIECES % KV_HEADS;
-    job.is_value = id % TOKEN_PIECES >= K_WIDTH;
-    job.piece = id % TOKEN_PIECES - (job.is_value ? K_WIDTH : 0);
-    job.size = job.is_value ? V_HEAD_SIZE : K_HEAD_SIZE;
-    job.width = WIDTH(job.size);
-    return job;
+    TokenPiece own;
+    own.token = id / (KV_HEADS * TOKEN_PIECES);
+    own.head = id / TOKEN_PIECES % KV_HEADS;
+    own.is_value = id % TOKEN_PIECES >= K_WIDTH;
+    own.piece = id % TOKEN_PIECES - (own.is_value ? K_WIDTH : 0);
+    own.size = own.is_value ? V_HEAD_SIZE : K_HEAD_SIZE;
+    own.width = WIDTH(own.size);
+    return own;
 }
 
 // Integer codes span the vector's range, with zero exact. The largest float code unpacks to 1.75.
@@ -53,22 +60,22 @@ INLINE uint8 encode8(float8 values, Scale scale) {
 }
 
 INLINE void write_piece(global uchar *keys, global uchar *values, global const ELEMENT *key,
-                        global const ELEMENT *value, long4 strides, Job job, int slot) {
-    global uchar *cache = job.is_value ? values : keys;
+                        global const ELEMENT *value, long4 strides, TokenPiece own, int slot) {
+    global uchar *cache = own.is_value ? values : keys;
     global const ELEMENT *vector =
-        job.is_value ? value + strides.w + job.token * strides.y : key + strides.z + job.token * strides.x;
-    vector += job.head * job.size;
-    global uchar *piece = cache + slot_piece(job.width, slot, job.head, job.piece);
+        own.is_value ? value + strides.w + own.token * strides.y : key + strides.z + own.token * strides.x;
+    vector += own.head * own.size;
+    global uchar *piece = cache + slot_piece(own.width, slot, own.head, own.piece);
     if (!QUANTISED) {
-        *(global Piece *)piece = NARROW8(WORD, LOAD8_RAGGED(ELEMENT, vector, 8 * job.piece, job.size));
+        *(global Piece *)piece = NARROW8(WORD, LOAD8_RAGGED(ELEMENT, vector, 8 * own.piece, own.size));
         return;
     }
-    Scale scale = choose_scale(vector, job.size);
+    Scale scale = choose_scale(vector, own.size);
     uint8 words = 0;
     UNROLL for (int part = 0; part < PACK; part++) {
-        float8 eight = LOAD8_RAGGED(ELEMENT, vector, job.piece * PIECE_COLUMNS + 8 * part, job.size);
+        float8 eight = LOAD8_RAGGED(ELEMENT, vector, own.piece * PIECE_COLUMNS + 8 * part, own.size);
         words |= encode8(eight, scale) << (16 / PACK * part);
     }
     *(global uint4 *)piece = as_uint4(convert_ushort8(words));
-    if (job.piece == 0) *(global Scale *)(cache + slot_scale(job.width, slot, job.head)) = scale;
+    if (own.piece == 0) *(global Scale *)(cache + slot_scale(own.width, slot, own.head)) = scale;
 }

@@ -21,7 +21,7 @@ class Tiling:
     key_tiles: int = 1
     value_groups: int = 1
     stages: int = 1
-    asynchronous: bool = False  # schedule_hopper.cl, in which four more subgroups do the copying
+    asynchronous: bool = False  # hopper/kernel.cl, in which four more subgroups do the copying
     large_registers: bool = False  # Intel's 256 a thread
 
     @property
@@ -49,7 +49,7 @@ class Tiling:
         return inputs + 1024 if self.asynchronous else max(inputs + places, results) + 256
 
     def query_stages(self, geometry: Geometry, caps: Capabilities) -> int:
-        """Where there is room, schedule_hopper.cl also holds the queries of the next item."""
+        """Where there is room, hopper/producer.cl also holds the queries of the next item."""
         queries = self.rows * round_up(geometry.k_size, 64) * geometry.format.operand_bytes
         return 2 if self.local_bytes(geometry) + queries <= caps.local_memory else 1
 

@@ -1,6 +1,6 @@
 // attention/paged_attention.cl as a custom layer, after write_cache.cl. A work-group writes one part (parts.cl).
 //
-//   query  [tokens, heads, 1, K_HEAD_SIZE]     keys, values  the caches (attention/strips.cl)
+//   query  [tokens, heads, 1, K_HEAD_SIZE]     keys, values  the caches (attention/cache_layout.cl)
 
 #define ALIGNED IN_WHOLE_PIECES(INPUT0)
 

@@ -9,6 +9,13 @@
 #include "custom_ops/ports.cl"
 #include "attention/results.cl"
 
+TAKES(KV_HEADS, KV_HEADS >= 1);
+TAKES_FLAG(SINKS);
+TAKES_FLAG(CAUSAL);  // this and the rest are item.cl's Settings
+TAKES(WINDOW, WINDOW >= 1);
+TAKES(SCORE_FACTOR, sizeof(SCORE_FACTOR) == sizeof(float));
+TAKES(UNIT, sizeof(UNIT) == sizeof(float));
+
 typedef struct {
     int origin, past, first_block;  // as in Item
     int queries, keys;

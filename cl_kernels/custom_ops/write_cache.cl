@@ -1,6 +1,6 @@
 // Appends a step's keys and values to the caches. A work-item stores one piece (attention/store.cl).
 //
-//   key, value  [tokens, 1, 1, KV_HEADS * size]     keys, values  the caches (attention/strips.cl)
+//   key, value  [tokens, 1, 1, KV_HEADS * size]     keys, values  the caches (attention/cache_layout.cl)
 //
 // The caches are inputs, and writing to an input is outside OpenVINO's contract. So each step stamps a spare
 // block at their end, and `kept[0]` tells whether the stamps of an earlier step were still there.
@@ -18,15 +18,13 @@ REQUIRE_F32(INPUT0);
 kernel void pagedcl_write_cache(global const float *key, global const float *value, global uchar *keys,
                                 global uchar *values, global const Table *table, global const int *blocks,
                                 global int *kept) {
+    if (!is_valid(table, EXTENT(INPUT0, 0))) return;
     if (get_global_id(0) == 0) {
         kept[0] = *STAMP_OF(keys, INPUT2) == STAMP && *STAMP_OF(values, INPUT3) == STAMP;
         *STAMP_OF(keys, INPUT2) = *STAMP_OF(values, INPUT3) = STAMP;
     }
-    Job job = own_job();
-    if (!is_valid(table, EXTENT(INPUT0, 0)) || job.token >= table->tokens) return;
-    Sequence sequence = table->sequences[sequence_of(table, job.token)];
-    int position = sequence.past + job.token - sequence.first_token;
-    int slot = blocks[sequence.first_block + position / BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE;
+    TokenPiece own = own_piece();
+    if (own.token >= table->tokens) return;
     long4 strides = (long4)(PITCH(INPUT0, 0), PITCH(INPUT1, 0), START(INPUT0), START(INPUT1));
-    write_piece(keys, values, key, value, strides, job, slot);
+    write_piece(keys, values, key, value, strides, own, token_slot(table, blocks, own.token));
 }

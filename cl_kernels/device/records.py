@@ -5,7 +5,6 @@ import json
 import re
 import tempfile
 from functools import cache
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +71,6 @@ def _digest(value: object) -> str:
 
 @cache
 def _kernels_digest() -> str:
-    root = resources.files("pagedcl.cl_kernels")
-    files = [file for folder in _KERNEL_FOLDERS for file in root.joinpath(folder).iterdir()]
-    return _digest(sorted(file.read_text(encoding="utf-8") for file in files if file.name.endswith(".cl")))
+    root = Path(__file__).parents[1]
+    files = [file for folder in _KERNEL_FOLDERS for file in (root / folder).rglob("*.cl")]
+    return _digest(sorted(file.read_text(encoding="utf-8") for file in files))

@@ -34,7 +34,7 @@ INLINE bool any_in_warpgroup(int barrier, bool x) {
 #define give_up_registers(left) asm volatile(SM_90A("setmaxnreg.dec.sync.aligned.u32 %0;") :: "n"(left))
 #define take_registers(total) asm volatile(SM_90A("setmaxnreg.inc.sync.aligned.u32 %0;") :: "n"(total))
 
-// A signal flips its phase each time that `count` work-items have arrived and their copies have landed.
+// PTX's mbarrier. It flips its phase each time that `count` work-items have arrived and their copies have landed.
 typedef ulong Signal;
 
 INLINE void init_signal(local Signal *signal, int count) {

@@ -59,12 +59,6 @@ INLINE float fast_exp2(float x) {
     return x;
 }
 
-INLINE float fast_tanh(float x) {
-    if (sizeof(OPERAND) == 4) return tanh(x);  // the instruction is only as exact as f16
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
 INLINE int count_arrival(global int *counter) {
     int before;
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");

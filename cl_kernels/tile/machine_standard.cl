@@ -22,7 +22,6 @@ INLINE void commit_copies(void) {}
 #define await_copies(batches_left_in_flight)
 
 INLINE float fast_exp2(float x) { return exp2(x); }  // a native_exp2 may have only 12 bits
-INLINE float fast_tanh(float x) { return tanh(x); }
 
 // atomic_inc, after which a work-group sees what those before it wrote. OpenCL 1.2 promises less, so only
 // tests rely on that here.

@@ -34,8 +34,8 @@
 #define ALONG_DEPTH(i, count) PRAGMA(unroll UNROLL_DEPTH) for (int i = 0; i < (count); i++)
 #define EACH_HELD(i, j) EACH(i, HELD_ROWS) UNROLL for (int j = 0; j < HELD_COLUMNS; j++)
 
-// Shares `count` jobs among the work-group's work-items.
-#define SHARED(job, count) for (int job = work_item(); job < (count); job += WORK_GROUP)
+// Shares `count` tasks among the work-group's work-items.
+#define SHARED(task, count) for (int task = work_item(); task < (count); task += WORK_GROUP)
 
 // In a ring of STAGES stages: waits for the oldest, and runs `refill` once everybody is done with the last.
 #define ADVANCE_RING(refill)                  \

@@ -29,5 +29,5 @@ def run(arguments: argparse.Namespace) -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     for name, source in sources.items():
         path = arguments.output / f"{name}.cl"
-        path.write_text(source, encoding="utf-8")
+        path.write_text(source.text, encoding="utf-8")
         print(path)

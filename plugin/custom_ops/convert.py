@@ -10,7 +10,7 @@ from pagedcl.cl_kernels import Device
 from pagedcl.custom_ops.dense import convert_sdpa
 from pagedcl.custom_ops.layers import Layers, write_files
 from pagedcl.custom_ops.paged import Capacities, PagedConverter
-from pagedcl.custom_ops.target import Target
+from pagedcl.custom_ops.target import choose_target
 from pagedcl.custom_ops.widen import widen_f16
 from pagedcl.errors import Error, InputError, ModelError
 from pagedcl.transformations import PagedAttention
@@ -43,7 +43,7 @@ def to_custom_gpu_ops(
     capacities = Capacities(
         num_blocks, block_size, max_sequences, num_blocks if max_blocks is None else max_blocks
     )
-    target = Target.choose(device)
+    target = choose_target(device)
     layers = Layers(target)
     paged = PagedConverter(layers, capacities, stored_context_limit(model))
 

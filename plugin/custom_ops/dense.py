@@ -8,6 +8,7 @@ from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.custom_ops.layers import Layers
+from pagedcl.custom_ops.target import attention_op
 from pagedcl.errors import ModelError
 from pagedcl.transformations import constant_value
 from pagedcl.transformations.gpu_ops import PagedclSdpaOpt, PagedclSdpaReduce
@@ -32,7 +33,7 @@ def convert_sdpa(node: ov.Node, layers: Layers) -> ov.Output:
 
     wide = not 0 <= shape_of(query)[2] <= _MAX_NARROW_QUERIES
     scoring = Scoring(None, geometry, causal, scale)
-    defines, attributes = layers.target.attention(geometry, scoring, wide, mask_type, sinks is not None)
+    defines, attributes = attention_op(layers.target, geometry, scoring, wide, mask_type, sinks is not None)
     per_head = per_head_constant(geometry.heads, None, sinks)
     parts = layers.add(PagedclSdpaOpt, [query, key, value, mask, per_head], defines, **attributes)
     out = layers.add(PagedclSdpaReduce, [query, parts, per_head], defines, width=geometry.v_size)

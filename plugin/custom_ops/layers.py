@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import openvino as ov
 
+from pagedcl.cl_kernels.device import Target
 from pagedcl.cl_kernels.device.source import Defines, assemble
-from pagedcl.custom_ops.target import Target
 from pagedcl.errors import InputError
 from pagedcl.transformations import gpu_ops
 from pagedcl.transformations.gpu_ops import GpuOp

@@ -14,12 +14,12 @@ from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.pieces import round_up
 from pagedcl.custom_ops.dense import F32, per_head_constant
 from pagedcl.custom_ops.layers import SMALL_GROUP, Layers
+from pagedcl.custom_ops.target import attention_op
 from pagedcl.errors import CapacityError, InputError, ModelError
 from pagedcl.transformations import PagedAttention, gpu_ops
 from pagedcl.transformations.graph import Shape, convert, kind_of, reshape, shape_of
 
 MAX_SEQUENCES = 1024  # the kernels search them one by one
-_NO_CODES = {"INTEGER_CODES": False, "MANTISSA_BITS": 0}  # store.cl's defines for quantised caches
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Capacities:
     max_blocks: int  # in block_indices
 
     def __post_init__(self) -> None:
-        size = whole_number(self.block_size, "block_size", 16, MAX_BLOCK_SIZE)  # a block holds whole strips
+        size = whole_number(self.block_size, "block_size", 16, MAX_BLOCK_SIZE)  # whole cache tiles
         if size & (size - 1):
             raise InputError(f"block_size must be a power of two, not {size}")
         whole_number(self.num_blocks, "num_blocks", 1, MAX_POSITION // size)
@@ -57,7 +57,7 @@ class PagedConverter:
         shared = {**geometry.defines(), "MAX_SEQUENCES": room.max_sequences}
         pieces = round_up(kv_heads * (F32.width(k_size) + F32.width(v_size)), SMALL_GROUP)
         inputs = [*new, *caches, table, blocks]
-        kept = layers.add(gpu_ops.PagedclWriteCache, inputs, shared | _NO_CODES, width=pieces)
+        kept = layers.add(gpu_ops.PagedclWriteCache, inputs, shared, width=pieces)
 
         query = _as_f32(query, (-1, heads, 1, k_size))
         slopes, sinks = node.alibi_slopes, node.sinks
@@ -65,7 +65,7 @@ class PagedConverter:
             None, geometry, True, values["scale"], values["sliding_window"], slopes, values["softcap"]
         )
         wide = shape_of(query)[0] > room.max_sequences  # a dynamic model is tiled for decode
-        defines, attributes = layers.target.attention(geometry, scoring, wide, "none", sinks is not None)
+        defines, attributes = attention_op(layers.target, geometry, scoring, wide, "none", sinks is not None)
         defines = {**defines, **shared}
         attributes |= {"max_sequences": room.max_sequences, "max_keys": self.max_keys}
         per_head = per_head_constant(heads, slopes, sinks)

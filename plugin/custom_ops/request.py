@@ -7,8 +7,8 @@ import numpy as np
 import openvino as ov
 
 from pagedcl.cl_kernels.arrays import integers
-from pagedcl.cl_kernels.attention.batch import read_batch
 from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
+from pagedcl.cl_kernels.attention.sequences import read_sequences
 from pagedcl.custom_ops.dense import F32
 from pagedcl.errors import CapacityError, DeviceError, InputError, ModelError
 from pagedcl.transformations.gpu_ops import PagedclCheckTable, PagedclWriteCache
@@ -59,7 +59,9 @@ class PagedRequest:
                 name: context.create_tensor(ov.Type.f32, ov.Shape(shape), {})
                 for name, shape in caches.items()
             }
+            self._empty_caches()
             self._verify_caches(device)
+            self._empty_caches()  # or the trial token would pass for somebody's past
         except RuntimeError as error:
             raise DeviceError(f"OpenVINO's {device} plugin cannot run the model: {error}") from error
 
@@ -83,19 +85,19 @@ class PagedRequest:
         return self.request.infer(tokens | self._padded(table))
 
     def _check_table(self, table: list[np.ndarray], rows: int) -> None:
-        batch = read_batch(Geometry(1, 1, 1, 1, "f32", F32, self.block_size), *table)
+        paged = read_sequences(Geometry(1, 1, 1, 1, "f32", F32, self.block_size), *table)
         for name, values, room in zip(BLOCK_TABLE_INPUTS, table, self._table.values(), strict=True):
             if len(values) > room:
                 raise CapacityError(f"{name} has {len(values)} entries, and the model has room for {room}")
-        if len(batch.slots) > rows:
-            raise InputError(f"subsequence_begins ends at {len(batch.slots)}, past the {rows} tokens")
-        if batch.largest_block >= self.num_blocks:
+        if len(paged.slots) > rows:
+            raise InputError(f"subsequence_begins ends at {len(paged.slots)}, past the {rows} tokens")
+        if paged.largest_block >= self.num_blocks:
             raise InputError(
-                f"block {batch.largest_block} is out of range: there are {self.num_blocks} blocks"
+                f"block {paged.largest_block} is out of range: there are {self.num_blocks} blocks"
             )
-        if len(np.unique(batch.slots)) < len(batch.slots):
+        if len(np.unique(paged.slots)) < len(paged.slots):
             raise InputError("two new tokens would be written to one slot: block_indices repeats a block")
-        if (longest := batch.sequences.keys.max(initial=0)) > self.context_limit:
+        if (longest := paged.sequences.keys.max(initial=0)) > self.context_limit:
             raise CapacityError(
                 f"a sequence of {longest:,} tokens passes the limit of {self.context_limit:,}"
             )
@@ -108,10 +110,12 @@ class PagedRequest:
             padded[name][: len(values)] = values
         return padded
 
-    def _verify_caches(self, device: str) -> None:
+    def _empty_caches(self) -> None:
         for name, cache in self.caches.items():
             cache.copy_from(ov.Tensor(np.full(cache.get_shape(), _UNWRITTEN, np.int32).view(np.float32)))
             self.request.set_tensor(name, cache)
+
+    def _verify_caches(self, device: str) -> None:
         zeros = {
             name: np.zeros(
                 [1 if size == DYNAMIC else size for size in shape_of(port)], port.element_type.to_dtype()

@@ -1,6 +1,6 @@
 """Scores that rise, fall and leap along the keys, which a running maximum and a soft cap have to follow.
 
-On Hopper these reach each turn of schedule_hopper.cl, and each way in which supply_hopper.cl copies.
+On Hopper these reach each branch of hopper/mainloop.cl, and each way in which hopper/producer.cl copies.
 """
 
 import numpy as np
@@ -8,10 +8,6 @@ import pyopencl.array
 import pytest
 
 import pagedcl
-from pagedcl.cl_kernels.attention.geometry import Geometry
-from pagedcl.cl_kernels.attention.scoring import Scoring
-from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
-from pagedcl.cl_kernels.pieces import PieceFormat
 from tests.single_layer.attention_reference import (
     PagedStep,
     assert_rows_close,
@@ -39,11 +35,11 @@ PROFILES = {
 }
 
 
-def check(query, key, value, mask=None, **options):
+def check(query, key, value, mask=None, lse_tolerance=1e-4, **options):
     out, lse = pagedcl.sdpa(query, key, value, mask, return_lse=True, workers=1, **options)
     exact, exact_lse = attend(query[0], key[0], value[0], causal=False, mask=mask, **options)
     assert_rows_close(out[0], exact, 3e-3)
-    np.testing.assert_allclose(lse[0], exact_lse, rtol=1e-4, atol=3e-3)
+    np.testing.assert_allclose(lse[0], exact_lse, rtol=lse_tolerance, atol=3e-3)
 
 
 def tensors_with_scores(profile):
@@ -53,16 +49,15 @@ def tensors_with_scores(profile):
     return query, key, value
 
 
-@pytest.mark.parametrize("softcap", [None, 5.0, 30.0, 50.0, 1e9])
+@pytest.mark.parametrize("softcap", [None, 5.0, 50.0, 1e9])
 @pytest.mark.parametrize("profile", PROFILES)
 def test_scores_of_any_profile(profile, softcap):
     check(*tensors_with_scores(PROFILES[profile]), softcap=softcap)
 
 
 @pytest.mark.parametrize("softcap", [None, 30.0])
-@pytest.mark.parametrize("ends", [(45, -5), (0, -25)], ids=["leaving the mild range", "entering it"])
-def test_many_steps_in_which_only_some_rows_change(ends, softcap):
-    query, key, value = tensors_with_scores(np.linspace(*ends, 5001))
+def test_many_steps_in_which_only_some_rows_change(softcap):
+    query, key, value = tensors_with_scores(np.linspace(45, -5, 5001))
     query[:, :, :16, 0] = 0  # one subgroup's rows stay level
     check(query, key, value, softcap=softcap)
 
@@ -79,10 +74,9 @@ def test_a_cap_over_whole_tiles_of_queries():
     check(*(random_tensor(rng, (1, 2, 400, SIZE), "f16") for _ in range(3)), softcap=30.0)
 
 
-@pytest.mark.parametrize("softcap", [3.0, 50.0])
 @pytest.mark.parametrize(("dtype", "size"), [("bf16", 128), ("f16", 256)])
-def test_a_cap_in_other_types_and_sizes(dtype, size, softcap):
-    check_sdpa(1, 1, 1, 130, 500, size, size, dtype, workers=1, softcap=softcap)
+def test_a_cap_in_other_types_and_sizes(dtype, size):
+    check_sdpa(1, 1, 1, 130, 500, size, size, dtype, workers=1, softcap=3.0)
 
 
 def test_a_cap_over_a_negative_scale():
@@ -96,23 +90,44 @@ def test_whole_steps_between_ragged_ends(block_size):
     ).check()
 
 
-@pytest.mark.parametrize("softcap", [None, 30.0])
 @pytest.mark.parametrize("window", [2207, 2208, 2209])
-def test_a_long_window_that_ends_within_a_key_of_a_step(window, softcap):
-    PagedStep([(2400, 128)], 1, 1, 64, 64, workers=1, sliding_window=window, softcap=softcap).check()
+def test_a_long_window_that_ends_within_a_key_of_a_step(window):
+    PagedStep([(2400, 128)], 1, 1, 64, 64, workers=1, sliding_window=window).check()
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("f16", 3.5e-5), ("bf16", 6e-5)])
-def test_the_polynomial_follows_tanh_with_a_factor_that_the_queries_type_holds(dtype, tolerance):
-    geometry = Geometry(1, 1, SIZE, SIZE, dtype, PieceFormat.choose(dtype, dtype))
-    ratios = np.linspace(-0.537, 0.537, 201)  # softmax_lazy.cl's MILD
-    for softcap in np.linspace(13, 100, 200):
-        cap = Scoring(None, geometry, True, softcap=softcap).late_cap
-        assert float(FLOAT_TYPES[dtype].type(cap.query_factor)) == cap.query_factor
-        products = np.arctanh(ratios) * softcap * SIZE**0.5 * cap.query_factor
-        exponents = products * ((products**2 + cap.inner) ** 2 + cap.outer)
-        np.testing.assert_allclose(exponents * np.log(2) / softcap, ratios, rtol=0, atol=tolerance)
-        np.testing.assert_allclose(np.tanh(products * cap.score_factor), ratios, atol=1e-9)
+def test_a_cap_keeps_the_bits_of_small_queries_beside_large_keys():
+    query, key, value = tensors_with_scores(PROFILES["level"])
+    check(query / np.float16(8192), key * np.float16(8192), value, softcap=50.0)
+
+
+@pytest.mark.parametrize("queries", [1, QUERIES])
+@pytest.mark.parametrize("level", [300, 800, 2000, 4000, 6000])
+def test_a_large_cap_does_not_magnify_an_error_of_tanh(level, queries):
+    query, key, value = tensors_with_scores(np.full(KEYS, level))
+    check(query[:, :, :queries], key, value, lse_tolerance=1e-6, softcap=3000.0)
+
+
+@pytest.mark.parametrize("softcap", [None, 5.0, 50.0])
+@pytest.mark.parametrize("spoilt", [300, 301, KEYS - 1])
+def test_a_key_that_holds_nan_spoils_the_rows_that_see_it(spoilt, softcap):
+    query, key, value = tensors_with_scores(PROFILES["high"] + 30)
+    key[0, 0, spoilt, 5] = np.nan
+    [[first_head, second_head]] = pagedcl.sdpa(query, key, value, softcap=softcap, workers=1)
+    assert np.isnan(first_head).all() and np.isfinite(second_head).all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"workers": 1}, {"workers": 3}, {"workers": 1, "sinks": [0, 1]}], ids=str
+)
+@pytest.mark.parametrize("highest", [np.s_[::7], np.s_[:400:7]], ids=["from the start", "after a leap"])
+def test_scores_in_the_billions(highest, options):
+    """They are exact in f32 and tie, so the result is the mean of those keys' values."""
+    query, key, value = tensors_with_scores(PROFILES["level"])
+    query[..., :8] = key[..., :8] = key[:, :, highest] = 0
+    key[:, :, highest, :8] = 60_000
+    query[:, :, 3:, :8] = 1024 * np.arange(3, QUERIES)[:, None]  # three rows stay ordinary
+    exact, _ = attend(query[0], key[0], value[0], causal=False, sinks=options.get("sinks"))
+    assert_rows_close(pagedcl.sdpa(query, key, value, **options)[0], exact, 3e-3)
 
 
 @pytest.mark.parametrize(

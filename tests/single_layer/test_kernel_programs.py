@@ -1,6 +1,7 @@
-"""The samples and benchmarks that use the kernel library."""
+"""The samples and benchmarks that use the kernel library, and its programs' defines."""
 
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -8,9 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import pagedcl
 from benchmarks import attention as attention_benchmark
 from benchmarks import attention_runners
 from benchmarks.attention_report import Ceilings, Row, format_table
+from pagedcl.cl_kernels.attention.config import KernelConfig, Variant
+from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.scoring import Scoring
+from pagedcl.cl_kernels.pieces import PieceFormat
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 
@@ -64,3 +70,12 @@ def test_the_table_of_variants():
     *_, heading, _, first, second = format_table(rows, Ceilings(0, 0)).splitlines()
     assert heading.endswith("| cap | window |")
     assert (first, second) == ("| first | +25% (2.00) |  |", "| second |  | +0% |")
+
+
+@pytest.mark.parametrize(("name", "value"), [("ALIBI", None), ("KEY_GROUPS", 3)])
+def test_a_missing_or_wrong_define_is_named(device, name, value):
+    config = KernelConfig(device, Geometry(1, 1, 16, 16, "f32", PieceFormat("f32", "f32")), wide=False)
+    source = config.source(Variant(Scoring(None, config.geometry, causal=True).switches))
+    line = "" if value is None else f"#define {name} {value}"
+    with pytest.raises(pagedcl.DeviceError, match=name):
+        device.compile(source._replace(text=re.sub(f"#define {name} .*", line, source.text)))

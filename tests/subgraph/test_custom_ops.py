@@ -8,9 +8,10 @@ import openvino.opset13 as ops
 import pytest
 
 import pagedcl
+from pagedcl.cl_kernels.device import Target
 from pagedcl.cl_kernels.device.backends import BACKENDS
 from pagedcl.custom_ops import PagedRequest
-from pagedcl.custom_ops.target import ANY_GPU, Target
+from pagedcl.custom_ops.target import ANY_GPU
 from pagedcl.transformations import sdpa_to_paged_attention
 from pagedcl.transformations.graph import new_input
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, cache_inputs, paged_attention
@@ -198,7 +199,7 @@ def test_f16_weights_stay_only_for_a_gpu_that_has_f16(tmp_path, monkeypatch, ext
         return any(node.get_element_type() == ov.Type.f16 for node in model.get_ops())
 
     target = Target(replace(ANY_GPU, extensions=frozenset(extensions)), BACKENDS["portable"])
-    monkeypatch.setattr(Target, "choose", lambda device: target)
+    monkeypatch.setattr("pagedcl.custom_ops.convert.choose_target", lambda device: target)
     paged = sdpa_to_paged_attention(ov.Core().read_model(model_path("llama_int4")))
     assert has_f16(pagedcl.to_custom_gpu_ops(paged, tmp_path)[0]) == bool(extensions)
     assert has_f16(paged)
@@ -241,6 +242,19 @@ def small_step(**changes):
     return tokens | {"query": np.ones((4, 16 * HEADS), np.float32)} | block_table([0, 0], [2, 2]) | changes
 
 
+def test_sequences_may_write_to_different_slots_of_one_block(device, small_layer):
+    request = PagedRequest(*small_layer, core=GpuPlugin(device))
+    step = small_step(block_indices=[0] * BLOCKS, past_lens=[0, 2])
+    request.infer(small_step())  # stamps the caches
+    assert np.isfinite(request.infer(step)[0]).all()
+
+
+def test_the_trial_token_is_nobodys_past(device, small_layer):
+    request = PagedRequest(*small_layer, core=GpuPlugin(device))
+    out = request.infer(small_step(block_indices=range(BLOCKS), past_lens=[1, 0]))[0]
+    assert np.isnan(out[:2]).all()
+
+
 def test_caches_that_lost_their_past_give_nan(device, small_layer):
     model, config = small_layer
     request = GpuPlugin(device).compile_model(model, "GPU", config)
@@ -260,6 +274,7 @@ def test_caches_that_lost_their_past_give_nan(device, small_layer):
         ("subsequence_begins", [0, 3, 2], "backwards"),
         ("block_indices", [BLOCKS, *range(BLOCKS - 1)], "out of range"),
         ("block_indices_begins", [0, 32, BLOCKS + 1], "past the 48"),
+        ("block_indices", [0] * BLOCKS, "one slot"),
     ],
 )
 def test_a_wrong_block_table_is_refused_and_changes_nothing(device, small_layer, name, values, message):
@@ -276,7 +291,6 @@ def test_a_wrong_block_table_is_refused_and_changes_nothing(device, small_layer,
     ("changes", "message"),
     [
         (block_table([0, 0, 0], [1, 1, 1]), "room for 2"),
-        ({"block_indices": [0] * BLOCKS}, "one slot"),
         ({"query": np.ones((3, 16 * HEADS))}, "must be of shape"),
         ({"key_cache.0": 0}, "the inputs must be"),
     ],

@@ -1,10 +1,13 @@
-// The warpgroup of schedule_hopper.cl that copies: queries through one ring, and through another each step's
-// keys together with the values of the step before.
+// The producer warpgroup. It copies queries through one ring of stages, and through another each step's keys
+// together with the values of the step before.
 //
-// Each of its four subgroups has a share of a step's keys (bulk.cl). The copy engine moves a share that the
+// Each of its four subgroups has a share of a step's keys (loader.cl). The copy engine moves a share that the
 // item has all of. The others go piece by piece, padded with zeros.
 
-#include "attention/bulk.cl"
+#include "attention/hopper/loader.cl"
+
+TAKES(STAGES, STAGES >= 2);                                   // of keys and values
+TAKES(QUERY_STAGES, QUERY_STAGES == 1 || QUERY_STAGES == 2);  // with two, the next item's arrive early
 
 #define ITEMS_KEPT 4  // the one being written, the one being computed, and those whose queries wait
 #define ROWS_AT_ONCE (WARPGROUP / VECTOR_SLICES)  // of the queries
@@ -46,13 +49,13 @@ INLINE void copy_in_pieces(const Tensors *t, Share share, bool is_value, local P
     int first_slice = lane();
     // This is rare beside bulk copies, so the compiler must not work its addresses out beforehand.
     if (BULK) asm volatile("" : "+r"(share.item.origin), "+r"(share.item.kv_head), "+r"(first_slice));
-    EACH(strip, OWN_STRIPS) EACH(turn, 16 * SLICES / LANES) {
-        const int slice = turn * LANES + (first_slice & 31), key = share.first + 16 * strip + slice_row(slice);
-        const uint place = place_of(t, item, &share.places, strip, key);
+    EACH(tile, OWN_TILES) EACH(turn, 16 * SLICES / LANES) {
+        const int slice = turn * LANES + (first_slice & 31), key = share.first + 16 * tile + slice_row(slice);
+        const uint place = place_of(t, item, &share.places, tile, key);
         if (is_value)
-            stage_value(t, item, key, place, has_key(item, key), panel + 16 * strip * V_WIDTH, 0, slice);
+            stage_value(t, item, key, place, has_key(item, key), panel + 16 * tile * V_WIDTH, 0, slice);
         else
-            stage_key(t, item, key, place, has_key(item, key), panel + 16 * strip * K_WIDTH, 0, slice);
+            stage_key(t, item, key, place, has_key(item, key), panel + 16 * tile * K_WIDTH, 0, slice);
     }
 }
 
@@ -104,32 +107,15 @@ INLINE void fill_queries(const Tensors *t, global const Item *planned, const Ite
     if (work_item() == 0) copy_async(&space->items[use % ITEMS_KEPT], planned, sizeof(Item), true);
     PRAGMA(unroll 4) for (int row = 0; row < ROWS; row += ROWS_AT_ONCE)
         stage_queries(t, item, space->queries[use % QUERY_STAGES], row, work_item());
-    if (LATE_CAP) commit_copies();  // scale_queries publishes them
-    else publish(&space->query_ring[use % QUERY_STAGES]);
+    publish(&space->query_ring[use % QUERY_STAGES]);
 }
 
-// In place, for a LATE_CAP. A work-item takes the slices that it copied itself, so it waits for no other.
-INLINE void scale_queries(const Tensors *t, local Workspace *space, uint use) {
-    const uint factors = pack_pair(t->settings.query_factor, t->settings.query_factor);  // exact: see scoring.py
-    local uint4 *slice = (local uint4 *)space->queries[use % QUERY_STAGES];
-    slice += swizzled_index(Q_WIDTH, work_item() / VECTOR_SLICES, work_item() % VECTOR_SLICES);
-    await_copies(0);
-    PRAGMA(unroll 2) for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) EACH(skip, Q_WIDTH / VECTOR_SLICES) {
-        local uint4 *piece = slice + row * Q_WIDTH + 8 * VECTOR_SLICES * skip;
-        uint4 pairs = *piece;
-        EACH(n, 4) asm("mul.rn." PTX_OPERAND "x2 %0, %0, %1;" : "+r"(((uint *)&pairs)[n]) : "r"(factors));
-        *piece = pairs;
-    }
-    async_fence();
-    arrive(&space->query_ring[use % QUERY_STAGES].full);
-}
-
-INLINE void warm_queries(const Tensors *t, const Item *item) {
+INLINE void prefetch_queries(const Tensors *t, const Item *item) {
     global const ELEMENT *vector = t->query + row_start(t->settings.query, item, work_item());
     EACH(line, CEIL_DIV(K_HEAD_SIZE, 64)) warm_line(vector + 64 * line);
 }
 
-INLINE void supply_items(const Tensors *t, local Workspace *space) {
+INLINE void produce_items(const Tensors *t, local Workspace *space) {
     global const Item *items = planned_items(t) + first_item(t, get_group_id(0));
     const int count = count_items(t);  // anew: what the warpgroups share, they would all have to spill
     const int own = uniform(subgroup()) * OWN_KEYS;
@@ -147,8 +133,7 @@ INLINE void supply_items(const Tensors *t, local Workspace *space) {
             if (opens && QUERY_STAGES > 1) fill_queries(t, items + index, &item, space, index);
             fill_stage(t, &share, &before, true, bulk, space, own, step);
             if (opens && QUERY_STAGES == 1) fill_queries(t, items + index, &item, space, index);
-            if (opens && LATE_CAP) scale_queries(t, space, index);
-            if (opens) warm_queries(t, &next);
+            if (opens) prefetch_queries(t, &next);
             before = share;
             if (!bulk || share.first + OWN_KEYS > item.key_end) continue;
             PRAGMA(unroll 1) while (key - KEYS >= item.key_begin) {

@@ -11,16 +11,16 @@ from pagedcl.cl_kernels.attention.planner import Sequences
 from pagedcl.errors import CapacityError, InputError
 
 
-class Batch(NamedTuple):
+class PagedSequences(NamedTuple):
     sequences: Sequences
     slots: np.ndarray  # of the new tokens
     blocks: np.ndarray  # what `sequences.first_block` indexes
     largest_block: int
 
 
-def read_batch(
+def read_sequences(
     geometry: Geometry, past_lens: Any, subsequence_begins: Any, blocks: Any, block_begins: Any
-) -> Batch:
+) -> PagedSequences:
     block_size = geometry.block_size or 1
     past = integers(past_lens, "past_lens")
     token_begins, queries, tokens = _ranges(subsequence_begins, "subsequence_begins", len(past))
@@ -38,7 +38,7 @@ def read_batch(
     keys = past + queries
     sequences = Sequences(np.arange(len(past)), token_begins, past, first_block, queries, keys)
     if not len(past):
-        return Batch(sequences, past, blocks, largest)
+        return PagedSequences(sequences, past, blocks, largest)
     if token_begins[0]:
         raise InputError(f"subsequence_begins must start at 0, not at {token_begins[0]}")
     if tokens * geometry.group >= MAX_POSITION:
@@ -58,7 +58,7 @@ def read_batch(
         positions = np.arange(tokens, dtype=np.int32) + (past - token_begins).repeat(queries)
         first_block = first_block.repeat(queries)
     slots = blocks.take(first_block + (positions >> shift)) << shift | positions & (block_size - 1)
-    return Batch(sequences, slots, blocks, largest)
+    return PagedSequences(sequences, slots, blocks, largest)
 
 
 def _ranges(begins: Any, name: str, count: int) -> tuple[np.ndarray, np.ndarray, int]:

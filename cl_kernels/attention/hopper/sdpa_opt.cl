@@ -1,9 +1,12 @@
-// How supply_hopper.cl copies whole strips of dense keys and values: through a map of each tensor.
+// The producer's loader for dense keys and values, which go through a tensor map each.
 //
 // map_tensors makes the two when the launch is bound. They take the place of a block list.
 
 #include "attention/sdpa_opt.cl"
-#include "attention/bulk.cl"
+#include "attention/hopper/loader.cl"
+
+TAKES(K_HEAD_SIZE, !BULK || K_HEAD_SIZE % 64 == 0);
+TAKES(V_HEAD_SIZE, !BULK || V_HEAD_SIZE % 64 == 0);
 
 typedef struct {
     RowMap maps[2];
@@ -45,7 +48,7 @@ INLINE Places locate_keys(const Tensors *t, const Item *item, int first, bool wh
     return places;
 }
 
-INLINE uint place_of(const Tensors *t, const Item *item, const Places *places, int strip, int key) { return 0; }
+INLINE uint place_of(const Tensors *t, const Item *item, const Places *places, int tile, int key) { return 0; }
 
 INLINE void copy_in_bulk(const Tensors *t, const Item *item, int first, const Places *places, bool is_value,
                          local Piece *panel, local Signal *signal) {

@@ -1,9 +1,10 @@
-// How schedule_hopper.cl writes an item's rows: straight from the registers, as local memory holds the next item.
+// The epilogue: a consumer writes an item's rows straight from its registers, as local memory holds the next item.
 
 #include "attention/results.cl"
 #include "attention/softmax.cl"
+#include "tile/hopper.cl"
 
-// The first of this subgroup's rows. The four subgroups that copy have none.
+// The first of this subgroup's rows. The producer's four subgroups have none.
 INLINE int own_row(void) { return (subgroup() - WARPGROUP / LANES) * TILE_ROWS; }
 
 // Held row i of the output, times `factor`.
@@ -40,7 +41,8 @@ INLINE void write_rows(const Tensors *t, Item item, const Softmax *softmax, cons
     EACH(i, HELD_ROWS) {
         const int row = first_row + 8 * i;
         const bool exists = row < item.rows, leads = exists && first_column == 0;
-        State state = make_state(softmax->maximum[i] * t->settings.unit, sums[i], 1);
+        // Pinned, since a product that is fused into maximum - maximum leaves its rounding error there.
+        State state = make_state(pinned(softmax->maximum[i] * t->settings.unit), sums[i], 1);
         if (item.part >= 0) {
             if (leads) *part_weights(t, item.part, row) = (float2)(state.maximum, state.sum);
             global float *values = part_values(t, item.part, row) + first_column;
@@ -52,6 +54,7 @@ INLINE void write_rows(const Tensors *t, Item item, const Softmax *softmax, cons
         }
         state = add_sink(t, &item, row, state);
         if (leads && t->lse) t->lse[row_start(t->settings.lse, &item, row)] = log_sum_exp(state);
+        // out = output * (decay by the sink) / sum
         const float factor = state.sum == 0 ? 0 : state.values.s0 * native_recip(state.sum);
         store_row(t->out + row_start(t->settings.out, &item, row), output, i, factor, exists);
     }

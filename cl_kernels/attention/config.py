@@ -1,0 +1,81 @@
+"""An attention kernel as it is built for a target: its tiling, its defines and its text."""
+
+from typing import NamedTuple
+
+from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.scoring import Switches
+from pagedcl.cl_kernels.attention.tiling import (
+    AttentionProblem,
+    choose_hopper_tiling,
+    choose_tiling,
+    count_workers,
+)
+from pagedcl.cl_kernels.device import Source, Target
+from pagedcl.cl_kernels.device.source import Defines
+from pagedcl.cl_kernels.pieces import ceil_div, round_up
+
+_MAX_FOLDED_BYTES = 288 << 10  # of parts, for one work-group to reduce sooner than a launch would
+
+
+class Variant(NamedTuple):
+    """What a call's options and tensors decide of the text."""
+
+    switches: Switches
+    mask_type: str = "none"
+    aligned: bool = True  # whether all vectors consist of whole pieces
+    bulk: bool = False  # whether Hopper's copy engine can fetch the keys and values
+
+
+class KernelConfig:
+    """The narrow kernel, for decode, or the wide one. It needs no device."""
+
+    def __init__(
+        self, target: Target, geometry: Geometry, wide: bool, may_fold_reduction: bool = True
+    ) -> None:
+        self.target = target
+        self.geometry = geometry
+        self.wide = wide
+        self.name = "paged_attention" if geometry.block_size else "sdpa_opt"
+        caps, backend = target.caps, target.backend.for_operand(geometry.format.operand)
+        hopper = choose_hopper_tiling(caps, geometry) if wide and backend.warpgroups else None
+        built_in = hopper or choose_tiling(caps, backend, geometry, wide)
+        self.tiling = target.tuning.choose(AttentionProblem(geometry, wide), built_in)
+        self.work_group = self.tiling.subgroups * backend.lanes
+        self.workers = count_workers(caps, self.work_group, self.tiling.local_bytes(geometry))
+        self.part_floats = round_up(self.tiling.rows * (round_up(geometry.v_size, 16) + 2), 32)  # results.cl
+        # All heads cost the same, so one job is split among at most a head's share of the workers.
+        split_bytes = ceil_div(self.workers, geometry.kv_heads) * geometry.group * geometry.v_size * 4
+        self.folds_reduction = (
+            may_fold_reduction and backend.sees_other_groups and not wide and split_bytes <= _MAX_FOLDED_BYTES
+        )
+        self._reads_once = backend.warpgroups and not wide
+
+    def defines(self, switches: Switches, mask_type: str) -> Defines:
+        """What the kernel's body takes, under our entry point or a custom op's."""
+        geometry = self.geometry
+        return {
+            **geometry.defines(),
+            **self.tiling.defines(),
+            **dict(switches),
+            "GROUP": geometry.group,
+            "WORK_GROUP": self.work_group,
+            "MASK": mask_type,
+            "ELEMENT_IS_OPERAND": geometry.dtype == geometry.format.operand,
+            "FOLD_REDUCTION": self.folds_reduction,
+            "READ_ONCE": self._reads_once,
+        }
+
+    def source(self, variant: Variant) -> Source:
+        """The program with the kernel `name`, and `reduce_parts`."""
+        defines = {**self.defines(variant.switches, variant.mask_type), "ALIGNED": variant.aligned}
+        files = [self.name, "workers"]
+        if self.tiling.asynchronous:
+            files = [f"hopper/{self.name}", "hopper/kernel"]
+            defines |= {
+                "BULK": variant.bulk,
+                "HAS_MASK": variant.mask_type != "none",
+                "ADDED_MASK": variant.mask_type not in ("none", "bool"),
+                "QUERY_STAGES": self.tiling.query_stages(self.geometry, self.target.caps),
+            }
+        paths = [f"attention/{file}.cl" for file in (*files, "reduce_parts")]
+        return self.target.tiled_source(*paths, operand=self.geometry.format.operand, defines=defines)
