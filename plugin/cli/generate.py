@@ -60,19 +60,17 @@ def _templated(llm: LLM, line: PromptLine, arguments: argparse.Namespace) -> Any
             raise ModelError(f"{arguments.model} has no tokenizer.json, so it cannot read text")
         if tokenizer.chat_template is not None and not arguments.raw:
             prompt = [{"role": "user", "content": prompt}]
-    is_chat = all(isinstance(item, dict) for item in prompt)
-    if not is_chat or tokenizer is None or not tokenizer.chat_template:
-        if system is not None and not is_chat:
+    if not all(isinstance(item, dict) for item in prompt):
+        if system is not None:
             raise InputError("--system needs a chat template, and text or messages, without --raw")
-        return prompt  # if these are messages, the engine says what is missing
-    for message in prompt:
-        if system is not None and message.get("role") == "system":
-            raise InputError("the line has a system message of its own, so another cannot apply")
-        for name, value in message.items():
-            if value and name not in ("role", "content") and name not in tokenizer.chat_template:
-                raise InputError(f"the model's chat template has no use for a message's {name!r}")
+        return prompt
+    if arguments.raw:
+        raise InputError("messages need the chat template, which --raw turns off")
+    if system is not None and any(message.get("role") == "system" for message in prompt):
+        raise InputError("the line has a system message of its own, so another cannot apply")
     messages = [*llm_arguments.system_messages(system), *prompt]
-    llm_arguments.require_roles(tokenizer, messages)
+    if tokenizer:  # without one, the engine refuses messages
+        llm_arguments.require_all_used(tokenizer, messages)
     return messages
 
 

@@ -1,6 +1,7 @@
 """What the commands that run a model share: their options, and loading it with progress on stderr."""
 
 import argparse
+import re
 from typing import Any
 
 from pagedcl.cli import flags
@@ -57,9 +58,14 @@ def system_messages(text: str | None) -> list[dict[str, str]]:
     return [] if text is None else [{"role": "system", "content": text}]
 
 
-def require_roles(tokenizer: Tokenizer, messages: Messages) -> None:
-    """Some templates pass over a role that they do not know, even the system's."""
+def require_all_used(tokenizer: Tokenizer, messages: Messages) -> None:
+    """A template passes over fields that it does not know, and some pass over roles, even the system's."""
     text = tokenizer.render_chat(messages)
+    for name in sorted(
+        {name for each in messages for name, value in each.items() if value} - {"role", "content"}
+    ):
+        if not re.search(rf"\b{re.escape(name)}\b", tokenizer.chat_template or ""):
+            raise InputError(f"the model's chat template has no use for a message's {name!r}")
     for role in sorted({message["role"] for message in messages} - {"user", "assistant"}):
         changed = [
             {**each, "content": each["content"] + "."} if each["role"] == role else each for each in messages

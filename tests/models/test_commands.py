@@ -222,6 +222,8 @@ def test_devices(device, capsys):
             "no use for a message's",
         ),
         (["-f", "in.jsonl", "--system=a"], b'[{"role": "system", "content": "b"}]', "of its own"),
+        (["-f", "in.jsonl"], b'[{"role": "user", "content": "", "age": 3}]', "a message's 'age'"),
+        (["-f", "in.jsonl", "--raw"], b'[{"role": "user", "content": "b"}]', "--raw turns off"),
         (["-f", "in.jsonl", "--system=a"], b"[5, 6]", "--system needs"),
         (["-f", "-"], b'[\n {\n  "prompt": "a"\n }\n]', "line 1: not valid JSON"),
         (["-"], b'{"prompt": "a"}\n{"prompt": "b"}\n', "--prompts -"),
