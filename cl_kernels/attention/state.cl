@@ -30,6 +30,7 @@ INLINE State absorb(State total, State other) {
 
 INLINE State merge(State a, State b) { return absorb(rebase(a, fmax(a.maximum, b.maximum)), b); }
 
-// out = values / sum, and lse = ln(2^maximum * sum). A row that saw no key gives zeros, and a log-sum-exp of minus infinity.
+// out = values / sum, and lse = ln(2^maximum * sum).
+// A row that saw no key gives zeros, and a log-sum-exp of minus infinity.
 INLINE float normaliser(State state) { return state.sum == 0 ? 0 : 1 / state.sum; }
 INLINE float log_sum_exp(State state) { return (state.maximum + log2(state.sum)) * M_LN2_F; }
