@@ -142,7 +142,10 @@ class _Service:
         try:
             body, job = await self.intake.take(request, kind, _api_key(request))
         except Exception as error:
-            return self.refusal(error)
+            refusal = self.refusal(error)
+            # These hold the parsed body in a cycle, where many would pile up before a collection.
+            error.__traceback__ = error.__cause__ = error.__context__ = None
+            return refusal
         return UntilDisconnected(partial(self._answer, body, job), self.limits.client_timeout)
 
     async def _answer(self, body: Body, job: Job, send: Send) -> None:

@@ -29,10 +29,13 @@ def test_a_replica_follows_its_settings(folder, monkeypatch):
     from pagedcl.server.ray_serve import Settings, _Replica
 
     monkeypatch.setenv("PAGEDCL_API_KEY", "key")
-    replica = _Replica(Settings(model=folder, name="tiny", max_queue=2, llm={"context_limit": 8}))
+    browsers = {"allowed_origins": ["http://page.example"], "allowed_hosts": ["testserver"]}
+    replica = _Replica(Settings(model=folder, name="tiny", max_queue=2, llm={"context_limit": 8}, **browsers))
     with TestClient(replica.__serve_build_asgi_app__(), headers={"Authorization": "Bearer key"}) as client:
         assert client.get("/v1/models/tiny").status_code == 200
         assert client.get("/v1/models", headers={"Authorization": "Bearer wrong"}).status_code == 401
+        assert client.get("/health", headers={"Origin": "http://page.example"}).status_code == 200
+        assert client.get("/health", headers={"Host": "page.example"}).status_code == 403
         assert "at most 2" in client.post("/v1/completions", json={"prompt": [5], "n": 3}).text
         assert "context is 8" in client.post("/v1/completions", json={"prompt": [5] * 9}).text
 

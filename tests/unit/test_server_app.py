@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import random
+import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import accumulate
 from unittest import mock
@@ -94,6 +97,7 @@ def test_harmless_fields_change_nothing(client):
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"min_tokens": 5}, "min_tokens"),
+        ({"messages": [{"role": "user", "content": [{"image": 1}]}]}, "messages.0.content.parts.0.image"),
         ({"stream_options": {"other": 1}}, "stream_options.other"),
         *(
             ({"messages": [{"role": "assistant", "content": "", name: value}]}, f"messages.0.{name}")
@@ -281,6 +285,19 @@ def test_a_body_of_countless_items_is_not_parsed(client, body):
     with mock.patch("json.loads", side_effect=AssertionError):
         response = client.post(CHAT, content=body())
     assert response.status_code == 400 and "over 262,144" in response.text
+
+
+def test_a_refused_body_is_freed_without_a_collection(client):
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(4):
+            refusal(client, HELLO | {"unknown": [{}] * 20_000})
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept < 2 * 20_000 * sys.getsizeof({})
 
 
 def test_brackets_and_quotes_in_text_are_not_items(client):
