@@ -94,7 +94,8 @@ INLINE void write_results(const Layer *layer, local Workspace *space, Sums sums[
             EACH(group, DEPTH_GROUPS)
                 bands[band] += *(local const float8 *)&space->sums[group * ROWS + row][column + 8 * band];
         }
-        write_band(layer, first_row(layer) + row, first_column(layer) + column, bands);
+        row += first_row(layer);
+        write_band(layer, row, first_column(layer) + column, bands, prepared_factor(layer, row));
     }
 }
 

@@ -42,7 +42,7 @@ INLINE void copy_tile(const Layer *layer, local Workspace *space, int first_row,
 }
 
 // Each of the four lanes that share a row ends up with whole bands.
-INLINE void write_tile(const Layer *layer, const Sums *sums, int first_row, int first_column) {
+INLINE void write_tile(const Layer *layer, const Sums *sums, int first_row, int first_column, const float *factors) {
     EACH(i, HELD_ROWS) UNROLL for (int first_block = 0; first_block < 2 * COLUMN_TILES; first_block += 4 * BANDS) {
         float8 bands[BANDS];
         EACH(band, BANDS) {
@@ -55,7 +55,8 @@ INLINE void write_tile(const Layer *layer, const Sums *sums, int first_row, int 
             bands[band].even = as_float4(trade_blocks(even));
             bands[band].odd = as_float4(trade_blocks(odd));
         }
-        write_band(layer, first_row + held_row(i), first_column + 8 * (first_block + (lane() & 3) * BANDS), bands);
+        const int column = first_column + 8 * (first_block + (lane() & 3) * BANDS);
+        write_band(layer, first_row + held_row(i), column, bands, factors[i]);
     }
 }
 
@@ -101,8 +102,11 @@ TILE_KERNEL void gemm(LAYER_PARAMETERS) {
         take_registers(224);
         Sums sums[COLUMN_TILES];
         EACH_TILE(row, column) {
+            const int own_row = row + (subgroup() - 4) * 16;
+            float factors[HELD_ROWS];  // they arrive during the products
+            EACH(i, HELD_ROWS) factors[i] = prepared_factor(&layer, own_row + held_row(i));
             multiply_tile(&layer, &space, consumer, sums, &use);
-            write_tile(&layer, sums, row + (subgroup() - 4) * 16, column);
+            write_tile(&layer, sums, own_row, column, factors);
         }
     }
 }

@@ -20,27 +20,28 @@ INLINE float8 weighted_x(const Layer *layer, int row, int depth, float8 *squares
     return x * LOAD8(f32, layer->norm, depth < layer->size.inputs ? depth : 0);
 }
 
-// Codes are multiplied as they unpack. Their scale is applied to the sum over the parts that share it.
+// A scale is applied to the sum over the parts that share it. The zero point is not: beside one large x, the
+// others would be lost in a sum of x * (1024 + code).
 #define SCALE_PARTS (GROUP_SIZE % PIECE_COLUMNS ? 2 : PACK)
 
 INLINE void add_piece(const Layer *layer, int first_column, int piece, const Piece *pieces, float8 sums[ROWS][HELD],
                       float8 *squares) {
     UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int first = 0; first < PACK; first += SCALE_PARTS) {
         const int depth = piece * PIECE_COLUMNS + 8 * first;
-        float8 x[SCALE_PARTS], total = 0;
-        UNROLL for (int part = 0; part < SCALE_PARTS; part++) {
+        float8 x[SCALE_PARTS];
+        UNROLL for (int part = 0; part < SCALE_PARTS; part++)
             x[part] = weighted_x(layer, row, depth + 8 * part, &squares[row]);
-            total = part ? total + x[part] : x[part];
-        }
         UNROLL for (int held = 0; held < HELD; held++) {
             if (!QUANTISED) {
                 sums[row][held] += x[0] * WIDEN8(WORD, pieces[held]);
                 continue;
             }
             Scale scale = *weight_scale(layer, first_column + own_column(held), min(depth, layer->size.inputs - 1));
-            float8 unscaled = total * -WIDEN(OPERAND, scale.zero);
-            UNROLL for (int part = 0; part < SCALE_PARTS; part++)
-                unscaled += x[part] * WIDEN8(WORD, UNPACK(pieces[held], first + part));
+            float8 unscaled;
+            UNROLL for (int part = 0; part < SCALE_PARTS; part++) {
+                float8 codes = WIDEN8(WORD, UNPACK(pieces[held], first + part)) - WIDEN(OPERAND, scale.zero);
+                unscaled = part ? unscaled + x[part] * codes : x[part] * codes;
+            }
             sums[row][held] += unscaled * WIDEN(OPERAND, scale.step);
         }
     }
@@ -84,7 +85,7 @@ kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) GEMV_ATTRIBUTE vo
     SHARED(row, ROWS) {
         float factor = NORM ? rsqrt(totals[row][COLUMNS] / size.inputs + size.epsilon) : 1;
         float8 bands[BANDS];
-        UNROLL for (int band = 0; band < BANDS; band++) bands[band] = vload8(band, totals[row]) * factor;
-        write_band(&layer, row, first_column, bands);
+        UNROLL for (int band = 0; band < BANDS; band++) bands[band] = vload8(band, totals[row]);
+        write_band(&layer, row, first_column, bands, factor);
     }
 }

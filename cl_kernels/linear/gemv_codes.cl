@@ -32,29 +32,29 @@ INLINE Fetched fetch_weights(const Layer *layer, int first) {
     return fetched;
 }
 
-// x must be normalised before it is rounded to f16, whose range it may exceed.
-INLINE void stage_row(const Layer *layer, int row, local OperandPiece *to, local float *squares) {
-    float8 values[CEIL_DIV(X_PIECES, WORK_GROUP)], own_squares = 0;
+// What prepare.cl does for GEMM. Returns the row's factor.
+INLINE float stage_row(const Layer *layer, int row, local OperandPiece *to, local float *subgroup_terms) {
+    float8 values[CEIL_DIV(X_PIECES, WORK_GROUP)], terms = 0;
     EACH(turn, CEIL_DIV(X_PIECES, WORK_GROUP)) {
         int depth = 8 * (turn * WORK_GROUP + work_item());
         values[turn] = read_x(layer->x, layer->size.x, min(row, layer->size.rows - 1), depth, layer->size.inputs);
-        own_squares += values[turn] * values[turn];
+        terms += row_terms(values[turn]);
         if (NORM) values[turn] *= LOAD8(f32, layer->norm, depth < layer->size.inputs ? depth : 0);
     }
-    float factor = 1;
-    if (NORM) {
-        float total = sum_of(own_squares);
+    float total = sum_of(terms);
+    if (SCALE_ROWS) {
         UNROLL for (int mask = 1; mask < LANES; mask *= 2) total += lane_exchange(total, mask);
-        if (lane() == 0) squares[subgroup()] = total;
+        if (lane() == 0) subgroup_terms[subgroup()] = total;
         barrier(CLK_LOCAL_MEM_FENCE);
         total = 0;
-        EACH(group, SUBGROUPS) total += squares[group];
-        factor = rsqrt(total / layer->size.inputs + layer->size.epsilon);
+        EACH(group, SUBGROUPS) total += subgroup_terms[group];
     }
+    const RowScaling scaling = row_scaling(layer->size, total);
     EACH(turn, CEIL_DIV(X_PIECES, WORK_GROUP)) {
         int at = turn * WORK_GROUP + work_item();
-        if (at < X_PIECES) to[x_index(at / PACK, at % PACK)] = NARROW8(OPERAND, values[turn] * factor);
+        if (at < X_PIECES) to[x_index(at / PACK, at % PACK)] = NARROW8(OPERAND, values[turn] * scaling.of_x);
     }
+    return scaling.of_sums;
 }
 
 INLINE uint4 decode_pairs(Piece piece, int part, uint scale) {
@@ -77,11 +77,14 @@ INLINE void multiply_weights(const Fetched *fetched, int first, local const Oper
 
 TILE_KERNEL void gemv(LAYER_PARAMETERS) {
     local OperandPiece rows[ROWS][X_PIECES];
-    local float squares[ROWS][SUBGROUPS], partial_sums[SUBGROUPS][ROWS][16];
+    local float terms[ROWS][SUBGROUPS], factors[ROWS], partial_sums[SUBGROUPS][ROWS][16];
     const Layer layer = LAYER;
 
     Fetched fetched = fetch_weights(&layer, 0);  // it arrives while x is staged
-    EACH(row, ROWS) stage_row(&layer, row, rows[row], squares[row]);
+    EACH(row, ROWS) {
+        float factor = stage_row(&layer, row, rows[row], terms[row]);
+        if (work_item() == 0) factors[row] = factor;
+    }
     barrier(CLK_LOCAL_MEM_FENCE);
 
     Sums sums;
@@ -95,7 +98,8 @@ TILE_KERNEL void gemv(LAYER_PARAMETERS) {
 
     // The product is transposed: its rows are the layer's columns.
     EACH(i, HELD_ROWS) EACH(j, 2)
-        if (held_column(j) < ROWS) partial_sums[subgroup()][held_column(j)][held_row(i)] = sums.at[i][j] + sums.at[i][j + 2];
+        if (held_column(j) < ROWS)
+            partial_sums[subgroup()][held_column(j)][held_row(i)] = sums.at[i][j] + sums.at[i][j + 2];
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED(cell, ROWS * 2 / BANDS) {
         int row = cell % ROWS, first_band = cell / ROWS;
@@ -104,6 +108,6 @@ TILE_KERNEL void gemv(LAYER_PARAMETERS) {
             bands[band] = 0;
             EACH(group, SUBGROUPS) bands[band] += vload8(first_band + band, partial_sums[group][row]);
         }
-        write_band(&layer, row, get_group_id(0) * 16 + 8 * first_band, bands);
+        write_band(&layer, row, get_group_id(0) * 16 + 8 * first_band, bands, factors[row]);
     }
 }

@@ -7,6 +7,10 @@
 //   scales   [inputs / GROUP_SIZE, columns], if QUANTISED
 //
 // If GATED, each band of 8 columns is followed by the band that its activation multiplies.
+//
+// Operands are stored divided by powers of two, to fit f16 (scaling.py). So the sums are multiplied by
+// `factor`, and by their row's and their column's factor where there is one, and the results by
+// `out_multiplier`. The norm's weight is at most 1: the rest of it is in `factor`.
 
 #include "tile/tile.cl"
 
@@ -19,23 +23,25 @@ typedef struct {
 typedef struct {
     Place x, out, residual;
     int rows, inputs, outputs, columns, width;
-    float epsilon;
+    int first_row;  // in row_factors
+    float epsilon, factor, out_multiplier;
 } Sizes;
 
 typedef struct {
     global const X *x;
     global const Piece *weights;
     global const Scale *scales;
-    global const float *bias, *norm;  // may be null
-    global const RESIDUAL *residual;  // may be null
+    global const float *bias, *norm, *column_factors, *row_factors;  // may be null
+    global const RESIDUAL *residual;                                 // may be null
     global OUT *out;
     Sizes size;
 } Layer;
 
 #define LAYER_PARAMETERS                                                                                  \
     global const X *x, global const Piece *weights, global const Scale *scales, global const float *bias, \
-    global const float *norm, global const RESIDUAL *residual, global OUT *out, Sizes size
-#define LAYER {x, weights, scales, bias, norm, residual, out, size}
+    global const float *norm, global const float *column_factors, global float *row_factors,              \
+    global const RESIDUAL *residual, global OUT *out, Sizes size
+#define LAYER {x, weights, scales, bias, norm, column_factors, row_factors, residual, out, size}
 
 INLINE global const Piece *weight_piece(const Layer *layer, int column, int piece) {
     return layer->weights + (size_t)(column >> 3) * layer->size.width * 8 + piece * 8 + (column & 7);
@@ -57,6 +63,30 @@ DEFINE_ROW_READER(read_residual, RESIDUAL)
 
 INLINE float sum_of(float8 x) { return (x.s0 + x.s1 + x.s2 + x.s3) + (x.s4 + x.s5 + x.s6 + x.s7); }
 
+// Summed over a row of x, these bound its elements: |x| <= sqrt(sum of x^2), and |x| <= sum of |x|.
+INLINE float8 row_terms(float8 x) { return NORM ? x * x : fabs(x); }
+
+typedef struct {
+    float of_x, of_sums;
+} RowScaling;
+
+// From the sum of a row's terms. If SCALE_ROWS, a power of two takes the row's bound to just under 2^15.
+INLINE RowScaling row_scaling(Sizes size, float total) {
+    RowScaling scaling = {1, NORM ? rsqrt(total / size.inputs + size.epsilon) : 1};
+    if (SCALE_ROWS) {
+        const float bound = NORM ? sqrt(total + 1e-30f) : total + 1e-30f;  // the row may be all zeros
+        const int exponent = (as_int(bound) >> 23 & 255) - 127 - 14;
+        scaling.of_x = as_float((127 - exponent) << 23);
+        scaling.of_sums *= as_float((127 + exponent) << 23);
+    }
+    return scaling;
+}
+
+// What prepare.cl found for a row.
+INLINE float prepared_factor(const Layer *layer, int row) {
+    return layer->row_factors ? layer->row_factors[layer->size.first_row + min(row, layer->size.rows - 1)] : 1;
+}
+
 INLINE float8 activate_none(float8 x) { return x; }
 INLINE float8 activate_relu(float8 x) { return fmax(x, 0); }
 INLINE float8 activate_silu(float8 x) { return x / (1 + exp(fmin(-x, 80))); }
@@ -65,16 +95,21 @@ INLINE float8 activate_gelu_tanh(float8 x) {
     return 0.5f * x * (1 + tanh(0.7978845608f * (x + 0.044715f * x * x * x)));
 }
 
+INLINE float8 unscale_and_add_bias(const Layer *layer, int column, float8 sums, float row_factor) {
+    sums *= row_factor * layer->size.factor;
+    if (layer->column_factors) sums *= LOAD8(f32, layer->column_factors, column);
+    return layer->bias ? sums + LOAD8(f32, layer->bias, column) : sums;
+}
+
 // Finishes one band of outputs. `sums` points at its BANDS bands of columns, from `column` on.
-INLINE void write_band(const Layer *layer, int row, int column, const float8 *sums) {
+INLINE void write_band(const Layer *layer, int row, int column, const float8 *sums, float row_factor) {
     const int first = column / BANDS, outputs = layer->size.outputs;
     if (row >= layer->size.rows || first >= outputs) return;
-    float8 result = sums[0];
-    if (layer->bias) result += LOAD8(f32, layer->bias, column);
+    float8 result = unscale_and_add_bias(layer, column, sums[0], row_factor);
     if (GATED)
-        result = PASTE(activate_, GATE)(result) *
-                 (sums[BANDS - 1] + (layer->bias ? LOAD8(f32, layer->bias, column + 8) : 0));
+        result = PASTE(activate_, GATE)(result) * unscale_and_add_bias(layer, column + 8, sums[BANDS - 1], row_factor);
     if (layer->residual) result += read_residual(layer->residual, layer->size.residual, row, first, outputs);
+    result *= layer->size.out_multiplier;
 
     global OUT *to = layer->out + layer->size.out.offset + row * layer->size.out.stride;
     if (ALIGNED)

@@ -1,18 +1,21 @@
 """A linear layer on the device, with what is fused around it: a norm before, a gate or residual after."""
 
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.device.watchdog import rows_per_launch
-from pagedcl.cl_kernels.launch import Argument, Launch, Rows
+from pagedcl.cl_kernels.launch import Argument, Launch, Rows, replay
 from pagedcl.cl_kernels.linear.programs import (
     Variant,
     codes_gemv_source,
+    column_norms_source,
     gemm_source,
     gemv_source,
     prepare_source,
@@ -30,7 +33,30 @@ from pagedcl.errors import InputError
 from pagedcl.weight import Weight
 
 GATES = ("silu", "gelu", "gelu_tanh", "relu")
-_SIZES = struct.Struct("6q5if")  # layer.cl's Sizes
+_SIZES = struct.Struct("6q6i3f4x")  # layer.cl's Sizes
+
+
+class _Tensors(NamedTuple):
+    """What one launch reads and writes, beside the weights."""
+
+    rows: int
+    x: Rows
+    out: Rows
+    residual: Rows | None = None
+    x_factor: float = 1
+    out_factor: float = 1
+    row_factors: cl.Buffer | None = None
+    first_row: int = 0
+
+    def part(self, row: int, rows: int, column: int) -> "_Tensors":
+        """Up to `rows` rows from `row` on, with the outputs from `column` on."""
+        return self._replace(
+            rows=min(rows, self.rows - row),
+            x=_from(self.x, row, 0),
+            out=_from(self.out, row, column),
+            residual=self.residual and _from(self.residual, row, column),
+            first_row=row,
+        )
 
 
 class Linear:
@@ -58,59 +84,85 @@ class Linear:
         self.inputs = slabs[0].inputs
         self.outputs = sum(slab.outputs for slab in slabs)
         self.nbytes = sum(slab.nbytes for slab in slabs)
-        self._biases: dict[PackedWeights, cl.Buffer | None] = dict.fromkeys(slabs)
-        if bias is not None:
-            bias = _vector(bias, sum(slab.stacked for slab in slabs), "bias")
-            for slab in slabs:
-                self._biases[slab] = device.upload(slab.arrange(np.concatenate([bias[r] for r in slab.rows])))
         self._slabs = slabs
-        self._norm, self._epsilon = None, 0.0
+        self._bias = (
+            None if bias is None else _vector(bias, sum(slab.stacked for slab in slabs), "bias").copy()
+        )
+        self._biases = {
+            slab: None if self._bias is None else device.upload(slab.arrange(self._bias[np.r_[slab.rows]]))
+            for slab in slabs
+        }
+        self._norm, self._norm_factor, self._epsilon = None, 1.0, 0.0
         if norm is not None:
-            self._norm = device.upload(
-                np.pad(_vector(norm[0], self.inputs, "the norm"), (0, -self.inputs % 8))
-            )
-            self._epsilon = norm[1]
+            weight, self._epsilon = _vector(norm[0], self.inputs, "the norm"), norm[1]
+            self._norm_factor = math.ldexp(1, math.frexp(np.abs(weight).max())[1])
+            self._norm = device.upload(np.pad(weight / self._norm_factor, (0, -self.inputs % 8)))
+
+    def output_bounds(self) -> np.ndarray | None:
+        """For each output, a magnitude that no x makes it exceed, apart from a residual. It takes a norm.
+
+        A normalised row is at most sqrt(inputs) long, and no activation is larger than its argument.
+        """
+        if self._norm is None or self._format.operand != "f16":
+            return None
+        bounds = np.empty(sum(slab.stacked for slab in self._slabs))
+        for slab in self._slabs:
+            bounds[np.r_[slab.rows]] = self._column_norms(slab) * math.sqrt(self.inputs)
+        if self._bias is not None:
+            bounds += np.abs(self._bias)
+        return bounds.reshape(-1, self.outputs).prod(axis=0)
 
     def scratch_bytes(self, rows: int) -> int:
         if rows <= MAX_GEMV_ROWS:
             return 0
-        return rows * round_up(self.inputs, 8) * self._format.operand_bytes
+        return _row_factor_bytes(rows) + rows * round_up(self.inputs, 8) * self._format.operand_bytes
 
     def bind(
-        self, rows: int, x: Rows, out: Rows, scratch: cl.Buffer | None, residual: Rows | None = None
+        self,
+        rows: int,
+        x: Rows,
+        out: Rows,
+        scratch: cl.Buffer | None,
+        residual: Rows | None = None,
+        x_factor: float = 1,
+        out_factor: float = 1,
     ) -> list[Launch]:
-        """Each tensor may be of any float type. `out` must not overlap `x`."""
+        """Each tensor may be of any float type. `out` must not overlap `x`.
+
+        `out` gets the results divided by `out_factor`. Without a norm, `x` may be stored likewise.
+        """
         if not rows:
             return []
         launches, operand = [], self._format.operand
+        tensors = _Tensors(rows, x, out, residual, x_factor, out_factor)
         if rows > MAX_GEMV_ROWS and (
             self._norm or x.dtype != operand or (self.inputs | x.offset | x.stride) % 8
         ):
-            prepared = Rows(scratch, operand, round_up(self.inputs, 8))
-            launches.append(self._bind_prepare(rows, x, prepared))
-            x = prepared
+            offset = _row_factor_bytes(rows) // self._format.operand_bytes
+            prepared = Rows(scratch, operand, round_up(self.inputs, 8), offset)
+            launches.append(self._bind_prepare(_Tensors(rows, x, prepared, row_factors=scratch)))
+            tensors = tensors._replace(x=prepared, row_factors=scratch)
+        bind = self._bind_gemv if rows <= MAX_GEMV_ROWS else self._bind_gemm
         for slab in self._slabs:
-            step = rows_per_launch(self._device, operand, 2 * slab.inputs * slab.stacked)
-            for row in range(0, rows, step):
-                added = residual and _from(residual, row, slab.first_output)
-                places = (_from(x, row, 0), _from(out, row, slab.first_output), added)
-                bind = self._bind_gemv if rows <= MAX_GEMV_ROWS else self._bind_gemm
-                launches.append(bind(slab, min(step, rows - row), *places))
+            most = rows_per_launch(self._device, operand, 2 * slab.inputs * slab.stacked)
+            launches += [
+                bind(slab, tensors.part(row, most, slab.first_output)) for row in range(0, rows, most)
+            ]
         return launches
 
-    def _bind_prepare(self, rows: int, x: Rows, prepared: Rows) -> Launch:
+    def _bind_prepare(self, tensors: _Tensors) -> Launch:
         caps = self._device.caps
         work_group = 1 if caps.is_cpu else min(128, caps.max_work_group)
-        variant, arguments = self._describe(self._slabs[0], rows, x, prepared, None)
+        variant, arguments = self._describe(self._slabs[0], tensors)
         program = self._device.compile(prepare_source(self._device, variant, work_group))
-        return Launch(program, "prepare_rows", arguments, (rows * work_group,), (work_group,))
+        return Launch(program, "prepare_rows", arguments, (tensors.rows * work_group,), (work_group,))
 
-    def _bind_gemv(self, slab: PackedWeights, rows: int, x: Rows, out: Rows, residual: Rows | None) -> Launch:
-        device, problem = self._device, self._problem(slab, rows)
+    def _bind_gemv(self, slab: PackedWeights, tensors: _Tensors) -> Launch:
+        device, problem = self._device, self._problem(slab, tensors.rows)
         for_codes = choose_codes_gemv(device.backend.for_operand(slab.format.operand), problem)
-        built_in = for_codes or choose_gemv(device.caps, slab.format, rows, 2 if self._gate else 1)
+        built_in = for_codes or choose_gemv(device.caps, slab.format, tensors.rows, 2 if self._gate else 1)
         tiling = device.tuning.choose(problem, built_in)
-        variant, arguments = self._describe(slab, rows, x, out, residual)
+        variant, arguments = self._describe(slab, tensors)
         if for_codes:
             source, work_groups = codes_gemv_source(device, variant, tiling, slab.width), slab.columns // 16
         else:
@@ -118,34 +170,50 @@ class Linear:
         program, work_group = device.compile(source), tiling.work_group
         return Launch(program, "gemv", arguments, (work_groups * work_group,), (work_group,))
 
-    def _bind_gemm(self, slab: PackedWeights, rows: int, x: Rows, out: Rows, residual: Rows | None) -> Launch:
-        device = self._device
+    def _bind_gemm(self, slab: PackedWeights, tensors: _Tensors) -> Launch:
+        device, rows = self._device, tensors.rows
         backend = device.backend.for_operand(slab.format.operand)
         built_in = choose_gemm(device.caps, backend, slab.format, rows, slab.columns)
         tiling = device.tuning.choose(self._problem(slab, rows), built_in)
         work_groups = ceil_div(rows, tiling.rows) * ceil_div(slab.columns, tiling.columns)
         if tiling.asynchronous:
             work_groups = min(work_groups, device.caps.cores)
-        variant, arguments = self._describe(slab, rows, x, out, residual)
+        variant, arguments = self._describe(slab, tensors)
         program = device.compile(gemm_source(device, variant, tiling))
         work_group = tiling.subgroups * backend.lanes
         return Launch(program, "gemm", arguments, (work_groups * work_group,), (work_group,))
 
+    def _column_norms(self, slab: PackedWeights) -> np.ndarray:
+        """The length of each stacked output's weights times the norm's."""
+        device = self._device
+        norms = Rows(device.allocate(4 * slab.columns), "f32", slab.columns)
+        program = device.compile(column_norms_source(device, slab.format, slab.group_size))
+        _, arguments = self._describe(slab, _Tensors(1, norms, norms))
+        replay(device.queue, [Launch(program, "column_norms", arguments, (slab.columns,), (16,))])
+        stored = device.download(norms.buffer, (slab.columns,), np.float32)[slab.packed_columns]
+        return stored.astype(np.float64) * slab.factors * self._norm_factor
+
     def _problem(self, slab: PackedWeights, rows: int) -> LinearProblem:
         return LinearProblem(slab.format, slab.group_size, slab.inputs, slab.stacked, bool(self._gate), rows)
 
-    def _describe(
-        self, slab: PackedWeights, rows: int, x: Rows, out: Rows, residual: Rows | None
-    ) -> tuple[Variant, list[Argument]]:
+    def _describe(self, slab: PackedWeights, tensors: _Tensors) -> tuple[Variant, list[Argument]]:
         """What a kernel is compiled for, and layer.cl's LAYER_PARAMETERS."""
+        rows, x, out, residual, x_factor, out_factor, row_factors, first_row = tensors
         added = residual or out
         places = (x.offset, x.stride, out.offset, out.stride, added.offset, added.stride)
         aligned = not any(extent % 8 for extent in (*places, slab.inputs, slab.outputs))
         types = (x.dtype, out.dtype, added.dtype)
         variant = Variant(slab.format, slab.group_size, *types, aligned, self._norm is not None, self._gate)
-        sizes = _SIZES.pack(*places, rows, slab.inputs, slab.outputs, slab.columns, slab.width, self._epsilon)
-        weights = (slab.pieces, slab.scales, self._biases[slab], self._norm)
-        return variant, [x.buffer, *weights, residual.buffer if residual else None, out.buffer, sizes]
+        counts = (rows, slab.inputs, slab.outputs, slab.columns, slab.width, first_row)
+        factor = slab.shared_factor * self._norm_factor * x_factor
+        sizes = _SIZES.pack(*places, *counts, self._epsilon, factor, 1 / out_factor)
+        weights = (slab.pieces, slab.scales, self._biases[slab], self._norm, slab.column_factors)
+        return variant, [x.buffer, *weights, row_factors, residual and residual.buffer, out.buffer, sizes]
+
+
+def _row_factor_bytes(rows: int) -> int:
+    """They come first in the scratch buffer. The prepared rows follow, at the start of a cache line."""
+    return round_up(4 * rows, 128)
 
 
 def _from(rows: Rows, row: int, column: int) -> Rows:

@@ -2,7 +2,8 @@
 //
 //   source  [rows, inputs] of SOURCE; or codes, which are bytes, or two a byte with the low nibble first
 //
-// Row r is output `first + r`. In a gated layer, bands of 8 outputs from the two halves alternate.
+// Row r is output `first + r`. In a gated layer, bands of 8 outputs from the two halves alternate. Floats are
+// multiplied by their output's multiplier.
 
 #include "tile/pieces.cl"
 
@@ -10,8 +11,8 @@ INLINE uint code_at(global const uchar *source, size_t at) {
     return PACK == 2 ? source[at] : source[at / 2] >> (at % 2 * 4) & 15;
 }
 
-kernel void pack_weights(global const SOURCE *source, global Piece *weights, int rows, int inputs, int width,
-                         int first, int half_outputs, int sign_bit) {
+kernel void pack_weights(global const SOURCE *source, global const float *multipliers, global Piece *weights,
+                         int rows, int inputs, int width, int first, int half_outputs, int sign_bit) {
     int row = get_global_id(0) / width, piece = get_global_id(0) % width;
     if (row >= rows) return;
     int output = first + row;
@@ -35,6 +36,6 @@ kernel void pack_weights(global const SOURCE *source, global Piece *weights, int
         float values[8];
         UNROLL for (int i = 0; i < 8; i++)
             values[i] = 8 * piece + i < inputs ? LOAD(SOURCE, source, start + 8 * piece + i) : 0;
-        *to = NARROW8(WORD, vload8(0, values));
+        *to = NARROW8(WORD, vload8(0, values) * multipliers[first + row]);
     }
 }

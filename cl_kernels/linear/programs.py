@@ -42,6 +42,12 @@ def prepare_source(target: Target, variant: Variant, work_group: int) -> Source:
 
 
 @_cached
+def column_norms_source(target: Target, format: PieceFormat, group_size: int) -> Source:
+    variant = Variant(format, group_size, "f32", "f32", "f32", aligned=True)
+    return _assemble(target, "column_norms", variant, {"WORK_GROUP": 16})
+
+
+@_cached
 def gemm_source(target: Target, variant: Variant, tiling: GemmTiling) -> Source:
     defines = {
         **tiling.defines(),
@@ -62,6 +68,7 @@ def _assemble(target: Target, file: str, variant: Variant, tiling: Defines) -> S
         "ALIGNED": variant.aligned,
         "GROUP_SIZE": variant.group_size,
         "NORM": variant.norm,
+        "SCALE_ROWS": variant.format.operand == "f16" and (variant.norm or variant.x != "f16"),
         "GATED": variant.gate is not None,
         "GATE": variant.gate or "none",
         "TILE_ROWS": 8,

@@ -8,6 +8,7 @@ import pyopencl as cl
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES, float_type_name
 from pagedcl.cl_kernels.launch import Launch, replay
+from pagedcl.cl_kernels.linear.scaling import weight_factors
 from pagedcl.cl_kernels.pieces import INTEGER_BIAS, PieceFormat, ceil_div, round_up
 from pagedcl.errors import InputError
 from pagedcl.weight import Weight
@@ -60,6 +61,18 @@ class PackedWeights:
         self.width = self.format.width(self.inputs)
         size = self.columns * self.width * self.format.piece_bytes
         self.pieces = device.zeros(size, f"a weight of {self.stacked:,} x {self.inputs:,}")
+        self.packed_columns = np.arange(self.stacked)  # where each stacked output lies
+        if gated:
+            half, within = np.divmod(self.packed_columns, self._half)
+            self.packed_columns = within // 8 * 16 + half * 8 + within % 8
+
+        # The weights are stored divided by these.
+        self.factors = np.ones(self.stacked, np.float32)
+        if format.operand == "f16":
+            self.factors = weight_factors(matrices)
+        shared = (self.factors == self.factors[0]).all()
+        self.shared_factor = self.factors[0] if shared else np.float32(1)
+        self.column_factors = None if shared else device.upload(self.arrange(self.factors))
         self._pack(device, matrices)
 
         self.scales: cl.Buffer | None = None
@@ -67,6 +80,7 @@ class PackedWeights:
         if self.format.quantised:
             self.group_size = self.inputs // matrices[0].groups % self.inputs
             scales = np.concatenate([np.stack(each.unsigned_scaling(), axis=-1) for each in matrices])
+            scales[:, :, 0] /= self.factors[:, None]
             scales[:, :, 1] += INTEGER_BIAS
             self.scales = device.upload(
                 self.arrange(scales.astype(FLOAT_TYPES[self.format.operand])).swapaxes(0, 1)
@@ -75,18 +89,14 @@ class PackedWeights:
 
     def arrange(self, per_output: np.ndarray) -> np.ndarray:
         """Put values that go with the stacked outputs in the order of the packed columns."""
-        column = np.arange(self.stacked)
-        if self._half:
-            half, within = np.divmod(column, self._half)
-            column = within // 8 * 16 + half * 8 + within % 8
         arranged = np.zeros((self.columns, *per_output.shape[1:]), per_output.dtype)
-        arranged[column] = per_output
+        arranged[self.packed_columns] = per_output
         return arranged
 
     def _pack(self, device: Device, matrices: Sequence[Weight]) -> None:
         chunk_rows = max(1, min(_CHUNK_ELEMENTS, device.caps.max_buffer // 8) // self.inputs)
         staging = device.uploader.pool.allocate(4 * self.inputs * min(chunk_rows, self.stacked))
-        first = 0
+        multipliers, first = device.upload(1 / self.factors), 0
         for matrix in matrices:
             for start in range(0, matrix.outputs, chunk_rows):
                 rows = slice(start, start + chunk_rows)
@@ -95,7 +105,7 @@ class PackedWeights:
                 program = device.build("linear/pack.cl", defines={**self.format.defines(), "SOURCE": source})
                 device.write(staging, chunk)
                 numbers = (len(chunk), self.inputs, self.width, first + start, self._half, matrix.sign_bit)
-                arguments = [staging, self.pieces, *map(np.int32, numbers)]
+                arguments = [staging, multipliers, self.pieces, *map(np.int32, numbers)]
                 size = round_up(len(chunk) * self.width, 64)
                 replay(device.queue, [Launch(program, "pack_weights", arguments, (size,), (64,))])
             first += matrix.outputs
@@ -107,7 +117,7 @@ def _choose_format(matrices: Sequence[Weight], dtype: str) -> PieceFormat:
     if first.code_type and all(each.format == first.format for each in matrices):
         format = PieceFormat.choose(f"u{first.bits}", dtype)
         whole_tiles = first.groups == 1 or first.inputs % (16 * first.groups) == 0
-        if whole_tiles and (format.operand == "f32" or all(_scales_fit_f16(each) for each in matrices)):
+        if whole_tiles and (format.operand == "f32" or all(map(_zero_points_fit_f16, matrices))):
             return format
     types = {each.select(slice(1)).floats().dtype for each in matrices}
     if dtype == "f32" and len(types) == 1:
@@ -115,6 +125,6 @@ def _choose_format(matrices: Sequence[Weight], dtype: str) -> PieceFormat:
     return PieceFormat(dtype, dtype)
 
 
-def _scales_fit_f16(matrix: Weight) -> bool:
-    steps, zeros = matrix.unsigned_scaling()
-    return bool(np.abs(steps).max() < 250 and np.abs(zeros).max() < 1000 and (zeros == np.rint(zeros)).all())
+def _zero_points_fit_f16(matrix: Weight) -> bool:
+    zero_points = np.asarray(matrix.zero_points, np.float32) + matrix.sign_bit
+    return bool(np.abs(zero_points).max() < 1000 and (zero_points == np.rint(zero_points)).all())

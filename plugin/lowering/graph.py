@@ -54,6 +54,7 @@ class Graph:
         self.inputs = [self._value(port) for port in model.inputs]
         self.outputs = [self._value(result.input_value(0)) for result in model.get_results()]
         self._find_uses()
+        self._find_chained_linears()
         self._check_fallback(cpu_fallback)
 
     def load(self, device: Device, precision: str, progress: Progress | None = None) -> int:
@@ -72,7 +73,11 @@ class Graph:
             name, memory = device.caps.name, device.caps.global_memory
             raise CapacityError(f"the model's weights need {total:,} bytes; {name} has {memory:,}")
         # Largest first: the host pages that it is read from then never come on top of a full device.
-        for item in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        order = dict(sizes)
+        for node in self.nodes:
+            if node.type == "Linear" and node.inputs[0].between_linears:  # it needs the first one's bounds
+                order[node] = min(order[node], order[self.producers[node.inputs[0]]])
+        for item in sorted(order, key=order.__getitem__, reverse=True):
             if isinstance(item, Storage):
                 taken += item.upload(device).size
             elif item.rule.prepare:
@@ -159,6 +164,14 @@ class Graph:
                     value.needs_f32 |= any(each.needs_f32 for each in read)
                 else:
                     value.needs_f32 = True
+
+    def _find_chained_linears(self) -> None:
+        linears = [node for node in self.nodes if node.type == "Linear" and is_ours(node.op)]
+        written = {node.outputs[0] for node in linears if not node.attributes["has_residual"]}
+        for node in linears:
+            x = node.inputs[0]
+            if x in written and x.readers == node.inputs.count(x) == 1 and not node.attributes["has_norm"]:
+                x.between_linears = True
 
     def _check_fallback(self, allowed: bool) -> None:
         nodes = [node for node in self.nodes if node.rule is FALLBACK]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import openvino as ov
 
 from pagedcl.lowering.lengths import Shape
@@ -23,6 +24,8 @@ class Value:
     decides_shape: bool = False
     feeds_matrix_units: bool = False
     needs_f32: bool = False
+    between_linears: bool = False  # one Linear writes it, and only the product of another reads it
+    bounds: np.ndarray | None = None  # of the magnitudes in each column, if loading has proved any
 
     @classmethod
     def of(cls, port: ov.Output) -> "Value":

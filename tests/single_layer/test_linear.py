@@ -7,10 +7,13 @@ import pytest
 
 import pagedcl
 from pagedcl.cl_kernels.checks.layer import RandomLayer
-from pagedcl.cl_kernels.checks.reference import ACTIVATIONS, TOLERANCE
+from pagedcl.cl_kernels.checks.reference import ACTIVATIONS, TOLERANCE, random_matrix
+from pagedcl.cl_kernels.launch import Rows, replay
 from pagedcl.cl_kernels.linear import Linear
 from pagedcl.weight import Weight
 from tests.single_layer.attention_reference import BACKENDS, assert_rows_close, each_backend
+
+MMA = "mma" if "mma" in BACKENDS else "mma-emulated" if "mma-emulated" in BACKENDS else None
 
 
 def check_linear(row_counts, inputs, stacked, kind="f16", dtype="f16", backend=None, **options):
@@ -29,8 +32,31 @@ def test_gemm_on_each_back_end(backend):
 
 @pytest.mark.parametrize(("kind", "inputs", "groups"), [("u4", 1248, 13), ("i8", 70, 1)])
 def test_gemv_multiplies_codes_on_matrix_units(kind, inputs, groups):
-    backend = "mma" if "mma" in BACKENDS else "mma-emulated" if "mma-emulated" in BACKENDS else None
-    check_linear([1, 3], inputs, [24, 13], kind, groups=groups, backend=backend)
+    check_linear([1, 3], inputs, [24, 13], kind, groups=groups, backend=MMA)
+
+
+def check_rows_of_any_magnitude(device, weight, exact_weights, rows):
+    x = (
+        np.random.default_rng(0).standard_normal((rows, weight.inputs))
+        * np.geomspace(1e-20, 1e20, rows)[:, None]
+    )
+    linear, x = Linear(device, [weight], "f16"), x.astype(np.float32)
+    out = Rows(device.allocate(4 * rows * weight.outputs), "f32", weight.outputs)
+    scratch = device.allocate(linear.scratch_bytes(rows))
+    replay(device.queue, linear.bind(rows, Rows(device.upload(x), "f32", weight.inputs), out, scratch))
+    result, exact = device.download(out.buffer, (rows, weight.outputs), np.float32), x @ exact_weights.T
+    lengths = np.linalg.norm(exact, axis=1, keepdims=True)
+    assert_rows_close(result / lengths, exact / lengths, TOLERANCE["f16"])
+
+
+def test_the_matrix_units_gemv_scales_each_row_into_f16():
+    weights = random_matrix(np.random.default_rng(0), 16, 64, "u4", 2)
+    check_rows_of_any_magnitude(pagedcl.get_device(backend=MMA), *weights, rows=2)
+
+
+def test_rows_keep_their_factors_when_a_product_is_cut_into_launches(device, monkeypatch):
+    monkeypatch.setattr("pagedcl.cl_kernels.linear.linear.rows_per_launch", lambda *arguments: 8)
+    check_rows_of_any_magnitude(device, *random_matrix(np.random.default_rng(0), 16, 64, "bf16", 1), rows=21)
 
 
 @each_backend

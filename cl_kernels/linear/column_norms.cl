@@ -1,0 +1,19 @@
+// The length of each column of a layer's weights (layer.cl) times the norm's weight. A work-item does one.
+//
+//   out[column] = sqrt(sum over depth of (weights[column, depth] * norm[depth])^2)
+
+#include "linear/layer.cl"
+
+kernel void column_norms(LAYER_PARAMETERS) {
+    const Layer layer = LAYER;
+    const int column = get_global_id(0);
+    float8 squares = 0;
+    for (int depth = 0; depth < size.inputs; depth += 8) {
+        Scale scale = {0, 0};
+        if (QUANTISED) scale = *weight_scale(&layer, column, depth);
+        float8 values = decode8(*weight_piece(&layer, column, depth / PIECE_COLUMNS), depth / 8 % PACK, scale);
+        values *= LOAD8(f32, norm, depth);
+        squares += values * values;
+    }
+    out[column] = sqrt(sum_of(squares));
+}
