@@ -4,16 +4,16 @@ import math
 import warnings
 from collections.abc import Callable
 
-import numpy as np
 import openvino as ov
 
 from pagedcl.cl_kernels.device import Device
 from pagedcl.errors import CapacityError, ModelError
 from pagedcl.lowering import host, movement
+from pagedcl.lowering.constants import MOST_COPIED, copy_small_constants, device_slabs, host_copy
 from pagedcl.lowering.elements import C_TYPES, NIBBLES, is_float
 from pagedcl.lowering.nodes import RULES, LoweringRule, Node, Value, is_ours
 from pagedcl.lowering.ops import DECODE, FALLBACK
-from pagedcl.lowering.tensors import Known, Storage, Tensor, View
+from pagedcl.lowering.tensors import Known, Storage, Tensor
 
 Progress = Callable[[int, int], None]
 
@@ -44,8 +44,9 @@ class Graph:
     """The nodes in order, without dead ones or repeats, and with small constant subgraphs folded."""
 
     def __init__(self, model: ov.Model, cpu_fallback: bool) -> None:
+        copy_small_constants(model)
         self.nodes: list[Node] = []
-        self.in_slabs: dict[Value, Tensor] = {}  # the constants that no one buffer can hold
+        self.on_device: dict[Value, Tensor] = {}  # the constants that the host must not read after `load`
         self.producers: dict[Value, Node] = {}
         self._values: dict[int, list[Value]] = {}  # by the node's instance id
         self._seen: dict[object, list[Value]] = {}
@@ -59,13 +60,7 @@ class Graph:
 
     def load(self, device: Device, precision: str, progress: Progress | None = None) -> int:
         """Put the weights on the device, and return the bytes that they take."""
-        storages = []
-        for value in dict.fromkeys(value for node in self.nodes for value in node.inputs if value.readers):
-            if value.known and not _is_small(value):
-                slabs = _slabs(value.known, device.caps.max_buffer)
-                storages += [slab.storage for slab in slabs]
-                if len(slabs) > 1:
-                    self.in_slabs[value] = movement.concatenate(slabs, 0)
+        storages = self._place_constants(device.caps.max_buffer)
         sizes: dict[Storage | Node, int] = {s: s.content.nbytes for s in storages if s.content is not None}
         sizes.update((node, _packed_bytes(node, precision)) for node in self.nodes if node.rule.prepare)
         done, total, taken = 0, sum(sizes.values()), 0
@@ -102,6 +97,28 @@ class Graph:
                 position, rows = self.inputs.index(indices), table.dims[axis.known.array.item()] or 0
                 sizes[position] = min(rows, sizes.get(position, rows))
         return sizes
+
+    def _place_constants(self, max_buffer: int) -> list[Storage]:
+        """Copy the large constants that the host reads, and return the storages to upload."""
+        used, read_by_host = dict.fromkeys(self.outputs), set()
+        for node in self.nodes:
+            for position, value in enumerate(node.inputs if node.type != "ShapeOf" else ()):
+                used[value] = None
+                if node.rule is FALLBACK or position in node.rule.host_inputs:
+                    read_by_host.add(value)
+        storages = []
+        for value in used:
+            if not value.known or _is_small(value):
+                continue
+            if value.known.size <= MOST_COPIED:
+                storages.append(value.known.storage)
+            elif value in read_by_host:
+                value.known = host_copy(value.known)
+            else:
+                slabs = device_slabs(value.known, max_buffer)
+                storages += [slab.storage for slab in slabs]
+                self.on_device[value] = movement.concatenate(slabs, 0) if len(slabs) > 1 else slabs[0]
+        return storages
 
     def _value(self, port: ov.Output) -> Value:
         return self._values[port.get_node().get_instance_id()][port.get_index()]
@@ -195,25 +212,6 @@ def _live_ops(model: ov.Model) -> list[tuple[ov.Node, LoweringRule, list[ov.Outp
             live.update(port.get_node().get_instance_id() for port in operands)
             found.append((op, rule, operands))
     return found[::-1]
-
-
-def _slabs(table: Known, most_bytes: int) -> list[View]:
-    """The constant cut along its first axis into pieces of at most this size, where that is possible."""
-    content, count = table.storage.content, table.shape[0]
-    if (
-        content is None
-        or content.nbytes <= most_bytes
-        or content.nbytes % count
-        or table.dtype not in C_TYPES
-    ):
-        return [table]
-    rows = content.view(np.uint8).reshape(count, -1)
-    step, slabs = max(1, most_bytes // rows.shape[1]), []
-    for start in range(0, count, step):
-        shape = (min(step, count - start), *table.shape[1:])
-        storage = Storage(table.storage.element, math.prod(shape), content=rows[start : start + step])
-        slabs.append(View(storage, shape, table.dtype, constant=True))
-    return slabs
 
 
 def _packed_bytes(node: Node, precision: str) -> int:

@@ -60,7 +60,7 @@ class Trace:
     def walk(self, graph: "Graph", inputs: Mapping[int, View]) -> list[View]:
         """The graph's outputs, contiguous, and with floats in f32."""
         tensors: dict[Value, Tensor] = {graph.inputs[position]: view for position, view in inputs.items()}
-        tensors |= graph.in_slabs
+        tensors |= graph.on_device
         for self._node in graph.nodes:
             node = self._node
             try:

@@ -33,7 +33,7 @@ def _value_of_each_code(node: Node, device: Device, precision: str) -> Known:
     return tables[0]
 
 
-def _decode(trace: Trace, node: Node, constant: Known) -> Tensor:
+def _decode(trace: Trace, node: Node, constant: View) -> Tensor:
     codes = View(constant.storage, constant.shape, "u8", constant=True)
 
     def read(kernel: Kernel, index: Index) -> Code:
