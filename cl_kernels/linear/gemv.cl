@@ -83,7 +83,7 @@ kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) GEMV_ATTRIBUTE vo
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED(row, ROWS) {
-        float factor = NORM ? rsqrt(totals[row][COLUMNS] / size.inputs + size.epsilon) : 1;
+        float factor = NORM ? row_multiplier(size, totals[row][COLUMNS]) : 1;
         float8 bands[BANDS];
         UNROLL for (int band = 0; band < BANDS; band++) bands[band] = vload8(band, totals[row]);
         write_band(&layer, row, first_column, bands, factor);

@@ -32,7 +32,7 @@ INLINE Fetched fetch_weights(const Layer *layer, int first) {
     return fetched;
 }
 
-// What prepare.cl does for GEMM. Returns the row's factor.
+// What prepare.cl does for GEMM. Returns what it multiplied the row by.
 INLINE float stage_row(const Layer *layer, int row, local OperandPiece *to, local float *subgroup_terms) {
     float8 values[CEIL_DIV(X_PIECES, WORK_GROUP)], terms = 0;
     EACH(turn, CEIL_DIV(X_PIECES, WORK_GROUP)) {
@@ -42,19 +42,19 @@ INLINE float stage_row(const Layer *layer, int row, local OperandPiece *to, loca
         if (NORM) values[turn] *= LOAD8(f32, layer->norm, depth < layer->size.inputs ? depth : 0);
     }
     float total = sum_of(terms);
-    if (SCALE_ROWS) {
+    if (NORM || SCALED_ROWS) {
         UNROLL for (int mask = 1; mask < LANES; mask *= 2) total += lane_exchange(total, mask);
         if (lane() == 0) subgroup_terms[subgroup()] = total;
         barrier(CLK_LOCAL_MEM_FENCE);
         total = 0;
         EACH(group, SUBGROUPS) total += subgroup_terms[group];
     }
-    const RowScaling scaling = row_scaling(layer->size, total);
+    const float multiplier = row_multiplier(layer->size, total);
     EACH(turn, CEIL_DIV(X_PIECES, WORK_GROUP)) {
         int at = turn * WORK_GROUP + work_item();
-        if (at < X_PIECES) to[x_index(at / PACK, at % PACK)] = NARROW8(OPERAND, values[turn] * scaling.of_x);
+        if (at < X_PIECES) to[x_index(at / PACK, at % PACK)] = NARROW8(OPERAND, values[turn] * multiplier);
     }
-    return scaling.of_sums;
+    return multiplier;
 }
 
 INLINE uint4 decode_pairs(Piece piece, int part, uint scale) {
@@ -82,8 +82,8 @@ TILE_KERNEL void gemv(LAYER_PARAMETERS) {
 
     Fetched fetched = fetch_weights(&layer, 0);  // it arrives while x is staged
     EACH(row, ROWS) {
-        float factor = stage_row(&layer, row, rows[row], terms[row]);
-        if (work_item() == 0) factors[row] = factor;
+        float multiplier = stage_row(&layer, row, rows[row], terms[row]);
+        if (SCALED_ROWS && work_item() == 0) factors[row] = 1 / multiplier;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -108,6 +108,6 @@ TILE_KERNEL void gemv(LAYER_PARAMETERS) {
             bands[band] = 0;
             EACH(group, SUBGROUPS) bands[band] += vload8(first_band + band, partial_sums[group][row]);
         }
-        write_band(&layer, row, get_group_id(0) * 16 + 8 * first_band, bands, factors[row]);
+        write_band(&layer, row, get_group_id(0) * 16 + 8 * first_band, bands, SCALED_ROWS ? factors[row] : 1);
     }
 }

@@ -8,9 +8,8 @@
 //
 // If GATED, each band of 8 columns is followed by the band that its activation multiplies.
 //
-// Operands are stored divided by powers of two, to fit f16 (scaling.py). So the sums are multiplied by
-// `factor`, and by their row's and their column's factor where there is one, and the results by
-// `out_multiplier`. The norm's weight is at most 1: the rest of it is in `factor`.
+// Operands are stored divided by powers of two, to fit f16 (scaling.py). So the sums are multiplied by `factor`,
+// by their row's factor if SCALED_ROWS and by their column's if SCALED_COLUMNS, and the results by `out_multiplier`.
 
 #include "tile/tile.cl"
 
@@ -31,8 +30,9 @@ typedef struct {
     global const X *x;
     global const Piece *weights;
     global const Scale *scales;
-    global const float *bias, *norm, *column_factors, *row_factors;  // may be null
-    global const RESIDUAL *residual;                                 // may be null
+    global const float *bias, *norm;  // may be null
+    global const float *column_factors, *row_factors;
+    global const RESIDUAL *residual;  // may be null
     global OUT *out;
     Sizes size;
 } Layer;
@@ -63,28 +63,19 @@ DEFINE_ROW_READER(read_residual, RESIDUAL)
 
 INLINE float sum_of(float8 x) { return (x.s0 + x.s1 + x.s2 + x.s3) + (x.s4 + x.s5 + x.s6 + x.s7); }
 
-// Summed over a row of x, these bound its elements: |x| <= sqrt(sum of x^2), and |x| <= sum of |x|.
+// Before a row of x is rounded, it is multiplied by what follows from the sum of these terms: RMSNorm's factor, or
+// else, if SCALED_ROWS, the power of two that takes the sum of |x|, and so every x, to under 2^15.
 INLINE float8 row_terms(float8 x) { return NORM ? x * x : fabs(x); }
 
-typedef struct {
-    float of_x, of_sums;
-} RowScaling;
-
-// From the sum of a row's terms. If SCALE_ROWS, a power of two takes the row's bound to just under 2^15.
-INLINE RowScaling row_scaling(Sizes size, float total) {
-    RowScaling scaling = {1, NORM ? rsqrt(total / size.inputs + size.epsilon) : 1};
-    if (SCALE_ROWS) {
-        const float bound = NORM ? sqrt(total + 1e-30f) : total + 1e-30f;  // the row may be all zeros
-        const int exponent = (as_int(bound) >> 23 & 255) - 127 - 14;
-        scaling.of_x = as_float((127 - exponent) << 23);
-        scaling.of_sums *= as_float((127 + exponent) << 23);
-    }
-    return scaling;
+INLINE float row_multiplier(Sizes size, float total) {
+    if (NORM) return rsqrt(total / size.inputs + size.epsilon);
+    const int exponent = (as_int(total + 1e-30f) >> 23 & 255) - 127;  // the row may be all zeros
+    return SCALED_ROWS ? as_float((127 + 14 - exponent) << 23) : 1;
 }
 
-// What prepare.cl found for a row.
+// What prepare.cl divided a row by.
 INLINE float prepared_factor(const Layer *layer, int row) {
-    return layer->row_factors ? layer->row_factors[layer->size.first_row + min(row, layer->size.rows - 1)] : 1;
+    return SCALED_ROWS ? layer->row_factors[layer->size.first_row + min(row, layer->size.rows - 1)] : 1;
 }
 
 INLINE float8 activate_none(float8 x) { return x; }
@@ -97,7 +88,7 @@ INLINE float8 activate_gelu_tanh(float8 x) {
 
 INLINE float8 unscale_and_add_bias(const Layer *layer, int column, float8 sums, float row_factor) {
     sums *= row_factor * layer->size.factor;
-    if (layer->column_factors) sums *= LOAD8(f32, layer->column_factors, column);
+    if (SCALED_COLUMNS) sums *= LOAD8(f32, layer->column_factors, column);
     return layer->bias ? sums + LOAD8(f32, layer->bias, column) : sums;
 }
 

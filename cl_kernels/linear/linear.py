@@ -20,6 +20,7 @@ from pagedcl.cl_kernels.linear.programs import (
     gemv_source,
     prepare_source,
 )
+from pagedcl.cl_kernels.linear.scaling import factor_for
 from pagedcl.cl_kernels.linear.tiling import (
     MAX_GEMV_ROWS,
     LinearProblem,
@@ -45,6 +46,7 @@ class _Tensors(NamedTuple):
     residual: Rows | None = None
     x_factor: float = 1
     out_factor: float = 1
+    scaled_rows: bool = False
     row_factors: cl.Buffer | None = None
     first_row: int = 0
 
@@ -95,7 +97,7 @@ class Linear:
         self._norm, self._norm_factor, self._epsilon = None, 1.0, 0.0
         if norm is not None:
             weight, self._epsilon = _vector(norm[0], self.inputs, "the norm"), norm[1]
-            self._norm_factor = math.ldexp(1, math.frexp(np.abs(weight).max())[1])
+            self._norm_factor = factor_for(float(np.abs(weight).max()) * math.sqrt(self.inputs))
             self._norm = device.upload(np.pad(weight / self._norm_factor, (0, -self.inputs % 8)))
 
     def output_bounds(self) -> np.ndarray | None:
@@ -134,14 +136,15 @@ class Linear:
         if not rows:
             return []
         launches, operand = [], self._format.operand
-        tensors = _Tensors(rows, x, out, residual, x_factor, out_factor)
+        scaled_rows = operand == "f16" and x.dtype != "f16" and self._norm is None
+        tensors = _Tensors(rows, x, out, residual, x_factor, out_factor, scaled_rows, scratch)
         if rows > MAX_GEMV_ROWS and (
             self._norm or x.dtype != operand or (self.inputs | x.offset | x.stride) % 8
         ):
             offset = _row_factor_bytes(rows) // self._format.operand_bytes
             prepared = Rows(scratch, operand, round_up(self.inputs, 8), offset)
-            launches.append(self._bind_prepare(_Tensors(rows, x, prepared, row_factors=scratch)))
-            tensors = tensors._replace(x=prepared, row_factors=scratch)
+            launches.append(self._bind_prepare(tensors._replace(out=prepared, residual=None)))
+            tensors = tensors._replace(x=prepared)
         bind = self._bind_gemv if rows <= MAX_GEMV_ROWS else self._bind_gemm
         for slab in self._slabs:
             most = rows_per_launch(self._device, operand, 2 * slab.inputs * slab.stacked)
@@ -198,12 +201,22 @@ class Linear:
 
     def _describe(self, slab: PackedWeights, tensors: _Tensors) -> tuple[Variant, list[Argument]]:
         """What a kernel is compiled for, and layer.cl's LAYER_PARAMETERS."""
-        rows, x, out, residual, x_factor, out_factor, row_factors, first_row = tensors
+        rows, x, out, residual, x_factor, out_factor, scaled_rows, row_factors, first_row = tensors
         added = residual or out
         places = (x.offset, x.stride, out.offset, out.stride, added.offset, added.stride)
         aligned = not any(extent % 8 for extent in (*places, slab.inputs, slab.outputs))
-        types = (x.dtype, out.dtype, added.dtype)
-        variant = Variant(slab.format, slab.group_size, *types, aligned, self._norm is not None, self._gate)
+        variant = Variant(
+            slab.format,
+            slab.group_size,
+            x=x.dtype,
+            out=out.dtype,
+            residual=added.dtype,
+            aligned=aligned,
+            norm=self._norm is not None,
+            gate=self._gate,
+            scaled_rows=scaled_rows,
+            scaled_columns=slab.column_factors is not None,
+        )
         counts = (rows, slab.inputs, slab.outputs, slab.columns, slab.width, first_row)
         factor = slab.shared_factor * self._norm_factor * x_factor
         sizes = _SIZES.pack(*places, *counts, self._epsilon, factor, 1 / out_factor)

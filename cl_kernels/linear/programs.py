@@ -23,6 +23,8 @@ class Variant(NamedTuple):
     aligned: bool
     norm: bool = False
     gate: str | None = None
+    scaled_rows: bool = False
+    scaled_columns: bool = False
 
 
 @_cached
@@ -38,7 +40,7 @@ def codes_gemv_source(target: Target, variant: Variant, tiling: GemvTiling, widt
 
 @_cached
 def prepare_source(target: Target, variant: Variant, work_group: int) -> Source:
-    return _assemble(target, "prepare", variant, {"WORK_GROUP": work_group})
+    return _assemble(target, "prepare", variant._replace(scaled_columns=False), {"WORK_GROUP": work_group})
 
 
 @_cached
@@ -68,7 +70,8 @@ def _assemble(target: Target, file: str, variant: Variant, tiling: Defines) -> S
         "ALIGNED": variant.aligned,
         "GROUP_SIZE": variant.group_size,
         "NORM": variant.norm,
-        "SCALE_ROWS": variant.format.operand == "f16" and (variant.norm or variant.x != "f16"),
+        "SCALED_ROWS": variant.scaled_rows,
+        "SCALED_COLUMNS": variant.scaled_columns,
         "GATED": variant.gate is not None,
         "GATE": variant.gate or "none",
         "TILE_ROWS": 8,

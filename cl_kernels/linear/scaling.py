@@ -1,7 +1,8 @@
 """Keeping the operands of a product within f16's range, by powers of two that the f32 sums then undo.
 
 f16 has its full precision from 2^-14 to 2^16, so the largest value of an operand is put just under 2^15.
-Weights are scaled here. layer.cl scales each row of x as it runs, unless its bounds are known beforehand.
+The factor of x is known beforehand if it passes a norm, or comes from a layer that has one. Otherwise
+layer.cl finds one for each row.
 """
 
 import math
@@ -21,6 +22,11 @@ _MOST_SPREAD_IN_A_ROW = 2.0**22
 _SAMPLED_OUTPUTS = 16
 
 
+def factor_for(largest: float) -> float:
+    """What to divide an operand with this largest magnitude by."""
+    return math.ldexp(1, max(math.frexp(largest)[1] - _TOP_EXPONENT, _LOWEST_EXPONENT))
+
+
 def weight_factors(matrices: Sequence[Weight]) -> np.ndarray:
     """For each stacked output, what to divide its weights by before they are rounded to f16."""
     if all(matrix.values.dtype == np.float16 for matrix in matrices):
@@ -38,7 +44,7 @@ def activation_factor(bounds: np.ndarray) -> float | None:
     used = bounds[bounds != 0]
     if not (used.size and used.max() < _MOST_SPREAD_FOR_ONE_FACTOR * used.min()):
         return None
-    return math.ldexp(1, math.frexp(used.max())[1] - _TOP_EXPONENT)
+    return factor_for(used.max())
 
 
 def needs_f32(input_bounds: np.ndarray, matrices: Sequence[Weight]) -> bool:
