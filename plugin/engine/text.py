@@ -1,6 +1,7 @@
 """Turning tokens into text as they arrive."""
 
 import copy
+from collections import deque
 from collections.abc import Sequence
 
 from pagedcl.engine.spelling import Speller
@@ -20,14 +21,16 @@ class TextStream:
         self._speller = Speller(tokenizer, prompt)
         self._stop = stop if isinstance(stop, StopStrings) else StopStrings(stop)
         self._state = self._full_state = self._stop.start
-        self._held = ""
-        self._in_text = 0  # a bit for each character at the end of the full text: whether the text has it
+        self._held: deque[str] = deque()  # characters
+        self._text_lengths = [0]  # for each length that the full text has had
         self._since_special = 0  # characters of the full text, from where the last special token began
         self._cut = 0  # characters at the end of `_held`, from where the first stop string began
 
     def __copy__(self) -> "TextStream":
         fork = object.__new__(TextStream)
-        vars(fork).update(vars(self), _speller=copy.copy(self._speller))
+        vars(fork).update(vars(self))
+        fork._speller, fork._held = copy.copy(self._speller), self._held.copy()
+        fork._text_lengths = self._text_lengths.copy()
         return fork
 
     def add(self, tokens: Sequence[int], last: bool) -> str:
@@ -40,12 +43,11 @@ class TextStream:
         if last:
             self._add_text(self._speller.unfinished.decode(errors="replace"))
         undecided = 0 if last else max(self._state.length, self._shown(self._full_state.length))
-        end = len(self._held) - (self._cut if self.stopped else undecided)
-        text, self._held = self._held[:end], self._held[end:]
-        return text
+        final = len(self._held) - (self._cut if self.stopped else undecided)
+        return "".join(self._held.popleft() for _ in range(final))
 
     def _add_text(self, text: str) -> None:
-        self._held += text
+        self._held.extend(text)
         for character in text if self._stop else "":
             self._cut += self.stopped
             self._state = self._stop.after(self._state, character)
@@ -63,7 +65,7 @@ class TextStream:
 
     def _extend_full_text(self, character: str, in_text: bool) -> None:
         self._full_state = self._stop.after(self._full_state, character)
-        self._in_text = (self._in_text << 1 | in_text) & ((1 << self._full_state.length) - 1)
+        self._text_lengths.append(self._text_lengths[-1] + in_text)
 
     def _check_full_text(self) -> None:
         # The string must hold the whole name: "end" does not stop at <|end_header_id|>.
@@ -72,7 +74,7 @@ class TextStream:
 
     def _shown(self, count: int) -> int:
         """How many of the full text's last characters are in the text."""
-        return (self._in_text & ((1 << count) - 1)).bit_count()
+        return self._text_lengths[-1] - self._text_lengths[-1 - count]
 
     def _stop_before(self, count: int) -> None:
         self.stopped, self._cut = True, max(self._cut, count)
