@@ -1,7 +1,9 @@
 """The jobs of `benchmarks.scaling`, on a tiny Llama with random weights."""
 
+import atexit
 import gc
 import json
+import shutil
 import string
 import tempfile
 from collections.abc import Callable
@@ -10,12 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import openvino as ov
 
 import pagedcl
-from benchmarks.model import open_source
+from benchmarks.model import SHAPES, open_source
 from benchmarks.model_checks import TOLERANCE, Generated, cpu_plugin_reference
+from benchmarks.random_weights import random_weights
 from pagedcl.engine.text import TextStream
-from pagedcl.loading import Tokenizer
+from pagedcl.loading import LlamaConfig, ModelSource, Tokenizer
 from pagedcl.server.errors import ApiError
 from pagedcl.server.requests import ChatBody
 
@@ -49,12 +53,6 @@ def tiny_tokenizer() -> Tokenizer:
 
 def tiny_llm() -> pagedcl.LLM:
     return pagedcl.LLM(replace(open_source("tiny"), tokenizer=tiny_tokenizer()), num_blocks=256)
-
-
-def are_likeliest(token_ids: list[int]) -> bool:
-    """After the prompt, by OpenVINO's CPU plugin."""
-    source = open_source("tiny")
-    return bool(cpu_plugin_reference(source)(Generated(PROMPT, token_ids)).max() <= TOLERANCE)
 
 
 def messages() -> Run:
@@ -125,16 +123,22 @@ def cancelling() -> Run:
     return run
 
 
-def cycles(generate: Callable[[], list[int]]) -> Run:
-    expected = generate()
-    is_right = are_likeliest(expected)
+def cycles(generate: Callable[[Path], list[int]]) -> Run:
+    """Each cycle reads an IR anew. It has 4 MiB of weights, so that a model that is never freed shows."""
+    config = SHAPES["tiny"] | {"vocab_size": 2**14}
+    source = ModelSource.from_weights(config, random_weights(LlamaConfig.parse(config).tensor_shapes()))
+    file = Path(tempfile.mkdtemp(), "openvino_model.xml")
+    atexit.register(shutil.rmtree, file.parent)
+    ov.save_model(source.graph, file, compress_to_fp16=False)
 
-    def cycle() -> bool:
-        tokens = generate()
+    def cycle() -> list[int]:
+        tokens = generate(file)
         gc.collect()
-        return tokens == expected
+        return tokens
 
-    return lambda size: is_right and all(cycle() for _ in range(size))
+    expected = cycle()
+    is_right = bool(cpu_plugin_reference(source)(Generated(PROMPT, expected)).max() <= TOLERANCE)
+    return lambda size: is_right and all(cycle() == expected for _ in range(size))
 
 
 def core_cycles() -> Run:
@@ -146,9 +150,8 @@ def core_cycles() -> Run:
         "beam_idx": np.zeros(1, np.int32),
     }
 
-    def generate() -> list[int]:
-        source = open_source("tiny")
-        request = core.compile_model(source.graph, "OCL").create_infer_request()
+    def generate(file: Path) -> list[int]:
+        request = core.compile_model(core.read_model(file), "OCL").create_infer_request()
         logits = request.infer({port.any_name: inputs[port.any_name] for port in request.model_inputs})[0]
         return [int(logits[0, -1].argmax())]
 
@@ -156,7 +159,7 @@ def core_cycles() -> Run:
 
 
 def llm_cycles() -> Run:
-    return cycles(lambda: tiny_llm().generate(PROMPT, 4)[0].token_ids)
+    return cycles(lambda file: pagedcl.LLM(file.parent, num_blocks=256).generate(PROMPT, 4)[0].token_ids)
 
 
 JOBS = {
