@@ -10,7 +10,7 @@ import openvino as ov
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
-from pagedcl.lowering.elements import NIBBLES, full_type, storable
+from pagedcl.lowering.elements import NIBBLES, as_stored, full_type, storable
 from pagedcl.lowering.lengths import Length, Shape, contiguous_strides
 from pagedcl.transformations.evaluate import NUMPY_TYPES, stored_data
 
@@ -99,8 +99,7 @@ class Known(View):
         dtype = value.element_type.get_type_name()
         self.value = value
         self.array = stored_data(value)
-        content = self.array.astype(np.float32) if dtype == "f64" else self.array
-        storage = Storage(storable(dtype), math.prod(shape), content=content)
+        storage = Storage(storable(dtype), math.prod(shape), content=as_stored(self.array))
         super().__init__(storage, shape, dtype, constant=constant)
 
     def numbers(self) -> list:

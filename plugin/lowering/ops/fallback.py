@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import openvino as ov
 import openvino.opset13 as opset
 
@@ -13,10 +14,18 @@ from pagedcl.lowering.tensors import Tensor
 from pagedcl.lowering.trace import Trace
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 
+_TRUNCATES = "the CPU plugin computes integers in i32, which cannot hold"
+
 
 @cache
 def _core() -> ov.Core:
     return ov.Core()
+
+
+def _beyond_i32(array: np.ndarray) -> list[int]:
+    if array.dtype not in (np.uint32, np.int64, np.uint64):
+        return []
+    return array[array.astype(np.int32) != array].tolist()
 
 
 def _compile_alone(node: Node, device: Device, precision: str) -> ov.CompiledModel:
@@ -25,6 +34,12 @@ def _compile_alone(node: Node, device: Device, precision: str) -> ov.CompiledMod
         raise ModelError(
             f"{node.type} {node.name!r} has an output of type {unknown[0]}, which is not supported"
         )
+    for array in (value.known.array for value in node.inputs if value.known):
+        # The CPU plugin keeps the meaning of a constant that is the limit of i64, such as "to the end".
+        if beyond := [each for each in _beyond_i32(array) if abs(each) < np.iinfo(np.int64).max]:
+            raise ModelError(
+                f"{node.type} {node.name!r} has no OpenCL lowering, and {_TRUNCATES} {beyond[0]}"
+            )
     sources, parameters = node.op.input_values(), []
     for port, source, value in zip(node.op.inputs(), sources, node.inputs, strict=True):
         if value.known:
@@ -49,9 +64,12 @@ def _run_on_cpu(trace: Trace, node: Node, *inputs: Tensor) -> list[Tensor]:
     trace.replayable = False  # the op may be random, even if the host knows all its inputs
     request = node.prepared.create_infer_request()
     varying = [tensor for tensor, value in zip(inputs, node.inputs, strict=True) if not value.known]
-    tensors = [trace.fetch(tensor).value for tensor in varying]
+    fetched = [trace.fetch(tensor) for tensor in varying]
+    for each in fetched:
+        if beyond := _beyond_i32(each.array):
+            raise InputError(f"it has no OpenCL lowering, and {_TRUNCATES} {beyond[0]}")
     try:
-        request.infer(tensors)
+        request.infer([each.value for each in fetched])
     except RuntimeError as error:
         raise InputError(str(error).strip()) from error
     return [

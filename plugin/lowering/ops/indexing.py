@@ -1,6 +1,7 @@
 """Ops that read or write at positions held in another tensor.
 
-A negative position counts from the end. Reading outside a tensor gives zero, and writing there does nothing.
+A negative position counts from the end. One outside the tensor is refused, except that Gather gives zeros
+and OneHot marks nothing. No kernel reads or writes there.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,22 +13,21 @@ from pagedcl.lowering.fuser import Assignment
 from pagedcl.lowering.kernel import Code, Index, Kernel, Operand
 from pagedcl.lowering.movement import normal_axis, replaced
 from pagedcl.lowering.nodes import Node, lowers
+from pagedcl.lowering.ops.bounds import check_positions
 from pagedcl.lowering.ops.elementwise import apply
+from pagedcl.lowering.ops.reductions import combining
 from pagedcl.lowering.tensors import Computed, Known, Tensor
 from pagedcl.lowering.trace import Trace
 
-_SCATTER_REDUCTIONS = {
-    "sum": "{0} + {1}",
-    "prod": "{0} * {1}",
-    "min": "min({0}, {1})",
-    "max": "max({0}, {1})",
-}
+_SCATTER_REDUCTIONS = {"sum": "sum", "prod": "product", "min": "min", "max": "max"}
 
 
 @lowers("Gather", host_inputs=[2], moves=[0])
 def gather(trace: Trace, node: Node, data: Tensor, indices: Tensor, along: Known) -> Tensor:
     axis, batch = normal_axis(along.numbers()[0], data.rank), node.attributes.get("batch_dims", 0)
     batch += indices.rank if batch < 0 else 0
+    if batch > axis:
+        raise InputError(f"axis {axis} is one of the {batch} axes of the batch")
     _check_batch(data, indices, batch)
     end = axis + indices.rank - batch
 
@@ -41,7 +41,9 @@ def gather(trace: Trace, node: Node, data: Tensor, indices: Tensor, along: Known
 
 @lowers("GatherElements", moves=[0])
 def gather_elements(trace: Trace, node: Node, data: Tensor, indices: Tensor) -> Tensor:
-    return take_along(data, indices, normal_axis(node.attributes["axis"], data.rank))
+    axis = normal_axis(node.attributes["axis"], data.rank)
+    check_positions(trace, node, indices, [data.shape[axis]])
+    return take_along(data, indices, axis)
 
 
 def take_along(data: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -57,6 +59,7 @@ def take_along(data: Tensor, indices: Tensor, axis: int) -> Tensor:
 def gather_nd(trace: Trace, node: Node, data: Tensor, indices: Tensor) -> Tensor:
     batch, lead, depth = node.attributes["batch_dims"], indices.rank - 1, int(indices.shape[-1])
     _check_batch(data, indices, batch)
+    check_positions(trace, node, indices, _leading(data.shape[batch:], depth))
 
     def read(kernel: Kernel, index: Index) -> Code:
         at = [kernel.read(indices, [*index[:lead], level]) for level in range(depth)]
@@ -68,6 +71,8 @@ def gather_nd(trace: Trace, node: Node, data: Tensor, indices: Tensor) -> Tensor
 @lowers("OneHot", host_inputs=[1])
 def one_hot(trace: Trace, node: Node, indices: Tensor, depth: Known, on: Tensor, off: Tensor) -> Tensor:
     axis, [count] = normal_axis(node.attributes["axis"], indices.rank + 1), depth.numbers()
+    if count < 0:
+        raise InputError(f"the depth is {count}")
     wraps = str(node.attributes.get("negative_indices_mode")).lower() == "normalize"
 
     def read(kernel: Kernel, index: Index) -> Code:
@@ -85,6 +90,7 @@ def scatter_update(
     axis = normal_axis(along.numbers()[0], data.rank)
     end = axis + indices.rank
     _check_updates(updates, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
+    check_positions(trace, node, indices, [data.shape[axis]])
 
     def place(kernel: Kernel, index: Index) -> Index:
         at = _from_end(kernel, kernel.read(indices, index[axis:end]), data.shape[axis])
@@ -96,7 +102,10 @@ def scatter_update(
 @lowers("ScatterNDUpdate", accepts=lambda op: op.get_attributes().get("reduction", "none") == "none")
 def scatter_nd(trace: Trace, node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     lead, depth = indices.rank - 1, int(indices.shape[-1])
-    updates = movement.reshape(updates, (*indices.shape[:-1], *data.shape[depth:]))
+    shape = (*indices.shape[:-1], *data.shape[depth:])
+    updates = updates if shape else movement.reshape(updates, ())  # one element may come in any shape
+    _check_updates(updates, shape)
+    check_positions(trace, node, indices, _leading(data.shape, depth))
 
     def place(kernel: Kernel, index: Index) -> Index:
         at = [kernel.read(indices, [*index[:lead], level]) for level in range(depth)]
@@ -117,8 +126,10 @@ def scatter_elements(
     axis, ctype = normal_axis(along.numbers()[0], data.rank), C_TYPES[data.dtype]
     _check_corner(data, indices, axis)
     _check_updates(updates, indices.shape)
-    combine = _SCATTER_REDUCTIONS.get(node.attributes.get("reduction", "none"), "{1}")
+    how = _SCATTER_REDUCTIONS.get(node.attributes.get("reduction", "none"))
+    combine = combining(how, data.dtype) if how else "{1}"
     indices, updates = trace.reusable(indices), trace.reusable(updates)
+    check_positions(trace, node, indices, [data.shape[axis]])
     others = [each for each in range(data.rank) if each != axis]  # the updates may cover only part of these
 
     def read(kernel: Kernel, index: Index) -> Code:
@@ -132,7 +143,7 @@ def scatter_elements(
             for other in others:
                 hit = kernel.let("uchar", "{} && {} < {}", hit, index[other], indices.shape[other])
             value = _read_checked(kernel, updates, line, others).name
-            result = f"{fresh.name} ? {value} : {combine.format(total.name, value)}"
+            result = f"{fresh.name} ? {value} : ({combine.format(total.name, value)})"
             step.scope.lines.append(f"if ({hit.name}) {total.name} = {result}, {fresh.name} = 0;")
 
         kernel.loop(total.scope, indices.shape[axis], update, shared=False)
@@ -163,6 +174,12 @@ def _read_checked(kernel: Kernel, data: Tensor, index: Index, axes: Sequence[int
     return kernel.choose(
         index, _from_end(kernel, index[axis], size), C_TYPES[data.dtype], [(0, size, inside)]
     )
+
+
+def _leading(sizes: Sequence[int], count: int) -> Sequence[int]:
+    if count > len(sizes):
+        raise InputError(f"positions of {count} coordinates do not fit the shape {list(sizes)}")
+    return sizes[:count]
 
 
 def _check_batch(data: Tensor, indices: Tensor, batch: int) -> None:

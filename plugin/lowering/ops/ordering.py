@@ -2,15 +2,15 @@
 
 from pagedcl.errors import InputError
 from pagedcl.lowering import movement
-from pagedcl.lowering.elements import C_TYPES
+from pagedcl.lowering.elements import C_TYPES, is_float
 from pagedcl.lowering.fuser import Assignment
 from pagedcl.lowering.kernel import Code, Index, Kernel, Operand
 from pagedcl.lowering.lengths import Length, is_fixed, like
 from pagedcl.lowering.movement import normal_axis, replaced
 from pagedcl.lowering.nodes import Node, lowers
-from pagedcl.lowering.ops.elementwise import apply
+from pagedcl.lowering.ops.elementwise import apply, filled
 from pagedcl.lowering.ops.indexing import take_along
-from pagedcl.lowering.ops.reductions import COMBINE, reduce
+from pagedcl.lowering.ops.reductions import COMBINE, combining, reduce
 from pagedcl.lowering.tensors import Computed, Known, Tensor, View
 from pagedcl.lowering.trace import Trace
 
@@ -19,12 +19,13 @@ _RUN = 256  # a long prefix is added up from the sums of runs of this many eleme
 
 def prefix_sums(trace: Trace, x: Tensor, axis: int, inclusive: bool) -> Tensor:
     x, size, ctype = trace.reusable(x), x.shape[axis], C_TYPES[x.dtype]
+    add = combining("sum", x.dtype)
 
     def add_up(kernel: Kernel, terms: Tensor, index: Index, first: Operand, count: Operand) -> Code:
         def term(step: Code) -> Code:
             return kernel.read(terms, replaced(index, axis, kernel.position([first, step], [1, 1])))
 
-        return kernel.fold(index, count, ctype, 0, COMBINE["sum"], term)
+        return kernel.fold(index, count, ctype, 0, add, term)
 
     def read_run(kernel: Kernel, index: Index) -> Code:
         first = kernel.position([index[axis]], [_RUN])
@@ -37,14 +38,14 @@ def prefix_sums(trace: Trace, x: Tensor, axis: int, inclusive: bool) -> Tensor:
         rest = kernel.let("extent", "{} % {} + {}", index[axis], _RUN, int(inclusive))
         first = kernel.position([whole], [_RUN])
         parts = add_up(kernel, runs, index, 0, whole), add_up(kernel, x, index, first, rest)
-        return kernel.let(ctype, "{} + {}", *parts)
+        return kernel.let(ctype, add, *parts)
 
     return trace.store(Computed(x.shape, x.dtype, read, x, runs))
 
 
 @lowers("CumSum", host_inputs=[1])
-def cumulative_sum(trace: Trace, node: Node, x: Tensor, along: Known) -> Tensor:
-    axis = normal_axis(along.numbers()[0], x.rank)
+def cumulative_sum(trace: Trace, node: Node, x: Tensor, along: Known | None = None) -> Tensor:
+    axis = normal_axis(along.numbers()[0] if along else 0, x.rank)
     size = x.shape[axis]
 
     def in_order(tensor: Tensor) -> Tensor:
@@ -74,9 +75,12 @@ def non_zero(trace: Trace, node: Node, x: Tensor) -> Tensor:
     return found
 
 
-@lowers("TopK", host_inputs=[1], accepts=lambda op: op.get_attributes()["sort"].lower() != "index")
+@lowers("TopK", host_inputs=[1])
 def top_k(trace: Trace, node: Node, x: Tensor, count: Known) -> list[Tensor]:
-    """Each element counts those that come before it. That is quadratic, and meant for choosing experts."""
+    """Each element counts those that come before it. That is quadratic, and meant for choosing experts.
+
+    Equal elements keep their order, and NaN comes after every number.
+    """
     axis, [k], x = normal_axis(node.attributes["axis"], x.rank), count.numbers(), trace.reusable(x)
     how, size, index_type = node.attributes["mode"].lower(), x.shape[axis], node.outputs[1].dtype
     if k < 0:
@@ -85,15 +89,23 @@ def top_k(trace: Trace, node: Node, x: Tensor, count: Known) -> list[Tensor]:
     def read_rank(kernel: Kernel, index: Index) -> Code:
         def comes_first(other: Code) -> Code:
             values = kernel.read(x, replaced(index, axis, other)), kernel.read(x, index)
-            test = "{0} > {1}" if how == "max" else "{0} < {1}"
-            return kernel.let("int", test + " || ({0} == {1} && {2} < {3})", *values, other, index[axis])
+            better, tied = "{0} > {1}" if how == "max" else "{0} < {1}", "{0} == {1}"
+            if is_float(x.dtype):
+                better += " || isnan({1}) > isnan({0})"
+                tied += " || (isnan({0}) && isnan({1}))"
+            return kernel.let("int", f"{better} || (({tied}) && {{2}} < {{3}})", *values, other, index[axis])
 
         return kernel.fold(index, size, "int", 0, COMBINE["sum"], comes_first)
 
     if is_fixed(k, 1):  # an argmax, perhaps of a whole vocabulary: only the best need a rank
-        ranks = trace.store(apply(trace, "i32", "{0} != {1}", x, reduce(trace, x, [axis], how)))
+        best = reduce(trace, x, [axis], how)
+        ranks = trace.store(apply(trace, "i32", "{0} != {1} && {1} == {1}", x, best))
     else:
         ranks = trace.store(Computed(x.shape, "i32", read_rank, x))
+        if node.attributes["sort"].lower() == "index":
+            chosen = trace.store(apply(trace, "i32", "{0} < {1}", ranks, filled(min(k, size), "i32")))
+            places = prefix_sums(trace, chosen, axis, inclusive=False)
+            ranks = trace.store(apply(trace, "i32", "{0} ? {1} : -1", chosen, places))
 
     def read_position(kernel: Kernel, index: Index) -> Code:
         def if_ranked_here(at: Code) -> Code:

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import openvino as ov
 
 from pagedcl.errors import InputError
 from pagedcl.lowering import movement
-from pagedcl.lowering.elements import C_TYPES, is_float
+from pagedcl.lowering.elements import C_TYPES, is_float, wrapping
 from pagedcl.lowering.kernel import Code, Index, Kernel
 from pagedcl.lowering.lengths import Length, is_fixed, like
 from pagedcl.lowering.movement import normal_axis, replaced
@@ -19,6 +20,7 @@ from pagedcl.lowering.trace import MOST_COMPLEXITY, Trace
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 _AFTER_DATA = EVERY[1:]
+_LONGEST_STEP = 2**24
 
 
 @lowers("ShapeOf")
@@ -49,15 +51,19 @@ def reshape(trace: Trace, node: Node, x: Tensor, target: Known) -> Tensor:
 
 @lowers("Squeeze", host_inputs=[1], moves=[0])
 def squeeze(trace: Trace, node: Node, x: Tensor, axes: Known | None = None) -> Tensor:
-    chosen = [normal_axis(axis, x.rank) for axis in axes.numbers()] if axes and axes.size else range(x.rank)
-    return movement.reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen])
+    chosen = [normal_axis(axis, x.rank or 1) for axis in (axes.numbers() if axes else [])] or range(x.rank)
+    shape = [size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen]
+    if (promised := node.outputs[0].dims) is not None and len(promised) != len(shape):
+        raise InputError(f"the shape {list(x.shape)} cannot lose the axes {list(chosen)}")
+    return movement.reshape(x, shape)
 
 
 @lowers("Unsqueeze", host_inputs=[1], moves=[0])
 def unsqueeze(trace: Trace, node: Node, x: Tensor, axes: Known) -> Tensor:
-    rank = x.rank + len(set(axes.numbers()))
-    new, sizes = {normal_axis(axis, rank) for axis in axes.numbers()}, iter(x.shape)
-    return movement.reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)])
+    shape, rank = list(x.shape), x.rank + len(set(axes.numbers()))
+    for axis in sorted({normal_axis(axis, rank) for axis in axes.numbers()}):
+        shape.insert(axis, 1)
+    return movement.reshape(x, shape)
 
 
 @lowers("Transpose", host_inputs=[1], moves=[0])
@@ -73,14 +79,17 @@ def broadcast(trace: Trace, node: Node, x: Tensor, target: Known, mapping: Known
     if mode == "bidirectional":
         shape = movement.broadcast_shapes(x.shape, shape)
     elif mode in ("explicit", "none") and mapping:
-        sizes = dict(zip(mapping.numbers(), x.shape, strict=True))
+        axes = mapping.numbers()
+        if len(axes) != x.rank or axes != [axis for axis in range(len(shape)) if axis in axes]:
+            raise InputError(f"{axes} does not place {x.rank} axes in order among {len(shape)}")
+        sizes = dict(zip(axes, x.shape, strict=True))
         x = movement.reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))])
     return expand(trace, x, node.outputs[0].settle(shape))
 
 
 @lowers("Tile", host_inputs=[1], moves=[0])
 def tile(trace: Trace, node: Node, x: Tensor, counts: Known) -> Tensor:
-    repeats = [1] * (x.rank - counts.size) + _not_negative(counts.numbers())
+    repeats = [1] * (x.rank - int(counts.size)) + [like(max(count, 0), count) for count in counts.numbers()]
     pairs = list(zip(repeats, [1] * (len(repeats) - x.rank) + list(x.shape), strict=True))
     spread = movement.reshape(x, [each for _, size in pairs for each in (1, size)])
     repeated = expand(trace, spread, list(itertools.chain(*pairs)))
@@ -92,7 +101,7 @@ def slice_axes(
     trace: Trace, node: Node, x: Tensor, starts: Known, stops: Known, steps: Known, axes: Known | None = None
 ) -> Tensor:
     chosen = axes.numbers() if axes else range(starts.size)
-    for axis, *bounds in zip(chosen, starts.numbers(), stops.numbers(), steps.numbers(), strict=True):
+    for axis, *bounds in _entries(chosen, starts.numbers(), stops.numbers(), steps.numbers()):
         x = _slice(x, normal_axis(axis, x.rank), *bounds)
     return x
 
@@ -104,15 +113,15 @@ def strided_slice(
     def marked(mask: str) -> list[int]:
         return [entry for entry, bit in enumerate(node.attributes[mask + "_mask"]) if bit]
 
-    entries = zip(
-        begins.numbers(), ends.numbers(), steps.numbers() if steps else [1] * ends.size, strict=True
-    )
+    entries = _entries(begins.numbers(), ends.numbers(), steps.numbers() if steps else [1] * int(ends.size))
     axis = 0
     for entry, (begin, end, step) in enumerate(entries):
         if entry in marked("ellipsis"):
             axis = x.rank - sum(later not in marked("new_axis") for later in range(entry + 1, begins.size))
         elif entry in marked("new_axis"):
             x, axis = movement.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])), axis + 1
+        elif axis >= x.rank:
+            raise InputError(f"there are more slices than the shape {list(x.shape)} has axes")
         elif entry in marked("shrink_axis"):
             begin = 0 if entry in marked("begin") else begin
             if not -x.shape[axis] <= begin < x.shape[axis]:
@@ -120,8 +129,8 @@ def strided_slice(
             x = movement.narrow(x, axis, begin + x.shape[axis] if begin < 0 else begin, 1)
             x = movement.reshape(x, (*x.shape[:axis], *x.shape[axis + 1 :]))
         else:
-            begin, end = None if entry in marked("begin") else begin, None if entry in marked("end") else end
-            x, axis = _slice(x, axis, begin, end, step), axis + 1
+            start, stop = None if entry in marked("begin") else begin, None if entry in marked("end") else end
+            x, axis = _slice(x, axis, start, stop, step), axis + 1
     return x
 
 
@@ -152,7 +161,7 @@ def pad(
     trace: Trace, node: Node, x: Tensor, begins: Known, ends: Known, fill: Tensor | None = None
 ) -> Tensor:
     fill = movement.reshape(fill, ()) if fill else filled(0, x.dtype)
-    for axis, (before, after) in enumerate(zip(begins.numbers(), ends.numbers(), strict=True)):
+    for axis, before, after in _entries(range(x.rank), begins.numbers(), ends.numbers()):
         if is_fixed(before, 0) and is_fixed(after, 0):
             continue
         left, right = like(max(before, 0), before), like(max(after, 0), after)
@@ -165,31 +174,57 @@ def pad(
 
 @lowers("Range", host_inputs=EVERY)
 def arange(trace: Trace, node: Node, *bounds: Known) -> Tensor:
-    number = float if is_float(node.dtype) else int
-    start, stop, step = (number(bound.array.item()) for bound in bounds)
+    start, stop, step = values = [bound.array.item() for bound in bounds]
+    if not all(map(math.isfinite, values)):
+        raise InputError(f"the bounds {values} are not all finite")
+    if not is_float(node.dtype):
+        start, stop, step = map(int, values)
     if step == 0:
         raise InputError("the step is zero")
-    count = max(0, int(-((start - stop) // step)) if number is int else math.ceil((stop - start) / step))
+    constant = all(bound.constant for bound in bounds)
+    if not is_float(node.dtype):
+        count = -((start - stop) // step)
+        start, step = (np.uint64(each % 2**64).astype(NUMPY_TYPES[node.dtype]) for each in (start, step))
+    elif constant or node.outputs[0].dims != (None,):  # OpenVINO counts in f64 when it reads the model,
+        count = _steps_between(np.float64(start), np.float64(stop), np.float64(step))
+    else:  # and its CPU plugin in f32 when it runs it: from 0 to 0.3 by 0.1 is four elements, or three
+        count = _steps_between(np.float32(start), np.float32(stop), np.float32(step))
 
     def read(kernel: Kernel, index: Index) -> Code:
         first, gap = kernel.scalar(node.dtype, start), kernel.scalar(node.dtype, step)
-        return kernel.let(C_TYPES[node.dtype], "{} + {} * {}", first, index[0], gap)
+        return kernel.let(C_TYPES[node.dtype], wrapping("{} + {} * {}", node.dtype), first, index[0], gap)
 
-    constant = all(bound.constant for bound in bounds)
-    return Computed([count if constant else Length(count)], node.dtype, read, *bounds)
+    return Computed([max(0, count) if constant else Length(max(0, count))], node.dtype, read, *bounds)
+
+
+def _steps_between(start: np.floating, stop: np.floating, step: np.floating) -> int:
+    with np.errstate(all="ignore"):
+        steps = max(float((stop - start) / step), 0)
+    if not math.isfinite(steps):
+        raise InputError(f"there are too many steps of {step} from {start} to {stop}")
+    return math.ceil(steps)
 
 
 def _slice(x: Tensor, axis: int, start: int | None, stop: int | None, step: int) -> Tensor:
     if step == 0:
         raise InputError("the step is zero")
     size = x.shape[axis]
-    chosen = range(int(size))[start:stop:step]
+    # Unlike in Python, a backward slice that starts before the first element takes that one.
+    chosen = range(int(size))[start if start is None else max(start, -size) : stop : step]
+    if abs(step) > max(size, _LONGEST_STEP):  # it is never taken, and would overflow as a stride
+        step = like(1, step)
     first = like(max(chosen.start, 0), size, start)
     if is_fixed(step, 1) and (start is None or is_fixed(start, 0)):
         first = 0
         if stop is None or (type(stop) is int and stop >= 2**31 - 1):
             return x
     return movement.narrow(x, axis, first, like(len(chosen), size, start, stop, step), step)
+
+
+def _entries(*columns: Sequence[int]) -> list[tuple[int, ...]]:
+    if len(set(map(len, columns))) > 1:
+        raise InputError(f"the lists {' and '.join(str(list(each)) for each in columns)} differ in length")
+    return list(zip(*columns, strict=True))
 
 
 def _not_negative(sizes: list[int]) -> list[int]:

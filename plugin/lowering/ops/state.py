@@ -20,7 +20,17 @@ def read_value(trace: Trace, node: Node, initial: Tensor | None = None) -> Tenso
     return View(current.storage, value.settle([Length(size) for size in current.shape]), value.dtype)
 
 
-@lowers("Assign", moves=[0])
+def _is_cache(assign: Node) -> bool:
+    """Whether the variable only collects what other nodes read, and so may be rounded if they round it.
+
+    Any other, such as a running total, would be rounded again at every run.
+    """
+    value = assign.op.input_value(0)
+    readers = {port.get_node().get_type_name() for port in value.get_target_inputs()}
+    return value.get_node().get_type_name() == "Concat" and bool(readers - {"Assign", "ShapeOf"})
+
+
+@lowers("Assign", rounded_inputs=lambda node: [0] if _is_cache(node) else [])
 def assign(trace: Trace, node: Node, x: Tensor) -> Tensor:
     if not isinstance(x, View) or not _is_whole_and_unplaced(x):
         [x] = trace.copy([x], trace.precision if node.inputs[0].narrow else None)
