@@ -1,4 +1,7 @@
-"""The generated kernels, op by op, against OpenVINO's CPU plugin."""
+"""Chains of small ops against OpenVINO's CPU plugin, with one set of kernels for every length.
+
+ops/ holds each op alone to its specification.
+"""
 
 import copy
 from dataclasses import replace
@@ -30,17 +33,8 @@ def joined(*nodes):
     return op.concat([op.convert(node, "f32") for node in nodes], -1)
 
 
-def unary(*names):
-    return lambda x, i: joined(*(getattr(op, name)(x) for name in names))
-
-
 def binary(*names):
     return lambda x, i: joined(*(getattr(op, name)(x, op.reduce_max(x, ints(1), True)) for name in names))
-
-
-def integer(*names):
-    divisors = number([3, -3, 2, -2, 5, 1], np.int64)
-    return lambda x, i: joined(*(getattr(op, name)(i, divisors) for name in names))
 
 
 def reductions(axes, keep):
@@ -99,25 +93,7 @@ def scatter_elements(reduction, **options):
 
 # Each case takes x (f32) and i (i64, from -5 to 5), both [batch, length, 6].
 ELEMENTWISE = {
-    "activations": unary(
-        "sigmoid", "relu", "tanh", "swish", "hswish", "hsigmoid", "mish", "softplus", "softsign"
-    ),
-    "functions": unary(
-        "exp", "erf", "sin", "cos", "atan", "sinh", "abs", "sign", "floor", "ceiling", "negative"
-    ),
-    "with attributes": lambda x, i: joined(
-        op.gelu(x, "erf"),
-        op.gelu(x, "tanh"),
-        op.elu(x, 0.3),
-        op.clamp(x, -0.5, 0.25),
-        op.clamp(i, -2.5, 3.5),
-        op.round(x * number(4), "half_to_even"),
-        op.prelu(x, number([0.1])),
-    ),
-    "powers": lambda x, i: joined(*(op.power(op.abs(x), number(y)) for y in (2, 3, 0.5, -0.5, -1, 1.7))),
     "arithmetic": binary("add", "subtract", "multiply", "divide", "minimum", "squared_difference"),
-    "comparisons": binary("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-    "integers": integer("mod", "floor_mod", "maximum", "bitwise_or", "bitwise_xor"),
     "logic": logic,
     "conversions": lambda x, i: joined(op.convert(x * number(9), "i32"), op.convert(i, "boolean")),
     "range": causal_mask,
@@ -227,21 +203,6 @@ def test_a_work_group_can_share_a_row_as_on_a_gpu(name, device):
     like_a_gpu.caps = replace(device.caps, is_gpu=True)
     model = model_of(BY_ROWS[name])
     check(CompiledModel(model, like_a_gpu, Config(precision="f32", cpu_fallback=False)), model, device)
-
-
-def test_integer_division_rounds_down_and_survives_zero():
-    model = model_of(lambda x, i: op.divide(i, number([3, -3, 2, -2, 1, 0], np.int64)))
-    inputs = inputs_of(2, 5)
-    expected = np.concatenate([inputs[1][..., :5] // [3, -3, 2, -2, 1], 0 * inputs[1][..., :1]], axis=-1)
-    np.testing.assert_array_equal(on_device(model)(inputs)[0], expected)
-
-
-def test_values_that_are_not_finite_are_recognised():
-    x = op.parameter([4], np.float32)
-    model = ov.Model([joined(op.is_nan(x), op.is_inf(x), op.is_finite(x))], [x])
-    values = np.array([np.nan, np.inf, -np.inf, 3e38], np.float32)
-    expected = np.concatenate([np.isnan(values), np.isinf(values), np.isfinite(values)])
-    np.testing.assert_array_equal(on_device(model)(values)[0], expected)
 
 
 def test_a_length_of_one_broadcasts_without_a_new_kernel(device):
