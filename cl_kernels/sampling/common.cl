@@ -1,7 +1,7 @@
-// What the sampling kernels share. sampling.py has the same structs.
+// What the sampling kernels share. sampler.py has the same structs.
 //
 //   logits   f32 [rows, vocabulary]; row r starts at offset + r * stride
-//   rules    one for each row
+//   row_params    one for each row
 //   choices  one for each row. They stay on the device for `feed` and `penalize` in the next step.
 //
 // Axis 1 of every grid is the row. Defines: GROUP (work-items, a power of two), MAX_TOP.
@@ -18,7 +18,7 @@ typedef struct {
     int seen_begin, seen_end;
     int unread_row;  // where the last step chose a token that `seen` does not count yet, or -1
     int top_count;   // of log-probabilities; -1 for not even the chosen token's
-} Rule;
+} SamplingParams;
 
 typedef struct {
     int token;
@@ -28,6 +28,7 @@ typedef struct {
     float top_log_probabilities[MAX_TOP];
 } Choice;
 
+typedef struct { int place, row; } UnreadToken;
 typedef struct { float score; int token; } Candidate;
 typedef struct { float peak; uint deepest; } Cutoff;
 
@@ -35,7 +36,7 @@ typedef struct { float peak; uint deepest; } Cutoff;
 #define LOGITS global float *logits, long offset, long stride, int vocabulary
 #define ROW_OF_LOGITS (logits + offset + get_global_id(1) * stride)
 #define FOR_EACH(index, end) for (int index = get_local_id(0); index < (end); index += GROUP)
-#define NOBODY ((Candidate){-INFINITY, 0})
+#define NO_CANDIDATE ((Candidate){-INFINITY, 0})
 
 // A token's depth is how far its tempered logit lies below the peak, in fixed point. Cutoffs are depths.
 #define DEPTH_BITS 30
@@ -46,10 +47,10 @@ INLINE uint depth_of(float logit, float peak, float temperature) {
     return min(convert_uint_sat((peak - logit) * (DEPTH_PER_NAT / temperature)), DEEPEST);
 }
 
-INLINE bool is_cut(Rule rule) { return rule.top_k > 0 || rule.top_p < 1 || rule.min_p > 0; }
+INLINE bool is_cut(SamplingParams params) { return params.top_k > 0 || params.top_p < 1 || params.min_p > 0; }
 
 // Ties go to the lower token, and NaN never wins.
-INLINE bool beats(Candidate a, Candidate b) {
+INLINE bool is_better(Candidate a, Candidate b) {
     return a.score > b.score || (a.score == b.score && a.token < b.token);
 }
 
@@ -59,7 +60,7 @@ INLINE Candidate group_best(Candidate mine, local Candidate *shared) {
     shared[me] = mine;
     for (int half_size = GROUP / 2; half_size > 0; half_size /= 2) {
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (me < half_size && beats(shared[me + half_size], shared[me])) shared[me] = shared[me + half_size];
+        if (me < half_size && is_better(shared[me + half_size], shared[me])) shared[me] = shared[me + half_size];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     return shared[0];

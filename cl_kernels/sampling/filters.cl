@@ -27,10 +27,10 @@ INLINE float group_sum(float mine, local float *shared) {
 // The row's best token among those that `previous` beats.
 INLINE Candidate next_best(global const float *row, int vocabulary, Candidate previous,
                            local Candidate *shared) {
-    Candidate best = NOBODY;
+    Candidate best = NO_CANDIDATE;
     _Pragma("unroll 4") FOR_EACH(token, vocabulary) {
         const Candidate candidate = {row[token], token};
-        if (beats(previous, candidate) && beats(candidate, best)) best = candidate;
+        if (is_better(previous, candidate) && is_better(candidate, best)) best = candidate;
     }
     return group_best(best, shared);
 }
@@ -81,52 +81,52 @@ INLINE uint depth_reaching(uint wanted, float mass_scale, global const float *ro
     return min(digits, cutoff.deepest);
 }
 
-INLINE float penalized(float logit, int times_generated, Rule rule) {
-    logit = logit > 0 ? logit / rule.repetition : logit * rule.repetition;
-    return times_generated ? logit - rule.presence - rule.frequency * times_generated : logit;
+INLINE float penalized(float logit, int times_generated, SamplingParams params) {
+    logit = logit > 0 ? logit / params.repetition : logit * params.repetition;
+    return times_generated ? logit - params.presence - params.frequency * times_generated : logit;
 }
 
-kernel ONE_GROUP void penalize(LOGITS, global const Rule *rules, global const Seen *seen,
+kernel ONE_GROUP void penalize(LOGITS, global const SamplingParams *row_params, global const Seen *seen,
                                global const Choice *choices) {
-    const Rule rule = rules[get_global_id(1)];
+    const SamplingParams params = row_params[get_global_id(1)];
     global float *row = ROW_OF_LOGITS;
-    const int unread = rule.unread_row < 0 ? -1 : choices[rule.unread_row].token;
+    const int unread = params.unread_row < 0 ? -1 : choices[params.unread_row].token;
     local int unread_times;
     if (get_local_id(0) == 0) unread_times = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
-    FOR_EACH(index, rule.seen_end - rule.seen_begin) {
-        const Seen entry = seen[rule.seen_begin + index];
+    FOR_EACH(index, params.seen_end - params.seen_begin) {
+        const Seen entry = seen[params.seen_begin + index];
         if (entry.token == unread) unread_times = entry.times_generated;
-        else row[entry.token] = penalized(row[entry.token], entry.times_generated, rule);
+        else row[entry.token] = penalized(row[entry.token], entry.times_generated, params);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (get_local_id(0) == 0 && unread >= 0) row[unread] = penalized(row[unread], unread_times + 1, rule);
+    if (get_local_id(0) == 0 && unread >= 0) row[unread] = penalized(row[unread], unread_times + 1, params);
 }
 
-kernel ONE_GROUP void find_cutoff(LOGITS, global const Rule *rules, global Cutoff *cutoffs) {
+kernel ONE_GROUP void find_cutoff(LOGITS, global const SamplingParams *row_params, global Cutoff *cutoffs) {
     local Candidate candidates[GROUP];
     local float sums[GROUP];
     local uint bins[BINS + BINS / SPAN];
-    const Rule rule = rules[get_global_id(1)];
+    const SamplingParams params = row_params[get_global_id(1)];
     global const float *row = ROW_OF_LOGITS;
     // A filter that is off passes over no tokens, rather than around the barriers.
-    const int any_tokens = is_cut(rule) ? vocabulary : 0;
-    const int k_tokens = rule.top_k > 0 ? vocabulary : 0;
-    const int p_tokens = rule.top_p < 1 ? vocabulary : 0;
+    const int any_tokens = is_cut(params) ? vocabulary : 0;
+    const int k_tokens = params.top_k > 0 ? vocabulary : 0;
+    const int p_tokens = params.top_p < 1 ? vocabulary : 0;
 
     Cutoff cutoff = {next_best(row, any_tokens, (Candidate){INFINITY, -1}, candidates).score, DEEPEST};
-    cutoff.deepest = depth_reaching(max(rule.top_k, 1), 0, row, k_tokens, cutoff, rule.temperature, bins);
-    const float mass = kept_mass(row, p_tokens, cutoff, rule.temperature, sums);
-    const uint wanted = max(convert_uint_sat(rule.top_p * WHOLE_MASS), 1u);
-    cutoff.deepest = depth_reaching(wanted, WHOLE_MASS / mass, row, p_tokens, cutoff, rule.temperature, bins);
-    cutoff.deepest = min(cutoff.deepest, depth_of(log(rule.min_p), 0, 1));
+    cutoff.deepest = depth_reaching(max(params.top_k, 1), 0, row, k_tokens, cutoff, params.temperature, bins);
+    const float mass = kept_mass(row, p_tokens, cutoff, params.temperature, sums);
+    const uint wanted = max(convert_uint_sat(params.top_p * WHOLE_MASS), 1u);
+    cutoff.deepest = depth_reaching(wanted, WHOLE_MASS / mass, row, p_tokens, cutoff, params.temperature, bins);
+    cutoff.deepest = min(cutoff.deepest, depth_of(log(params.min_p), 0, 1));
     if (get_local_id(0) == 0) cutoffs[get_global_id(1)] = cutoff;
 }
 
-kernel ONE_GROUP void log_probabilities(LOGITS, global const Rule *rules, global Choice *choices) {
+kernel ONE_GROUP void log_probabilities(LOGITS, global const SamplingParams *row_params, global Choice *choices) {
     local Candidate candidates[GROUP];
     local float sums[GROUP];
-    const int top_count = rules[get_global_id(1)].top_count;
+    const int top_count = row_params[get_global_id(1)].top_count;
     const int tokens = top_count < 0 ? 0 : vocabulary;
     global const float *row = ROW_OF_LOGITS;
     global Choice *choice = choices + get_global_id(1);

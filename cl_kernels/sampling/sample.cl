@@ -2,7 +2,7 @@
 //
 // The token is the argmax of `logit + temperature * Gumbel noise` over the tokens that the row's cutoff keeps.
 // That is a draw from the tempered softmax, needs no sort, and is the greedy choice at temperature 0. The noise
-// is a hash of (seed, draw, token), so a row's token depends on nothing but its logits and its Rule.
+// is a hash of (seed, draw, token), so a row's token depends on nothing but its logits and its SamplingParams.
 //
 // In draw_parts a work-group finds the best of PART tokens of a row; in choose, the best of a row's parts.
 
@@ -20,34 +20,34 @@ INLINE float gumbel_noise(ulong key, int token) {
     return -log(-log1p(-fmin((bits + 0.5f) * 0x1p-32f, 0x1.fffffep-1f)));
 }
 
-// Replaces each id -1 - r by the token that the last step chose in row r. A work-item an id.
-kernel void feed(global int *token_ids, long offset, int count, global const Choice *choices) {
+// Puts tokens that the last step chose into the ids of the next. A work-item a token.
+kernel void feed(global int *token_ids, global const UnreadToken *unread, int count, global const Choice *choices) {
     if (get_global_id(0) >= count) return;
-    global int *id = token_ids + offset + get_global_id(0);
-    if (*id < 0) *id = choices[-1 - *id].token;
+    const UnreadToken token = unread[get_global_id(0)];
+    token_ids[token.place] = choices[token.row].token;
 }
 
-kernel ONE_GROUP void draw_parts(LOGITS, global const Rule *rules, global const Cutoff *cutoffs,
+kernel ONE_GROUP void draw_parts(LOGITS, global const SamplingParams *row_params, global const Cutoff *cutoffs,
                                  global Candidate *parts) {
     local Candidate shared[GROUP];
-    const Rule rule = rules[get_global_id(1)];
-    const Cutoff cutoff = is_cut(rule) ? cutoffs[get_global_id(1)] : (Cutoff){0, DEEPEST};
+    const SamplingParams params = row_params[get_global_id(1)];
+    const Cutoff cutoff = is_cut(params) ? cutoffs[get_global_id(1)] : (Cutoff){0, DEEPEST};
     global const float *row = ROW_OF_LOGITS;
     const int first = get_group_id(0) * PART + get_local_id(0);
 
-    Candidate best = NOBODY;
-    if (rule.temperature == 0) {
+    Candidate best = NO_CANDIDATE;
+    if (params.temperature == 0) {
         UNROLL for (int i = 0; i < PART; i += GROUP) {  // no branch, so that the loads overlap
             const int token = min(first + i, vocabulary - 1);
             const Candidate candidate = {row[token], token};
             if (candidate.score > best.score) best = candidate;
         }
     } else {
-        const ulong key = mix_bits(rule.seed + mix_bits(rule.draw));
+        const ulong key = mix_bits(params.seed + mix_bits(params.draw));
         for (int token = first; token < min(first + PART, vocabulary); token += GROUP) {
             const float logit = row[token];
-            if (depth_of(logit, cutoff.peak, rule.temperature) > cutoff.deepest) continue;
-            const Candidate candidate = {logit + rule.temperature * gumbel_noise(key, token), token};
+            if (depth_of(logit, cutoff.peak, params.temperature) > cutoff.deepest) continue;
+            const Candidate candidate = {logit + params.temperature * gumbel_noise(key, token), token};
             if (candidate.score > best.score) best = candidate;
         }
     }
@@ -57,10 +57,10 @@ kernel ONE_GROUP void draw_parts(LOGITS, global const Rule *rules, global const 
 
 kernel ONE_GROUP void choose(global const Candidate *parts, int parts_per_row, global Choice *choices) {
     local Candidate shared[GROUP];
-    Candidate best = NOBODY;
+    Candidate best = NO_CANDIDATE;
     FOR_EACH(part, parts_per_row) {
         const Candidate candidate = parts[get_global_id(1) * parts_per_row + part];
-        if (beats(candidate, best)) best = candidate;
+        if (is_better(candidate, best)) best = candidate;
     }
     best = group_best(best, shared);
     if (get_local_id(0) == 0) {

@@ -16,7 +16,7 @@ _STEPS_IN_FLIGHT = 2
 _FILTERS = ("penalize", "find_cutoff", "log_probabilities")  # slow to compile, so a program of their own
 
 
-class Rule(NamedTuple):
+class SamplingParams(NamedTuple):
     """How to choose from one row. The default is greedy."""
 
     seed: int = 0
@@ -34,10 +34,20 @@ class Rule(NamedTuple):
     top_count: int = -1  # of log-probabilities; -1 for not even the chosen token's
 
 
+class UnreadToken(NamedTuple):
+    """A token that the device has chosen, and that the next step needs before the host has read it."""
+
+    place: int  # among the next step's ids
+    row: int  # of the logits that it was chosen from
+
+
 # The structs of sampling/common.cl.
-_RULE = np.dtype(
+_PARAMS = np.dtype(
     [("seed", "u8")]
-    + [(name, "f4" if Rule.__annotations__[name] is float else "i4") for name in Rule._fields[1:]]
+    + [
+        (name, "f4" if SamplingParams.__annotations__[name] is float else "i4")
+        for name in SamplingParams._fields[1:]
+    ]
 )
 _CHOICE = np.dtype(
     [
@@ -48,7 +58,7 @@ _CHOICE = np.dtype(
         ("top_log_probabilities", "f4", MAX_TOP),
     ]
 )
-_PAIR_BYTES = 8  # Seen, Candidate and Cutoff
+_PAIR_BYTES = 8  # Seen, UnreadToken, Candidate and Cutoff
 
 
 class Choices:
@@ -73,48 +83,58 @@ class Sampler:
         part = self._group * _TOKENS_PER_ITEM
         self._parts_per_row = -(-vocabulary // part)
         self._defines = {"GROUP": self._group, "PART": part, "MAX_TOP": MAX_TOP}
-        self._rules = device.allocate(max_rows * _RULE.itemsize)
+        self._params = device.allocate(max_rows * _PARAMS.itemsize)
         self._seen = device.allocate(4096 * _PAIR_BYTES)
+        self._unread = device.allocate(max_rows * _PAIR_BYTES)
         self._cutoffs = device.allocate(max_rows * _PAIR_BYTES)
         self._parts = device.allocate(max_rows * self._parts_per_row * _PAIR_BYTES)
         self._choices = device.zeros(max_rows * _CHOICE.itemsize)
-        self._landings = deque(self._pinned(max_rows) for _ in range(_STEPS_IN_FLIGHT))
-        self._uploaded_rules: Sequence[Rule] = ()
+        self._host_buffers = deque(self._pinned(max_rows) for _ in range(_STEPS_IN_FLIGHT))
+        self._uploaded_params: Sequence[SamplingParams] = ()
+        self._uploaded_unread: Sequence[UnreadToken] = ()
         self._launches: dict[str, Launch] = {}
 
-    def sample(self, logits: Rows, rules: Sequence[Rule], seen: np.ndarray | None = None) -> Choices:
-        """Choose from the first `len(rules)` rows of f32 logits, which penalties overwrite.
+    def sample(
+        self, logits: Rows, row_params: Sequence[SamplingParams], seen: np.ndarray | None = None
+    ) -> Choices:
+        """Choose from the first `len(row_params)` rows of f32 logits, which penalties overwrite.
 
         `seen` is int32 [entries, 2]: a token, and how often it was generated (0 if only the prompt has it).
         """
-        queue, rows = self._device.queue, len(rules)
-        if rules != self._uploaded_rules:  # greedy steps repeat them
-            self._uploaded_rules = ()
-            self._upload(self._rules, np.array(rules, _RULE))
-            self._uploaded_rules = list(rules)
+        queue, rows = self._device.queue, len(row_params)
+        if row_params != self._uploaded_params:  # greedy steps repeat them
+            self._uploaded_params = ()
+            self._upload(self._params, np.array(row_params, _PARAMS))
+            self._uploaded_params = list(row_params)
         source = logits.buffer, np.int64(logits.offset), np.int64(logits.stride), np.int32(self._vocabulary)
         if seen is not None:
             if seen.nbytes > self._seen.size:
                 self._seen = self._device.allocate(2 * seen.nbytes, "the tokens to penalise")
             self._upload(self._seen, seen)
-            self._run("penalize", (*source, self._rules, self._seen, self._choices), rows)
-        if any(rule.top_k > 0 or rule.top_p < 1 or rule.min_p > 0 for rule in rules):
-            self._run("find_cutoff", (*source, self._rules, self._cutoffs), rows)
-        self._run("draw_parts", (*source, self._rules, self._cutoffs, self._parts), rows, self._parts_per_row)
+            self._run("penalize", (*source, self._params, self._seen, self._choices), rows)
+        if any(params.top_k > 0 or params.top_p < 1 or params.min_p > 0 for params in row_params):
+            self._run("find_cutoff", (*source, self._params, self._cutoffs), rows)
+        self._run(
+            "draw_parts", (*source, self._params, self._cutoffs, self._parts), rows, self._parts_per_row
+        )
         self._run("choose", (self._parts, np.int32(self._parts_per_row), self._choices), rows)
-        if any(rule.top_count >= 0 for rule in rules):
-            self._run("log_probabilities", (*source, self._rules, self._choices), rows)
+        if any(params.top_count >= 0 for params in row_params):
+            self._run("log_probabilities", (*source, self._params, self._choices), rows)
 
-        self._landings.rotate()
-        landing = self._landings[0][: rows * _CHOICE.itemsize]
-        arrival = cl.enqueue_copy(queue, landing, self._choices, is_blocking=False)
+        self._host_buffers.rotate()
+        host_buffer = self._host_buffers[0][: rows * _CHOICE.itemsize]
+        arrival = cl.enqueue_copy(queue, host_buffer, self._choices, is_blocking=False)
         queue.flush()
-        return Choices(landing.view(_CHOICE), arrival)
+        return Choices(host_buffer.view(_CHOICE), arrival)
 
-    def feed(self, token_ids: cl.Buffer, offset: int, count: int) -> None:
-        """In `count` int32 ids, replace each -1 - r by the token that the last `sample` chose in row r."""
-        arguments = token_ids, np.int64(offset), np.int32(count), self._choices
-        self._run("feed", arguments, 1, -(-count // self._group))
+    def feed(self, token_ids: cl.Buffer, unread: Sequence[UnreadToken]) -> None:
+        """Put tokens that the last `sample` chose among these int32 ids."""
+        if unread != self._uploaded_unread:  # decode steps repeat them
+            self._uploaded_unread = ()
+            self._upload(self._unread, np.array(unread, np.int32))
+            self._uploaded_unread = list(unread)
+        arguments = token_ids, self._unread, np.int32(len(unread)), self._choices
+        self._run("feed", arguments, 1, -(-len(unread) // self._group))
 
     def _run(self, name: str, arguments: tuple, rows: int, groups_per_row: int = 1) -> None:
         grid = groups_per_row * self._group, rows

@@ -1,16 +1,19 @@
 """Running a model that is paged already, whose caller chooses the blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import openvino as ov
 
 from pagedcl.api.ports import find_port
+from pagedcl.api.session import ReserveOutputs
+from pagedcl.api.slot_tags import SlotTags, tags_in
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
 from pagedcl.lowering.trace import download
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import BLOCK_SIZE, PagedRunner
+from pagedcl.runtime.step import StepInputs
 from pagedcl.transformations.graph import port_name
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
 
@@ -23,9 +26,12 @@ class BlockModel:
     def __init__(self, original: ov.Model, executable: Executable, context_limit: int | None) -> None:
         self.executable = executable
         self.context_limit = context_limit
-        names = [*BLOCK_TABLE_INPUTS, *(each.name for each in PagedRunner(executable, context_limit).inputs)]
+        runner = PagedRunner(executable, context_limit)
+        names = [*BLOCK_TABLE_INPUTS, *(each.name for each in runner.inputs)]
         self.positions = {name: find_port(original.inputs, name, "input") for name in names}
-        self.caches = [position for position, port in enumerate(original.inputs) if is_cache(port)]
+        self.caches = {port_name(port): at for at, port in enumerate(original.inputs) if is_cache(port)}
+        self.key_width = runner.layers[0].geometry.kv_heads * runner.layers[0].geometry.k_size
+        self.window = max(runner.windows) if all(runner.windows) else 0
 
     def new_session(self) -> "BlockSession":
         return BlockSession(self)
@@ -37,45 +43,41 @@ class BlockModel:
 class BlockSession:
     """The cache stays on the device, in the kernels' layout, and grows to the highest block that is named.
 
-    The cache inputs are optional, and never read or written. One shaped as OpenVINO's plugins want it,
-    [blocks, heads, block size, head size], sets the size and the number of the blocks.
+    The cache inputs are optional. They set the size and the number of the blocks, and hold `SlotTags`.
     """
 
     def __init__(self, model: BlockModel) -> None:
         self._model = model
-        self._runner: PagedRunner | None = None
+        self._cache: tuple[PagedRunner, SlotTags] | None = None  # its block size is that of the first run
 
-    def run(self, inputs: Sequence[np.ndarray], timings: Timings | None) -> list[np.ndarray]:
+    def run(
+        self, inputs: Sequence[np.ndarray], timings: Timings | None, reserve: ReserveOutputs
+    ) -> list[np.ndarray]:
         model = self._model
-        caches = (inputs[position] for position in model.caches)
-        shape = next((cache.shape for cache in caches if cache.ndim == 4 and cache.shape[2]), None)
-        most_blocks, block_size = (shape[0], shape[2]) if shape else (2**31, BLOCK_SIZE)
-        runner = self._runner or PagedRunner(model.executable, model.context_limit, block_size)
-        if shape and block_size != runner.block_size:
+        caches = {name: inputs[position] for name, position in model.caches.items()}
+        num_blocks, block_size = self._blocks_of(caches) or (None, BLOCK_SIZE)
+        runner, tags = self._cache or (
+            PagedRunner(model.executable, model.context_limit, block_size),
+            SlotTags(block_size, model.window),
+        )
+        if num_blocks is not None and block_size != runner.block_size:
             raise InputError(
                 f"the cache's blocks hold {runner.block_size} tokens, and cannot change to {block_size}"
             )
-        tables = [inputs[model.positions[name]] for name in BLOCK_TABLE_INPUTS]
-        past_lens, begins, blocks, _ = tables
-        if len(begins) != len(past_lens) + 1:
-            raise InputError("subsequence_begins must have one more element than past_lens")
-        longest = (past_lens + np.diff(begins.astype(np.int64))).max(initial=0)
-        if model.context_limit and longest > model.context_limit:
-            raise InputError(
-                f"{longest} tokens are more than the model's context limit of {model.context_limit}"
-            )
-        tokens, values = int(begins[-1]), [inputs[model.positions[each.name]] for each in runner.inputs]
-        for each, value in zip(runner.inputs, values, strict=True):
-            if len(value) != tokens:
-                raise InputError(
-                    f"{each.name} has {len(value)} tokens, but subsequence_begins ends at {tokens}"
-                )
-        runner.check(values)
-        check_range(blocks, "block_indices", 0, most_blocks)
-        runner.grow(int(blocks.max(initial=0)) + 1)
-        outputs = runner.run(values, tables, timings=timings)
-        self._runner = runner
-        return [download(runner.device, view, rows=tokens) for view in outputs]
+        step = self._checked_step(runner, {name: inputs[at] for name, at in model.positions.items()})
+        blocks = np.asarray(step.block_tables[0])
+        check_range(blocks, "block_indices", 0, 2**31 if num_blocks is None else num_blocks)
+        runner.grow_cache(int(blocks.max(initial=0)) + 1)
+        prepared = runner.prepare(step)
+        reserve([(step.num_tokens, *row) for row in runner.output_rows])
+        views = [tags_in(cache, block_size) for cache in caches.values() if cache.shape[:1] == (num_blocks,)]
+        with tags.following(step, [view for view in views if view is not None]) as copies:
+            runner.cache.copy_blocks(copies)
+            outputs = [
+                download(runner.device, view, step.num_tokens) for view in runner.run(prepared, timings)
+            ]
+        self._cache = runner, tags
+        return outputs
 
     def get_state(self, name: str) -> np.ndarray | None:
         return None
@@ -85,3 +87,34 @@ class BlockSession:
 
     def reset(self) -> None:
         """The caller starts a sequence again by giving it a `past_lens` of 0."""
+
+    def _blocks_of(self, caches: Mapping[str, np.ndarray]) -> tuple[int, int] | None:
+        """Their number and size, from tensors laid out for OpenVINO's plugins or for the native extension."""
+        for name, cache in caches.items():
+            if cache.ndim == 4 and cache.shape[2]:  # [blocks, heads, block size, head size]
+                return len(cache), cache.shape[2]
+            if cache.ndim == 2 and cache.size and name == "key_cache.0":  # [blocks, block size * key width]
+                block_size, rest = divmod(cache.shape[1], self._model.key_width)
+                if not rest:
+                    return len(cache), block_size
+        return None
+
+    def _checked_step(self, runner: PagedRunner, inputs: Mapping[str, np.ndarray]) -> StepInputs:
+        """The caller's inputs are a step's description already. Planning checks the rest of it."""
+        past_lens, begins, blocks, block_begins = (inputs[name] for name in BLOCK_TABLE_INPUTS)
+        if len(begins) != len(past_lens) + 1:
+            raise InputError("subsequence_begins must have one more element than past_lens")
+        longest, limit = (
+            (past_lens + np.diff(begins.astype(np.int64))).max(initial=0),
+            self._model.context_limit,
+        )
+        if limit and longest > limit:
+            raise InputError(f"{longest} tokens are more than the model's context limit of {limit}")
+        tokens = {each.name: inputs[each.name] for each in runner.inputs}
+        for name, value in tokens.items():
+            if len(value) != begins[-1]:
+                raise InputError(
+                    f"{name} has {len(value)} tokens, but subsequence_begins ends at {begins[-1]}"
+                )
+        runner.check(tokens)
+        return StepInputs(tokens, past_lens, begins, [blocks], block_begins)

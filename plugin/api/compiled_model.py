@@ -38,7 +38,7 @@ class CompiledModel:
         self.opaque_inputs: set[int] = set()
         if isinstance(self.runtime, BlockModel):
             self.optional_inputs = set(range(len(self.inputs))) - set(self.runtime.positions.values())
-            self.opaque_inputs = set(self.runtime.caches)
+            self.opaque_inputs = set(self.runtime.caches.values())
         for position, port in enumerate([*self.inputs, *self.outputs]):
             element = port.get_element_type().get_type_name()
             if element not in NUMPY_TYPES and position not in self.opaque_inputs:

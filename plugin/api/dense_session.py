@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pagedcl.api.session import ReserveOutputs
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.nodes import Value
@@ -56,7 +57,9 @@ class DenseSession:
         self._device = model.executable.device
         self._state: dict[str, View] = {}
 
-    def run(self, inputs: Sequence[np.ndarray], timings: Timings | None) -> list[np.ndarray]:
+    def run(
+        self, inputs: Sequence[np.ndarray], timings: Timings | None, reserve: ReserveOutputs
+    ) -> list[np.ndarray]:
         model, executable = self._model, self._model.executable
         for position, rows in model.table_sizes.items():
             check_lookups(inputs[position], model.names[position], rows)
@@ -80,6 +83,7 @@ class DenseSession:
         model.slots = program.slots
         executable.run(program, timings)
         outputs = [download(self._device, view) for view in program.outputs]
+        reserve([output.shape for output in outputs])
         self._state |= program.new_state
         return outputs
 

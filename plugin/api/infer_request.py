@@ -1,7 +1,7 @@
 """The counterpart of ov.InferRequest."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from pagedcl.api.ports import (
     as_array,
     blank_tensor,
     check_shape,
-    fill_tensor,
     find_port,
+    memory_of,
     owned_tensor,
+    resize_tensor,
 )
 from pagedcl.api.profiling import ProfilingInfo, profile
 from pagedcl.api.runs import Runs
@@ -199,7 +200,7 @@ class InferRequest:
 
     def _array(self, position: int, value: Any, copy: bool = False) -> np.ndarray:
         if position in self._compiled.opaque_inputs:
-            return np.broadcast_to(np.float32(0), tuple(getattr(value, "shape", ())))
+            return memory_of(value)
         port = self.model_inputs[position]
         array = as_array(port_name(port), value, port.get_element_type(), copy)
         check_shape(port_name(port), array.shape, port.get_partial_shape())
@@ -220,7 +221,9 @@ class InferRequest:
         try:
             start, timings = time.perf_counter(), Timings()
             with self._compiled.lock:
-                outputs = self._session.run(arrays, timings if self._compiled.config.profiling else None)
+                outputs = self._session.run(
+                    arrays, timings if self._compiled.config.profiling else None, self._reserve
+                )
             self._inputs |= given
             self._timings, self.latency = timings, 1000 * (time.perf_counter() - start)
             self._outputs = [
@@ -228,9 +231,15 @@ class InferRequest:
                 for output, port in zip(outputs, self.model_outputs, strict=True)
             ]
             for position, tensor in self._output_tensors.items():
-                fill_tensor(tensor, self._outputs[position], port_name(self.model_outputs[position]))
+                output = self._outputs[position]
+                resize_tensor(tensor, output.shape, port_name(self.model_outputs[position]))
+                stored_data(tensor)[...] = output
         finally:
             self._runs.end()
+
+    def _reserve(self, shapes: Sequence[Sequence[int]]) -> None:
+        for position, tensor in self._output_tensors.items():
+            resize_tensor(tensor, shapes[position], port_name(self.model_outputs[position]))
 
 
 def _holds_tensors(items: list | tuple) -> bool:

@@ -77,11 +77,17 @@ def owned_tensor(array: np.ndarray) -> ov.Tensor:
     return ov.Tensor(np.require(array, requirements=["C", "W"]))
 
 
-def fill_tensor(tensor: ov.Tensor, array: np.ndarray, name: str) -> None:
+def resize_tensor(tensor: ov.Tensor, shape: Sequence[int], name: str) -> None:
     try:
-        tensor.shape = array.shape
+        tensor.shape = tuple(shape)
     except RuntimeError as error:
-        raise InputError(
-            f"the tensor that was set for {name} is too small for {list(array.shape)}"
-        ) from error
-    stored_data(tensor)[...] = array
+        raise InputError(f"the tensor that was set for {name} is too small for {list(shape)}") from error
+
+
+def memory_of(value: object) -> np.ndarray:
+    """The caller's own memory, whatever its type; of anything but a tensor or an array, only the shape."""
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, ov.Tensor) and value.size:
+        return value.data.reshape(*list(value.shape)[:-1], -1)  # types under 8 bits come flat
+    return np.broadcast_to(np.float32(0), tuple(getattr(value, "shape", ())))

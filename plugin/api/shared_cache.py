@@ -1,33 +1,32 @@
 """The paged cache that the requests of a stateful model share."""
 
-import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from pagedcl.cache.block_manager import BlockList, BlockManager
 from pagedcl.cl_kernels.device.watchdog import tokens_per_step
-from pagedcl.cl_kernels.pieces import ceil_div
 from pagedcl.lowering.trace import download
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import PagedRunner
+from pagedcl.runtime.step import StepInputs
 
 _MOST_TOKENS = 2048  # in one step on the device; a longer input takes several
 
 
 class SharedCache:
-    """Each row of a batch is a list of blocks. The cache grows with the rows that it holds."""
+    """Each row of a batch is a list of blocks. The cache grows with the rows that it holds.
+
+    A window frees nothing here, since the caller may read the whole state, or cut it short.
+    """
 
     def __init__(self, executable: Executable, context_limit: int | None) -> None:
         self.runner = PagedRunner(executable, context_limit)
         self.blocks = BlockManager(0, self.runner.block_size)
         self.abandoned: deque[list[BlockList]] = deque()  # the collector may run while the lock is held
-        self._output_rows = [
-            [size or 0 for size in (value.dims or ())[1:]] for value in executable.graph.outputs
-        ]
-        widest = max(map(math.prod, self._output_rows))
+        widest = max(map(math.prod, self.runner.output_rows))
         fitting = max(1, executable.device.caps.max_buffer // (4 * widest or 1))
         in_time = tokens_per_step(executable.device, executable.precision)
         self.most_tokens = min(_MOST_TOKENS, in_time, 1 << fitting.bit_length() - 1)
@@ -40,32 +39,27 @@ class SharedCache:
             self.blocks.append(row, length)
         return rows
 
-    def fork_start(self, row: BlockList, length: int) -> BlockList:
-        """A new row that shares the first `length` tokens of this one."""
-        return self.blocks.fork(BlockList(row.blocks[: ceil_div(length, self.runner.block_size)], length))
-
     def extend(
-        self, rows: list[BlockList], counts: list[int], values: list[np.ndarray], timings: Timings | None
+        self,
+        rows: list[BlockList],
+        counts: list[int],
+        tokens: Mapping[str, np.ndarray],
+        timings: Timings | None,
     ) -> list[np.ndarray]:
         """Run `counts` more tokens for each row. Returns each output as [tokens, ...]."""
         runner = self.runner
         self._reserve(sum(map(self.blocks.blocks_needed, rows, counts)) + len(rows))
-        pieces, done = [], 0
-        for step in _steps(rows, counts, self.most_tokens):
-            past_lens = [row.length for row, _ in step]
-            if copies := [copy for row, count in step for copy in self.blocks.append(row, count)]:
-                runner.copy_blocks(*zip(*copies, strict=True))
-            begins = list(itertools.accumulate((count for _, count in step), initial=0))
-            block_begins = list(itertools.accumulate((len(row.blocks) for row, _ in step), initial=0))
-            tables = past_lens, begins, [block for row, _ in step for block in row.blocks], block_begins
-            outputs = runner.run(
-                [value[done : done + begins[-1]] for value in values], tables, timings=timings
-            )
-            pieces.append([download(runner.device, view, rows=begins[-1]) for view in outputs])
-            done += begins[-1]
-        if not pieces:
-            return [np.zeros((0, *row), np.float32) for row in self._output_rows]
-        return [np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*pieces, strict=True)]
+        by_step, done = [], 0
+        for shares in _steps(rows, counts, self.most_tokens):
+            count = sum(share for _, share in shares)
+            chunks = [self.blocks.append(row, share) for row, share in shares]
+            values = {name: value[done : done + count] for name, value in tokens.items()}
+            outputs = runner.run(runner.prepare(StepInputs.of(chunks, self.blocks.groups, values)), timings)
+            by_step.append([download(runner.device, view, rows=count) for view in outputs])
+            done += count
+        if not by_step:
+            return [np.zeros((0, *row), np.float32) for row in runner.output_rows]
+        return [np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*by_step, strict=True)]
 
     def slots(self, rows: Sequence[BlockList]) -> np.ndarray:
         """Where the tokens of these rows are in the cache."""
@@ -82,16 +76,16 @@ class SharedCache:
 
     def release_memory(self) -> None:
         self._reserve(0)
-        if self.blocks.num_free == self.blocks.num_blocks:
-            self.runner.drop()
+        if self.blocks.pool.num_free == self.blocks.pool.num_blocks:
+            self.runner.resize_cache(0)
             self.blocks = BlockManager(0, self.runner.block_size)
 
     def _reserve(self, blocks: int) -> None:
         """Make sure that this many blocks are free."""
         while self.abandoned:
             self.release(self.abandoned.pop())
-        self.runner.grow(self.blocks.num_blocks + blocks - self.blocks.num_free)
-        self.blocks.grow(self.runner.num_blocks)
+        self.runner.grow_cache(self.blocks.pool.num_blocks + blocks - self.blocks.pool.num_free)
+        self.blocks.pool.grow(self.runner.cache.num_blocks)
 
 
 def _steps(rows: list[BlockList], counts: list[int], most: int) -> Iterator[list[tuple[BlockList, int]]]:

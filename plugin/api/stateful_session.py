@@ -5,6 +5,7 @@ that the mask keeps, and rows that `beam_idx` repeats share their blocks.
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import openvino as ov
 
 from pagedcl.api.padded_batch import beam_of, mask_of, needs_dense, padded, tokens_of
 from pagedcl.api.ports import find_port
+from pagedcl.api.session import ReserveOutputs
 from pagedcl.api.shared_cache import SharedCache
 from pagedcl.cache.block_manager import BlockList
 from pagedcl.errors import InputError
@@ -64,7 +66,9 @@ class StatefulSession:
         self._assigned: dict[str, np.ndarray] = {}
         weakref.finalize(self, self._cache.abandoned.append, self._rows)
 
-    def run(self, inputs: Sequence[np.ndarray], timings: Timings | None) -> list[np.ndarray]:
+    def run(
+        self, inputs: Sequence[np.ndarray], timings: Timings | None, reserve: ReserveOutputs
+    ) -> list[np.ndarray]:
         rewrite, cache = self._model.rewrite, self._cache
         named = {name: inputs[position] for name, position in self._model.positions.items()}
         tokens = tokens_of(rewrite, named)
@@ -75,23 +79,26 @@ class StatefulSession:
         tokens[TOKEN_POSITIONS] = np.cumsum(kept, axis=1)[:, past:] - 1
         tokens[PADDED_POSITIONS] = np.broadcast_to(np.arange(past, past + new), (batch, new))
         fresh = kept[:, past:]
-        values = [tokens[each.name][fresh] for each in cache.runner.inputs]
-        cache.runner.check(values)
+        unpadded = {each.name: tokens[each.name][fresh] for each in cache.runner.inputs}
+        cache.runner.check(unpadded)
 
         lengths = [row.length for row in self._rows]
         rows = self._continued(beam, kept[:, :past])
         try:
-            results = cache.extend(rows, fresh.sum(axis=1).tolist(), values, timings)
-        except BaseException:
-            self._roll_back(rows, lengths)
+            results = cache.extend(rows, fresh.sum(axis=1).tolist(), unpadded, timings)
+            outputs = [
+                np.ascontiguousarray(np.moveaxis(padded(result, fresh), (0, 1), (axes.batch, axes.sequence)))
+                for result, axes in zip(results, rewrite.outputs.values(), strict=True)
+            ]
+            reserve([output.shape for output in outputs])
+        except BaseException:  # a step writes only past the old lengths, so what lies before them is intact
+            cache.release(_without(rows, self._rows))
+            for row, length in zip(self._rows, lengths, strict=True):
+                cache.blocks.truncate(row, length)
             raise
-        continued = set(map(id, rows))
-        cache.release([row for row in self._rows if id(row) not in continued])
+        cache.release(_without(self._rows, rows))
         self._rows[:], self._kept, self._assigned = rows, kept, {}
-        return [
-            np.ascontiguousarray(np.moveaxis(padded(result, fresh), (0, 1), (axes.batch, axes.sequence)))
-            for result, axes in zip(results, rewrite.outputs.values(), strict=True)
-        ]
+        return outputs
 
     def get_state(self, name: str) -> np.ndarray | None:
         if name not in self._assigned and not self._rows:
@@ -128,22 +135,19 @@ class StatefulSession:
         return batch, length
 
     def _continued(self, beam: list[int], kept: np.ndarray) -> list[BlockList]:
-        """The rows that the step extends. The first heir of a row is the row itself, so nothing is copied."""
+        """The rows that the step extends. A row goes on in place if that copies none of its blocks."""
         if not beam:
             return [BlockList() for _ in kept]
         if not self._assigned and np.array_equal(kept, self._kept[beam]):
-            heirs = {parent: row for row, parent in reversed(list(enumerate(beam)))}
-            fork = self._cache.blocks.fork
-            return [self._rows[p] if heirs[p] == row else fork(self._rows[p]) for row, p in enumerate(beam)]
+            blocks, rows = self._cache.blocks, [self._rows[parent] for parent in beam]
+            children = Counter(rows)
+            return [
+                blocks.fork(row) if children[row] > 1 or blocks.shares_last_block(row) else row
+                for row in rows
+            ]
         if len(self._assigned) < len(self._model.variables) and (kept & ~self._kept[beam]).any():
             raise needs_dense(f"{self._model.rewrite.padding_input} shows a token that an earlier step hid")
         return self._cached_anew(beam, kept)
-
-    def _roll_back(self, extended: list[BlockList], lengths: list[int]) -> None:
-        """Cut the rows back to these lengths. A step writes only past them, so their content is intact."""
-        before = list(map(self._cache.fork_start, self._rows, lengths))
-        self._cache.release([*extended, *self._rows])
-        self._rows[:] = before
 
     def _cached_anew(self, beam: list[int], kept: np.ndarray) -> list[BlockList]:
         """Copy the state into new rows, after it was set or when the mask hides more of it."""
@@ -155,8 +159,9 @@ class StatefulSession:
             return self._read(name)[beam].swapaxes(1, 2)[kept].reshape(len(slots), -1).astype(dtype)
 
         try:
-            for number, layer in enumerate(self._cache.runner.caches if slots.size else []):
-                layer.write(by_slot(names[2 * number]), by_slot(names[2 * number + 1]), slots)
+            for layer in range(len(names) // 2 if slots.size else 0):
+                key, value = map(by_slot, names[2 * layer : 2 * layer + 2])
+                self._cache.runner.cache.of_layer(layer).write(key, value, slots)
         except BaseException:
             self._cache.release(rows)
             raise
@@ -168,6 +173,11 @@ class StatefulSession:
             return self._assigned[name]
         layer, half, _, heads, size = self._model.variables[name]
         slots = self._cache.slots(self._rows)
-        tokens = self._cache.runner.caches[layer].read(slots)[half] if slots.size else np.zeros(0)
+        tokens = self._cache.runner.cache.of_layer(layer).read(slots)[half] if slots.size else np.zeros(0)
         tokens = tokens.reshape(len(slots), heads, size).astype(np.float32)
         return padded(tokens, self._kept).transpose(0, 2, 1, 3)
+
+
+def _without(rows: list[BlockList], others: list[BlockList]) -> list[BlockList]:
+    excluded = set(others)
+    return [row for row in rows if row not in excluded]

@@ -1,149 +1,156 @@
-"""Who holds which block of the KV cache. Bookkeeping only: the caller moves the data."""
+"""Which blocks each sequence holds in each cache group: forks, windows and the prefix cache."""
 
-import itertools
-from collections import OrderedDict
+import math
+from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from pagedcl.cache.block_pool import BlockPool
+from pagedcl.cache.groups import most_blocks_held
 from pagedcl.errors import CapacityError
 
 
-@dataclass
+@dataclass(eq=False)
 class BlockList:
-    """The blocks of one sequence, in order. An empty one is a new sequence."""
+    """The blocks of one sequence. An empty one is a new sequence."""
 
-    blocks: list[int] = field(default_factory=list)
+    # [token // block_size, group], flat. Ids that a window has passed are stale, and are never read.
+    blocks: array = field(default_factory=lambda: array("i"))
     length: int = 0  # tokens that have a slot
-    dropped: int = 0  # leading blocks given back because the window passed them; their ids are stale
-    published: int = 0  # leading blocks that the prefix cache knows
-    prefix: int | str = 0  # the serial number of the content of those blocks; before the first, the salt
+    windows_at: int = 0  # the position for which the blocks behind the windows were last given back
+    published: int = 0  # tokens whose blocks were offered to the prefix cache
 
 
-class PrefixKey(NamedTuple):
-    """The content of a full block. A dict compares whole keys, so equal hashes alone never match."""
+class Chunk(NamedTuple):
+    """The tokens of a sequence that one step computes. They have their slots."""
 
-    parent: int | str  # the serial number of everything before it; never reused, unlike a block's id
-    tokens: tuple[int, ...]
+    sequence: BlockList
+    start: int
+    end: int
+    copies: list[tuple[int, int]]  # (source, target) blocks, to copy before the tokens are written
 
 
 class BlockManager:
-    """Reference-counted blocks with forks, copy-on-write and a prefix cache.
+    """`windows` has each cache group's window, or 0. The groups draw on one pool of `num_blocks`."""
 
-    A published block that nobody holds counts as free, and keeps its content until it is needed.
-    """
-
-    def __init__(self, num_blocks: int, block_size: int) -> None:
+    def __init__(self, num_blocks: int, block_size: int, windows: Sequence[int] = (0,)) -> None:
+        self.pool = BlockPool(num_blocks)
         self.block_size = block_size
-        self._holders: list[int] = []
-        self._blank: list[int] = []
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._cached: dict[PrefixKey, tuple[int, int]] = {}  # to the block and its serial number
-        self._keys: dict[int, PrefixKey] = {}
-        self._serials = itertools.count(1)
-        self.grow(num_blocks)
+        self.windows = windows
+        self.groups = len(windows)
 
     @property
-    def num_blocks(self) -> int:
-        return len(self._holders)
-
-    @property
-    def num_free(self) -> int:
-        return len(self._blank) + len(self._evictable)
-
-    def grow(self, num_blocks: int) -> None:
-        """Enlarge the pool to `num_blocks`."""
-        self._blank[:0] = reversed(range(self.num_blocks, num_blocks))
-        self._holders += [0] * (num_blocks - self.num_blocks)
+    def capacity(self) -> float:
+        """The most tokens that one sequence can put through the cache."""
+        size, pool = self.block_size, self.pool.num_blocks
+        lengths = range(size, (pool + 2) * size, size)
+        fitting = bisect_right(lengths, pool, key=lambda length: most_blocks_held(self.windows, size, length))
+        return math.inf if fitting > pool else fitting * size
 
     def blocks_needed(self, sequence: BlockList, tokens: int) -> int:
         """How many free blocks `append` would take."""
-        new = -(-(sequence.length + tokens) // self.block_size) - len(sequence.blocks)
-        return new + (tokens > 0 and self._shares_open_block(sequence))
+        return self.groups * self._needed_in_a_group(sequence, tokens)
+
+    def blocks_kept(self, sequence: BlockList, tokens: int) -> int:
+        """How many more blocks the sequence needs for these tokens, if they come a few at a time."""
+        return sum(
+            self._needed_in_a_group(sequence, min(tokens, window or tokens)) for window in self.windows
+        )
 
     def room_for(self, sequence: BlockList) -> int:
         """The most tokens that `append` would accept."""
-        blocks = len(sequence.blocks) + self.num_free - self._shares_open_block(sequence)
+        blocks = (len(sequence.blocks) + self.pool.num_free) // self.groups - self.shares_last_block(sequence)
         return max(0, blocks * self.block_size - sequence.length)
 
-    def append(self, sequence: BlockList, tokens: int) -> list[tuple[int, int]]:
-        """Give slots to more tokens. Returns the (source, target) blocks to copy before writing them."""
-        needed = self.blocks_needed(sequence, tokens)
-        if needed > self.num_free:
-            raise CapacityError(f"{tokens} more tokens need {needed} cache blocks; {self.num_free} are free")
-        copies = []
-        if needed and self._shares_open_block(sequence):
-            shared, sequence.blocks[-1] = sequence.blocks[-1], self._take()
-            self._let_go(shared)
-            copies.append((shared, sequence.blocks[-1]))
-        sequence.blocks += [self._take() for _ in range(needed - len(copies))]
+    def shares_last_block(self, sequence: BlockList) -> bool:
+        """Whether its next token would go into a block that another sequence holds too."""
+        return sequence.length % self.block_size > 0 and self.pool.is_shared(sequence.blocks[-1])
+
+    def append(self, sequence: BlockList, tokens: int) -> Chunk:
+        """Give slots to more tokens."""
+        pool, blocks, copies = self.pool, sequence.blocks, []
+        if needed := self.blocks_needed(sequence, tokens):
+            if needed > pool.num_free:
+                raise CapacityError(
+                    f"{tokens} more tokens need {needed} cache blocks; {pool.num_free} are free"
+                )
+            for last in range(-self.groups, 0) if self.shares_last_block(sequence) else ():
+                shared, blocks[last] = blocks[last], pool.allocate()
+                pool.release(shared)
+                copies.append((shared, blocks[last]))
+            blocks.extend(pool.allocate() for _ in range(needed - len(copies)))
         sequence.length += tokens
-        return copies
+        return Chunk(sequence, sequence.length - tokens, sequence.length, copies)
+
+    def truncate(self, sequence: BlockList, length: int) -> None:
+        """Give back the slots past `length`, which `publish` and `release_behind` must not have seen."""
+        while len(sequence.blocks) > self.groups * -(-length // self.block_size):
+            self.pool.release(sequence.blocks.pop())
+        sequence.length = length
 
     def fork(self, sequence: BlockList) -> BlockList:
         """A second sequence with the same tokens, sharing every block."""
-        for block in sequence.blocks[sequence.dropped :]:
-            self._holders[block] += 1
-        return replace(sequence, blocks=list(sequence.blocks))
+        for block in self._held(sequence):
+            self.pool.share(block)
+        return replace(sequence, blocks=sequence.blocks[:])
 
     def release(self, sequence: BlockList) -> None:
         """Give back every block, leaving the sequence empty."""
-        for block in reversed(sequence.blocks[sequence.dropped :]):  # so that a prefix outlives its tail
-            self._let_go(block)
+        for block in reversed(self._held(sequence)):  # so that a prefix outlives its tail
+            self.pool.release(block)
         vars(sequence).update(vars(BlockList()))
 
-    def release_behind(self, sequence: BlockList, window: int) -> None:
-        """Give back the blocks that no later token can see. The window counts the token itself."""
-        while sequence.dropped < (sequence.length + 1 - window) // self.block_size:
-            self._let_go(sequence.blocks[sequence.dropped])
-            sequence.dropped += 1
+    def release_behind(self, sequence: BlockList) -> None:
+        """Give back the blocks that no later token can see."""
+        if any(self.windows):
+            passed = zip(
+                self._first_seen(sequence.windows_at), self._first_seen(sequence.length), strict=True
+            )
+            for group, (start, end) in enumerate(passed):
+                for index in range(start, end):
+                    self.pool.release(sequence.blocks[index * self.groups + group])
+            sequence.windows_at = sequence.length
 
-    def publish(self, sequence: BlockList, tokens: Sequence[int]) -> None:
-        """Offer the sequence's full blocks, which hold `tokens`, to later calls of `match`."""
-        full = min(sequence.length, len(tokens)) // self.block_size
-        while sequence.dropped <= sequence.published < full:
-            key, block = self._next_key(sequence, tokens), sequence.blocks[sequence.published]
-            if key not in self._cached:
-                if block in self._keys:  # a fork published it under a prefix since evicted
-                    return
-                self._cached[key] = block, next(self._serials)
-                self._keys[block] = key
-            sequence.prefix = self._cached[key][1]
-            sequence.published += 1
+    def publish(self, sequence: BlockList, digests: Sequence[bytes]) -> None:
+        """Offer the sequence's full blocks to later calls of `match`, as far as it has digests for them."""
+        for index in range(sequence.published // self.block_size, len(digests)):
+            if (end := (index + 1) * self.block_size) > sequence.length:
+                break
+            for group, first in enumerate(self._first_seen(sequence.windows_at)):
+                if index >= first:
+                    self.pool.publish(sequence.blocks[index * self.groups + group], (digests[index], group))
+            sequence.published = end
 
-    def match(self, tokens: Sequence[int], salt: str | None = None) -> BlockList:
-        """A new sequence that holds as many leading blocks of `tokens` as are cached."""
-        sequence = BlockList(prefix=salt or 0)
-        while found := self._cached.get(self._next_key(sequence, tokens)):
-            block, sequence.prefix = found
-            self._evictable.pop(block, None)
-            self._holders[block] += 1
-            sequence.blocks.append(block)
-            sequence.published += 1
-            sequence.length += self.block_size
-        return sequence
+    def match(self, digests: Sequence[bytes]) -> BlockList:
+        """A new sequence that holds the longest prefix of which all that its next token sees is cached."""
+        blocks, matched = array("i"), 0
+        cached_from = [0] * self.groups  # where each group's unbroken run of cached blocks begins
+        for count, digest in enumerate(digests, 1):
+            for group in range(self.groups):
+                block = self.pool.published.get((digest, group))
+                blocks.append(block or 0)
+                if block is None:
+                    cached_from[group] = count
+            seen_from = self._first_seen(count * self.block_size)
+            gaps = [
+                self.windows[group] for group, first in enumerate(seen_from) if first < cached_from[group]
+            ]
+            if 0 in gaps:  # a window may yet pass its gap, but this group needs every block
+                break
+            matched = matched if gaps else count
+        length = matched * self.block_size
+        return self.fork(BlockList(blocks[: matched * self.groups], length, length, length))
 
-    def _next_key(self, sequence: BlockList, tokens: Sequence[int]) -> PrefixKey:
-        start = sequence.published * self.block_size
-        return PrefixKey(sequence.prefix, tuple(tokens[start : start + self.block_size]))
+    def _needed_in_a_group(self, sequence: BlockList, tokens: int) -> int:
+        new = -(-(sequence.length + tokens) // self.block_size) - len(sequence.blocks) // self.groups
+        return new + (tokens > 0 and self.shares_last_block(sequence))
 
-    def _shares_open_block(self, sequence: BlockList) -> bool:
-        return sequence.length % self.block_size > 0 and self._holders[sequence.blocks[-1]] > 1
+    def _first_seen(self, position: int) -> list[int]:
+        """For each group, the index of the first block that the token at this position reads."""
+        return [max(position + 1 - window, 0) // self.block_size if window else 0 for window in self.windows]
 
-    def _take(self) -> int:
-        if self._blank:
-            block = self._blank.pop()
-        else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._cached[self._keys.pop(block)]
-        self._holders[block] = 1
-        return block
-
-    def _let_go(self, block: int) -> None:
-        self._holders[block] -= 1
-        if self._holders[block] > 0:
-            return
-        if block in self._keys:
-            self._evictable[block] = None
-        else:
-            self._blank.append(block)
+    def _held(self, sequence: BlockList) -> list[int]:
+        firsts, groups = self._first_seen(sequence.windows_at), self.groups
+        return [block for at, block in enumerate(sequence.blocks) if at // groups >= firsts[at % groups]]

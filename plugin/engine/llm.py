@@ -1,19 +1,19 @@
 """`pagedcl.LLM`: text generation with continuous batching."""
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from pagedcl.cache.block_manager import BlockManager
+from pagedcl.cache.prefixes import PrefixHashes
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.device.watchdog import tokens_per_step
 from pagedcl.config import Config
+from pagedcl.engine.access import Access
 from pagedcl.engine.defaults import default_options
-from pagedcl.engine.memory import cache_blocks, parse_size
+from pagedcl.engine.memory import CacheBudget, parse_size
 from pagedcl.engine.options import checked_number
 from pagedcl.engine.pipeline import Pipeline
 from pagedcl.engine.prompts import Prompt, Prompts, each_prompt, token_ids
@@ -80,15 +80,17 @@ class LLM:
         max_tokens = max_batched_tokens or min(2048 if caps.is_gpu else 256, in_time)
         max_sequences = min(max_sequences or (256 if caps.is_gpu else 64), max_tokens)
         scratch = decoder.scratch_bytes(max_tokens, max_sequences)
-        decoder.resize_cache(
-            cache_blocks(decoder, caps, scratch, self.context_limit, num_blocks, cache_bytes)
-        )
-        blocks = BlockManager(decoder.num_blocks, decoder.block_size)
-        self._scheduler = Scheduler(blocks, max_tokens, max_sequences, decoder.window, bool(prefix_caching))
+        budget = CacheBudget(decoder, caps, scratch)
+        if cache_bytes is not None:
+            num_blocks = budget.blocks_in(cache_bytes)
+        pool = budget.pool_size(num_blocks or budget.default_blocks(self.context_limit, max_tokens))
+        decoder.resize_cache(pool)
+        blocks = BlockManager(pool, decoder.block_size, decoder.windows)
+        self._scheduler = Scheduler(blocks, max_tokens, max_sequences, bool(prefix_caching))
         self._pipeline = Pipeline(decoder, self._scheduler, source.eos_token_ids)
         self.vocabulary = decoder.vocabulary
-        self.max_prompt_tokens = int(min(self.context_limit, self._scheduler.capacity))
-        self._lock = threading.RLock()
+        self.max_prompt_tokens = int(min(self.context_limit, blocks.capacity))
+        self._access = Access(self._pipeline)
 
     def generate(
         self,
@@ -104,46 +106,46 @@ class LLM:
         The options are the fields of `Options`. Those left out come from `self.defaults`.
         """
         options |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-        pieces: deque[Completion] = deque()
-        groups = self._requests(each_prompt(prompts), pieces.append, {"ignore_eos": ignore_eos, **options})
-        for _ in self._run(groups, pieces):
+        deltas: deque[Completion] = deque()
+        batch = self._requests(each_prompt(prompts), deltas.append, {"ignore_eos": ignore_eos, **options})
+        for _ in self._run(batch, deltas):
             pass
-        return [request.completion for samples in groups for request in samples]
+        return [request.completion for samples in batch for request in samples]
 
     def stream(
         self, prompts: Prompts, max_new_tokens: int | None = None, **options: Any
     ) -> Iterator[Completion]:
-        """Like `generate`, but yield a piece for each token. Closing the iterator cancels what is left."""
-        pieces: deque[Completion] = deque()
+        """Like `generate`, but yield a delta for each token. Closing the iterator cancels what is left."""
+        deltas: deque[Completion] = deque()
         options["max_new_tokens"] = max_new_tokens
-        return self._run(self._requests(each_prompt(prompts), pieces.append, options), pieces)
+        return self._run(self._requests(each_prompt(prompts), deltas.append, options), deltas)
 
     def submit(self, prompt: Prompt, listener: Listener | None = None, **options: Any) -> list[Request]:
-        """Queue the `n` samples of one prompt for `step`, which calls `listener` with each piece."""
+        """Queue the `n` samples of one prompt for `step`, which calls `listener` with each delta."""
         _check_listener(listener)
         [samples] = self._requests([prompt], listener, options)
-        with self._changing():
+        with self._access.changing():
             self._pipeline.add(samples)
         return samples
 
     def step(self) -> bool:
         """Advance all requests. Returns whether any is unfinished."""
-        with self._changing():
+        with self._access.changing():
             self._pipeline.step()
         return bool(self._pipeline.unfinished)
 
     def cancel(self, request: Request) -> None:
         """End a request and free its blocks. One that has finished stays as it is."""
-        if isinstance(request, list):
-            raise InputError("cancel takes one request, not the list of them that submit returns")
-        with self._changing():
-            if request in self._pipeline.unfinished:
-                self._pipeline.end(request, "cancelled")
+        if not isinstance(request, Request):
+            raise InputError(
+                f"cancel takes one request of those that submit returns, not a {type(request).__name__}"
+            )
+        self._access.cancel(request)
 
     def fork(self, request: Request, seed: int | None = None, listener: Listener | None = None) -> Request:
         """A copy of an unfinished request that shares its blocks, and goes on with a seed of its own."""
         _check_listener(listener)
-        with self._changing():
+        with self._access.changing():
             if not isinstance(request, Request) or request not in self._pipeline.unfinished:
                 raise InputError("only one unfinished request of this LLM can be forked")
             options = request.options.updated({"seed": seed})
@@ -173,24 +175,18 @@ class LLM:
     def stats(self) -> dict[str, int]:
         """The present load, and totals since the start."""
         scheduler, decoder = self._scheduler, self._pipeline.decoder
-        running = len(scheduler.running)
+        running, pool, groups = len(scheduler.running), scheduler.blocks.pool, scheduler.blocks.groups
         return {
             "running": running,
             "waiting": max(len(self._pipeline.unfinished) - running, 0),
-            "num_blocks": decoder.num_blocks,
-            "free_blocks": scheduler.blocks.num_free,
+            "num_blocks": pool.num_blocks // groups,
+            "free_blocks": pool.num_free // groups,
             "block_size": decoder.block_size,
-            "cache_bytes": decoder.num_blocks * decoder.bytes_per_block,
+            "cache_bytes": pool.num_blocks * decoder.bytes_per_block,
             "weight_bytes": decoder.weight_bytes,
             "preemptions": scheduler.preemptions,
             **asdict(self._pipeline.totals),
         }
-
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        with self._lock:
-            yield
-            self._pipeline.notify()
 
     def _requests(
         self, prompts: list[Prompt], listener: Listener | None, changes: Mapping[str, Any]
@@ -199,7 +195,7 @@ class LLM:
         options = self.defaults.updated(changes)
         if options.stop and self.tokenizer is None:
             raise InputError("stop strings need a tokenizer.json, and the model has none")
-        groups = []
+        batch = []
         for index, prompt in enumerate(prompts):
             try:
                 tokens = self.encode(prompt)
@@ -211,35 +207,35 @@ class LLM:
             # The last token is only chosen: it never goes through the model.
             max_length = min(len(tokens) + options.max_new_tokens, self.max_prompt_tokens + 1)
             text = TextStream(self.tokenizer, tokens, options.stop) if self.tokenizer else None
-            first = Request(
-                Completion(index, prompt_tokens=len(tokens)), options, tokens, max_length, text, listener
-            )
-            groups.append(
+            hashes = PrefixHashes(self._pipeline.decoder.block_size, options.cache_salt)
+            hashes.extend(tokens)
+            completion = Completion(index, prompt_tokens=len(tokens))
+            first = Request(completion, options, max_length, tokens, hashes, text, listener)
+            batch.append(
                 [first, *(first.forked(options, sample, listener) for sample in range(1, options.n))]
             )
-        return groups
+        return batch
 
-    def _run(self, groups: list[list[Request]], pieces: deque[Completion]) -> Iterator[Completion]:
-        requests = [request for samples in groups for request in samples]
+    def _run(self, batch: list[list[Request]], deltas: deque[Completion]) -> Iterator[Completion]:
+        requests = [request for samples in batch for request in samples]
         try:
-            with self._changing():
-                for samples in groups:
+            with self._access.changing():
+                for samples in batch:
                     self._pipeline.add(samples)
             for request in requests:
                 stepped = True
                 while stepped:
                     stepped = self._step_for(request)
-                    while pieces:
-                        if error := pieces[0].error:
+                    while deltas:
+                        if error := deltas[0].error:
                             raise error
-                        yield pieces.popleft()
+                        yield deltas.popleft()
         finally:
-            for request in requests:
-                self.cancel(request)
+            self._access.abandon(requests)
 
     def _step_for(self, request: Request) -> bool:
         """Take a step unless the request has finished, perhaps in another thread's step."""
-        with self._changing():
+        with self._access.changing():
             if unfinished := not request.finished:
                 self._pipeline.step()
         return unfinished

@@ -2,6 +2,7 @@
 
 import re
 
+from pagedcl.cache.groups import most_blocks_held
 from pagedcl.cl_kernels.device.capabilities import Capabilities
 from pagedcl.engine.options import checked_number
 from pagedcl.errors import CapacityError, InputError
@@ -29,34 +30,39 @@ def describe_size(size: float) -> str:
     return f"{size:.0f} bytes"
 
 
-def cache_blocks(
-    decoder: PagedDecoder,
-    caps: Capabilities,
-    scratch_bytes: int,
-    context_limit: int,
-    num_blocks: int | None,
-    cache_bytes: int | None,
-) -> int:
-    """The number of blocks asked for, or a default, once it is known that the device can hold them."""
-    room = caps.global_memory - decoder.weight_bytes - scratch_bytes
-    if cache_bytes is not None:
-        num_blocks = cache_bytes // decoder.bytes_per_block
-        if num_blocks == 0:
+class CacheBudget:
+    """To the user, a block is its tokens in every layer. That is one of the pool's for each group."""
+
+    def __init__(self, decoder: PagedDecoder, caps: Capabilities, scratch_bytes: int) -> None:
+        self._decoder, self._caps, self._scratch_bytes = decoder, caps, scratch_bytes
+        self._groups = len(decoder.windows)
+        self._bytes_per_block = self._groups * decoder.bytes_per_block
+        self._room = caps.global_memory - decoder.weight_bytes - scratch_bytes
+
+    def blocks_in(self, cache_bytes: int) -> int:
+        if cache_bytes < self._bytes_per_block:
             raise CapacityError(
-                f"a cache of {cache_bytes:,} bytes cannot hold one block of {decoder.bytes_per_block:,}"
+                f"a cache of {cache_bytes:,} bytes cannot hold one block of {self._bytes_per_block:,}"
             )
-    elif num_blocks is None:
-        # A device's own memory is there to be filled with batches; the host's has other uses.
-        tokens, share = _MOST_DEFAULT_TOKENS, 0.5
-        if caps.shares_host_memory:
-            tokens, share = min(max(context_limit, _FEWEST_DEFAULT_TOKENS), tokens), 0.25
-        num_blocks = max(
-            1, min(-(-tokens // decoder.block_size), int(room * share) // decoder.bytes_per_block)
-        )
-    if num_blocks * decoder.bytes_per_block > room:
-        raise CapacityError(
-            f"{caps.name} has {describe_size(caps.global_memory)}, too little for weights of "
-            f"{describe_size(decoder.weight_bytes)}, activations of {describe_size(scratch_bytes)} "
-            f"and a cache of {describe_size(num_blocks * decoder.bytes_per_block)} ({num_blocks:,} blocks)"
-        )
-    return num_blocks
+        return cache_bytes // self._bytes_per_block
+
+    def default_blocks(self, context_limit: int, step_tokens: int) -> int:
+        """A device's own memory is there to be filled with batches; the host's has other uses."""
+        size = self._decoder.block_size
+        wanted, share = _MOST_DEFAULT_TOKENS // size, 0.5
+        if self._caps.shares_host_memory:
+            length = min(context_limit, _MOST_DEFAULT_TOKENS)
+            held = most_blocks_held(self._decoder.windows, size, length, step_tokens)
+            wanted, share = max(-(-held // self._groups), _FEWEST_DEFAULT_TOKENS // size), 0.25
+        return max(1, min(wanted, int(self._room * share) // self._bytes_per_block))
+
+    def pool_size(self, num_blocks: int) -> int:
+        """The pool's blocks for this many of the user's, once it is known that the device can hold them."""
+        if (size := num_blocks * self._bytes_per_block) > self._room:
+            raise CapacityError(
+                f"{self._caps.name} has {describe_size(self._caps.global_memory)}, too little for weights of "
+                f"{describe_size(self._decoder.weight_bytes)}, "
+                f"activations of {describe_size(self._scratch_bytes)} "
+                f"and a cache of {describe_size(size)} ({num_blocks:,} blocks)"
+            )
+        return num_blocks * self._groups

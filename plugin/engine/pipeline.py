@@ -8,17 +8,19 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from pagedcl.cl_kernels.sampling import Choices, Sampler
-from pagedcl.engine.request import Completion, FinishReason, Listener, Request
-from pagedcl.engine.scheduler import Chunk, Scheduler
+from pagedcl.cache.block_manager import Chunk
+from pagedcl.cl_kernels.launch import Rows
+from pagedcl.cl_kernels.sampling import Choices, Sampler, UnreadToken
+from pagedcl.engine.request import Completion, FinishReason, Request
+from pagedcl.engine.scheduler import Scheduler
 from pagedcl.errors import DeviceError, Error, ModelError
-from pagedcl.runtime.decoder import Batch, PagedDecoder
+from pagedcl.runtime.decoder import PagedDecoder
+from pagedcl.runtime.paged_runner import Binding
+from pagedcl.runtime.step import StepInputs
 
 
 class _Launched(NamedTuple):
@@ -34,7 +36,7 @@ class Totals:
 
 
 class Pipeline:
-    """Not thread-safe: `LLM` holds a lock around it."""
+    """Not thread-safe: `Access` guards it."""
 
     def __init__(self, decoder: PagedDecoder, scheduler: Scheduler, eos_token_ids: frozenset[int]) -> None:
         self.decoder, self.scheduler = decoder, scheduler
@@ -44,7 +46,7 @@ class Pipeline:
         self._eos_token_ids = eos_token_ids
         self._sampler = Sampler(decoder.device, decoder.vocabulary, scheduler.max_sequences)
         self._in_flight: _Launched | None = None
-        self._outbox: deque[tuple[Listener, Completion]] = deque()
+        self.outbox: deque[tuple[Request, Completion]] = deque()  # deltas that listeners have yet to hear
 
     def add(self, samples: list[Request]) -> None:
         """Queue the samples of one prompt."""
@@ -55,8 +57,7 @@ class Pipeline:
                 self.end(request, "length")
             return
         self.unfinished |= dict.fromkeys(samples)
-        samples[0].followers = samples[1:]
-        self.scheduler.waiting.append(samples[0])
+        self.scheduler.add(samples)
 
     def add_fork(self, parent: Request, child: Request) -> None:
         self.unfinished[child] = None
@@ -74,12 +75,6 @@ class Pipeline:
         """Read the tokens of the step that is running."""
         self._guarded(lambda: None)
 
-    def notify(self) -> None:
-        """Call the listeners. This comes after a step, so that they are free to fail, submit or cancel."""
-        while self._outbox:
-            listener, piece = self._outbox.popleft()
-            listener(piece)
-
     def _guarded(self, launch: Callable[[], _Launched | None]) -> None:
         try:
             previous, self._in_flight = self._in_flight, launch()
@@ -94,37 +89,53 @@ class Pipeline:
             raise
 
     def _launch(self) -> _Launched | None:
-        chunks, copies = self.scheduler.schedule()
-        for source, pairs in groupby(copies, key=lambda pair: pair[0]):  # a source may be a later target
-            targets = [target for _, target in pairs]
-            self.decoder.copy_blocks([source] * len(targets), targets)
+        """The three phases of a step. None waits for the device, unless there is nothing to sample."""
+        chunks = self.scheduler.schedule()
         if not chunks:
             return None
-        batch = _batch(chunks)
-        tokens = len(batch.token_ids)
-        awaits_tokens = any(end > len(request.tokens) for request, _, end in chunks)
-        logits = self.decoder.step(
-            batch, partial(self._sampler.feed, count=tokens) if awaits_tokens else None
-        )
-        self.totals.steps += 1
-        self.totals.computed_tokens += tokens
+        sampled = [request for request, chunk in chunks.items() if chunk.end == request.length]
+        prepared = self._prepare(chunks)
+        logits = self._run(prepared, chunks)
+        return self._sample(logits, sampled)
 
-        requests = [request for request, _, end in chunks if end == request.length]
-        rules, seen, entries = [], [], 0
-        for request in requests:
-            rule = request.rule()
-            if request.options.penalizes:
-                rule, penalized = request.penalized(rule, entries)
-                seen.append(penalized)
-                entries = rule.seen_end
-            rules.append(rule)
-        for chunk in chunks:
-            self.scheduler.computed(chunk.request)
+    def _prepare(self, chunks: dict[Request, Chunk]) -> Binding:
+        token_ids: list[int] = []
+        logit_rows, unread = [], []
+        for request, chunk in chunks.items():
+            token_ids += request.tokens(chunk.start, chunk.end)
+            if chunk.end == request.length:
+                if request.unread_row is not None:
+                    unread.append(UnreadToken(len(token_ids), request.unread_row))
+                    token_ids.append(0)
+                logit_rows.append(len(token_ids) - 1)
+        groups = self.scheduler.blocks.groups
+        prepared = self.decoder.prepare(
+            StepInputs.of(chunks.values(), groups, {"input_ids": token_ids}, logit_rows)
+        )
+        if unread:
+            self._sampler.feed(prepared.token_ids, unread)
+        return prepared
+
+    def _run(self, prepared: Binding, chunks: dict[Request, Chunk]) -> Rows:
+        logits = self.decoder.run(prepared)
+        self.totals.steps += 1
+        for request, chunk in chunks.items():
+            self.scheduler.computed(request)
+            self.totals.computed_tokens += chunk.end - chunk.start
+        return logits
+
+    def _sample(self, logits: Rows, requests: list[Request]) -> _Launched | None:
         if not requests:
             self.decoder.device.queue.finish()  # or a long prompt would queue more work than Ctrl-C can stop
             return None
+        params, seen, entries = [], [], 0
+        for request in requests:
+            params.append(request.sampling_params(entries))
+            if request.seen is not None:
+                seen.append(request.seen)
+                entries += len(request.seen)
         return _Launched(
-            requests, self._sampler.sample(logits, rules, np.concatenate(seen) if seen else None)
+            requests, self._sampler.sample(logits, params, np.concatenate(seen) if seen else None)
         )
 
     def _collect(self, launched: _Launched) -> None:
@@ -139,12 +150,12 @@ class Pipeline:
                 advice = "its weights may be damaged, or it may need INFERENCE_PRECISION_HINT f32"
                 self.end(request, "error", ModelError(f"the model's logits are not finite: {advice}"))
 
-    def _deliver(self, request: Request, piece: Completion) -> None:
+    def _deliver(self, request: Request, delta: Completion) -> None:
         if request.finished:
             self.scheduler.remove(request)
             self.unfinished.pop(request, None)
         if request.listener:
-            self._outbox.append((request.listener, piece))
+            self.outbox.append((request, delta))
 
     def _explained(self, cause: Exception) -> Error:
         try:
@@ -165,26 +176,7 @@ class Pipeline:
         self.unfinished = {request: None for request in self.unfinished if not request.finished}
         self.scheduler.restart(list(self.unfinished))
         for request in list(self.unfinished):
-            if len(request.tokens) != request.completion.prompt_tokens + len(request.completion.token_ids):
+            if len(request.answer) != len(request.completion.token_ids):
                 self.end(request, "error", error or Error("interrupted while receiving a token"))
         for request in failed:
             self.end(request, "error", error)
-
-
-def _batch(chunks: list[Chunk]) -> Batch:
-    token_ids: list[int] = []
-    positions: list[int] = []
-    block_indices: list[int] = []
-    token_begins, block_begins, logit_rows = [0], [0], []
-    for request, start, end in chunks:
-        token_ids += request.tokens[start:end]
-        if end == request.length:
-            if request.unread_row is not None:
-                token_ids.append(-1 - request.unread_row)
-            logit_rows.append(len(token_ids) - 1)
-        positions += range(start, end)
-        block_indices += request.blocks.blocks
-        token_begins.append(len(token_ids))
-        block_begins.append(len(block_indices))
-    past_lens = [chunk.start for chunk in chunks]
-    return Batch(token_ids, positions, past_lens, token_begins, block_indices, block_begins, logit_rows)

@@ -1,19 +1,10 @@
 """Which tokens each step computes. Requests are served oldest first, and the youngest gives way."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from pagedcl.cache.block_manager import BlockList, BlockManager
+from pagedcl.cache.block_manager import BlockList, BlockManager, Chunk
 from pagedcl.engine.request import Request
-
-
-class Chunk(NamedTuple):
-    """The tokens of a request from `start` to `end`, which have their slots."""
-
-    request: Request
-    start: int
-    end: int
 
 
 @dataclass
@@ -21,97 +12,100 @@ class Scheduler:
     blocks: BlockManager
     max_tokens: int  # in one step
     max_sequences: int
-    window: int  # that no layer sees beyond; 0 if there is none
     prefix_caching: bool
     running: list[Request] = field(default_factory=list)
-    waiting: deque[Request] = field(default_factory=deque)
+    waiting: OrderedDict[Request, None] = field(default_factory=OrderedDict)  # a queue that any can leave
     preemptions: int = 0
 
-    @property
-    def capacity(self) -> float:
-        """The most tokens that one sequence can put through the cache."""
-        slots = self.blocks.num_blocks * self.blocks.block_size
-        return float("inf") if 0 < self.window <= slots - self.blocks.block_size + 1 else slots
-
-    def schedule(self) -> tuple[list[Chunk], list[tuple[int, int]]]:
-        """The next step's chunks, and the (source, target) blocks to copy, in order, before it."""
-        chunks: list[Chunk] = []
-        copies: list[tuple[int, int]] = []
+    def schedule(self) -> dict[Request, Chunk]:
+        """The next step's tokens."""
+        chunks: dict[Request, Chunk] = {}
         budget, preemptions, index = self.max_tokens, self.preemptions, 0
         while budget and len(chunks) < self.max_sequences:
             if index == len(self.running) and (self.preemptions > preemptions or not self._admit()):
                 break
             request = self.running[index]
-            self._split(request)
-            if request.ready and not self.blocks.room_for(request.blocks):
+            self._start_followers(request)
+            ready, room = request.ready, self.blocks.room_for(request.blocks)
+            if ready and not room:
                 self._preempt(self.running.pop())
                 continue
-            if count := min(request.ready, budget, self.blocks.room_for(request.blocks)):
-                copies += self.blocks.append(request.blocks, count)
-                chunks.append(Chunk(request, request.blocks.length - count, request.blocks.length))
+            if count := min(ready, room, budget):
+                chunks[request] = self.blocks.append(request.blocks, count)
                 budget -= count
             index += 1
-        return chunks, copies
+        return chunks
 
     def computed(self, request: Request) -> None:
         """A step that fills the request's slots is enqueued, so later steps can share or reuse its blocks."""
         if self.prefix_caching:
-            self.blocks.publish(request.blocks, request.tokens)
-        if self.window:
-            self.blocks.release_behind(request.blocks, self.window)
+            self.blocks.publish(request.blocks, request.hashes.digests)
+        self.blocks.release_behind(request.blocks)
+
+    def add(self, samples: list[Request]) -> None:
+        """Queue the samples of one prompt, which only the first of them reads."""
+        samples[0].followers = deque(samples[1:])
+        self.waiting[samples[0]] = None
 
     def add_fork(self, parent: Request, child: Request) -> None:
         if parent in self.running:
             child.blocks = self.blocks.fork(parent.blocks)
             self.running.insert(self.running.index(parent) + 1, child)
         else:
-            self.waiting.append(child)
+            self.add([child])
 
     def remove(self, request: Request) -> None:
-        if request in self.running:
+        if request in self.waiting:
+            del self.waiting[request]
+        elif request in self.running:
             self.running.remove(request)
-        elif request in self.waiting:
-            self.waiting.remove(request)
         self.blocks.release(request.blocks)
-        if followers := [each for each in request.followers if not each.finished]:
-            followers[0].followers = followers[1:]
-            self.waiting.appendleft(followers[0])
-        request.followers = []
+        followers, request.followers = request.followers, deque()
+        while followers:
+            if not (successor := followers.popleft()).finished:
+                successor.followers = followers
+                self._wait_in_front(successor)
+                break
 
     def restart(self, requests: list[Request]) -> None:
         """Trust nothing in the cache: these requests, with any followers, start again from their tokens."""
         for request in requests:
-            request.blocks, request.followers, request.unread_row = BlockList(), [], None
-        self.blocks = BlockManager(self.blocks.num_blocks, self.blocks.block_size)
-        self.running, self.waiting = [], deque(requests)
+            request.blocks, request.followers, request.unread_row = BlockList(), deque(), None
+        self.blocks = BlockManager(self.blocks.pool.num_blocks, self.blocks.block_size, self.blocks.windows)
+        self.running, self.waiting = [], OrderedDict.fromkeys(requests)
 
     def _admit(self) -> bool:
         if not self.waiting:
             return False
-        request = self.waiting[0]
-        if self.prefix_caching:
-            request.blocks = self.blocks.match(request.tokens[:-1], request.options.cache_salt)
-            self.computed(request)
-        # Leave each running request a block to grow into, or this one would soon be preempted.
-        needed = self.blocks.blocks_needed(request.blocks, min(request.ready, self.window or request.ready))
-        if self.running and needed + len(self.running) > self.blocks.num_free:
-            self.blocks.release(request.blocks)
+        request, blocks = next(iter(self.waiting)), self.blocks
+        if self.prefix_caching:  # the last token must be computed, for its logits
+            known = len(request.prompt) + len(request.answer)
+            request.blocks = blocks.match(request.hashes.digests[: (known - 1) // blocks.block_size])
+        # Leave each running request room to grow into, or this one would soon be preempted.
+        needed = blocks.blocks_kept(request.blocks, request.ready) + blocks.groups * len(self.running)
+        if self.running and needed > blocks.pool.num_free:
+            blocks.release(request.blocks)
             return False
-        if not request.completion.token_ids:
+        if not request.answer:
             request.completion.cached_tokens = request.blocks.length
-        self.running.append(self.waiting.popleft())
+        del self.waiting[request]
+        self.running.append(request)
         return True
 
-    def _split(self, request: Request) -> None:
+    def _start_followers(self, request: Request) -> None:
         """Start the other samples of a prompt once its blocks are there to share."""
         if request.followers and not request.ready:
             for follower in reversed(request.followers):
                 if not follower.finished:
                     follower.completion.cached_tokens = request.completion.cached_tokens
                     self.add_fork(request, follower)
-            request.followers = []
+            request.followers = deque()
 
     def _preempt(self, request: Request) -> None:
         self.blocks.release(request.blocks)
-        self.waiting.appendleft(request)
+        self._wait_in_front(request)
         self.preemptions += 1
+
+    def _wait_in_front(self, request: Request) -> None:
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)

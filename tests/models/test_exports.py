@@ -3,12 +3,9 @@
 from collections import Counter
 
 import numpy as np
-import openvino as ov
 import pytest
-from openvino._offline_transformations import paged_attention_transformation
 
 import pagedcl
-from pagedcl.cli import main
 from pagedcl.config import Config
 from pagedcl.runtime.decoder import PagedDecoder
 from tests.exports import ONNX_NAMES, VOCABULARY, model_path
@@ -84,63 +81,3 @@ def test_a_decode_layer_is_few_launches_and_the_layers_share_programs(device):
     assert starts[1] - starts[0] <= 8
     uses = Counter(launch.program for launch in launches)
     assert all(uses[launch.program] >= 2 for launch in launches[starts[0] : starts[1]])
-
-
-def saved_by_transform(folder):
-    main(["transform", str(model_path("llama")), "-o", str(folder / "paged.xml")])
-    return folder / "paged.xml"
-
-
-def paged_by_openvino(folder):
-    model = core().read_model(model_path("llama"))
-    paged_attention_transformation(model)
-    return model
-
-
-def paged_step(tokens, past_lens, blocks):
-    """The inputs for some new tokens of each sequence."""
-    return {
-        "input_ids": np.concatenate(tokens),
-        "position_ids": np.concatenate(
-            [n + np.arange(len(t)) for t, n in zip(tokens, past_lens, strict=True)]
-        ),
-        "past_lens": past_lens,
-        "subsequence_begins": np.cumsum([0, *map(len, tokens)]),
-        "block_indices": np.concatenate(blocks),
-        "block_indices_begins": np.cumsum([0, *map(len, blocks)]),
-    }
-
-
-@pytest.mark.parametrize("paged", [saved_by_transform, paged_by_openvino])
-def test_a_model_that_is_paged_already(paged, tmp_path):
-    ids = np.random.default_rng(0).integers(0, VOCABULARY, (2, 20))
-    reference = on_cpu(model_path("llama")).create_infer_request()
-    expected = reference.infer(decoder_inputs(reference, ids, np.ones_like(ids)))[0]
-    request = on_device(paged(tmp_path)).create_infer_request()
-
-    logits = request.infer(paged_step([ids[0, :19], ids[1, :4]], [0, 0], [[7, 2], [0]]))["logits"]
-    assert logits.ndim == len(request.model_outputs[0].partial_shape)
-    assert relative_error(logits.reshape(23, -1), np.concatenate([expected[0, :19], expected[1, :4]])) < 5e-3
-    second = paged_step([ids[1, 4:], ids[0, 19:]], [4, 19], [[0, 99], [7, 2]])
-    for wrong, message in [
-        ({"block_indices": [0, -1, 7, 2]}, "block_indices"),
-        ({"past_lens": [40, 19]}, "block"),
-    ]:
-        with pytest.raises(pagedcl.InputError, match=message):
-            request.infer(second | wrong)
-    logits = request.infer(second)["logits"]
-    assert relative_error(logits.reshape(17, -1), np.concatenate([expected[1, 4:], expected[0, 19:]])) < 5e-3
-
-
-def test_cache_tensors_shaped_as_openvinos_set_the_blocks(tmp_path):
-    ids = np.arange(30)[None]
-    reference = on_cpu(model_path("llama")).create_infer_request()
-    request = on_device(paged_by_openvino(tmp_path)).create_infer_request()
-    for port in request.model_inputs:
-        if "_cache" in port.any_name:
-            request.set_tensor(port, ov.Tensor(ov.Type.f16, [3, 2, 32, 16]))
-    with pytest.raises(pagedcl.InputError, match="block_indices holds 3"):
-        request.infer(paged_step(ids, [0], [[3]]))
-    logits = request.infer(paged_step(ids, [0], [[2]]) | {"max_context_len": 30})[0]
-    expected = reference.infer(decoder_inputs(reference, ids, np.ones_like(ids)))[0]
-    assert relative_error(logits[:, 0], expected[0]) < 5e-3

@@ -16,7 +16,7 @@ import pytest
 
 import pagedcl
 from pagedcl.config import Config
-from pagedcl.loading import load_model
+from pagedcl.loading import LlamaConfig, ModelSource, load_model
 from pagedcl.runtime.decoder import PagedDecoder
 from tests.exports import VOCABULARY, model_path, unpack
 from tests.models.folders import SMOLLM2, config_of, tensors_of, write_checkpoint
@@ -43,7 +43,7 @@ def reference(compiled, tokens):
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "llama_onnx"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "llama_onnx"])
 def test_a_batch_under_pressure_matches_the_cpu_plugin(name):
     llm = pagedcl.LLM(unpack(name), config=F32, num_blocks=4, max_batched_tokens=16)
     oracle = ov.Core().compile_model(model_path(name.removesuffix("_onnx")), "CPU", EXACT)
@@ -58,12 +58,61 @@ def test_a_batch_under_pressure_matches_the_cpu_plugin(name):
             )
 
 
-def test_every_request_gets_its_solo_result():
-    llm = pagedcl.LLM(unpack("llama"), config=F32, num_blocks=5, max_batched_tokens=16)
+@pytest.mark.parametrize(("name", "num_blocks"), [("llama", 5), ("gemma3_text", 4)])
+def test_every_request_gets_its_solo_result(name, num_blocks):
+    llm = pagedcl.LLM(unpack(name), config=F32, num_blocks=num_blocks, max_batched_tokens=16)
     check_engine(
-        llm, pagedcl.LLM(unpack("llama"), config=F32, prefix_caching=False, max_batched_tokens=16), examples=8
+        llm, pagedcl.LLM(unpack(name), config=F32, prefix_caching=False, max_batched_tokens=16), examples=8
     )
     assert llm.stats()["preemptions"] > 0
+
+
+def five_windows_to_one(window, layers):
+    config = config_of("qwen2") | {
+        "num_hidden_layers": layers,
+        "use_sliding_window": True,
+        "sliding_window": window,
+        "layer_types": ((["sliding_attention"] * 5 + ["full_attention"]) * 3)[:layers],
+        "max_position_embeddings": 32_768,
+    }
+    random = np.random.default_rng(0)
+    weights = {
+        name: random.normal(len(shape) == 1 and "norm" in name, 0.15, shape).astype(np.float32)
+        for name, shape in LlamaConfig.parse(config).tensor_shapes().items()
+    }
+    return ModelSource.from_weights(config, weights)
+
+
+def test_groups_of_several_layers_share_a_pool_and_match_the_cpu_plugin():
+    source = five_windows_to_one(window=8, layers=13)  # six groups of two, and one of one
+    llm = pagedcl.LLM(source, config=F32, num_blocks=3, max_batched_tokens=16)
+    oracle, tokens = ov.Core().compile_model(source.graph, "CPU", EXACT), prompt(90)
+    for prompts, cached in ([tokens[:70]], 0), ([tokens, prompt(20, 1)], 64):
+        answers = llm.generate(prompts, 9, ignore_eos=True, n=2)
+        assert answers[0].cached_tokens == cached
+        for done in answers:
+            expected = reference(oracle, prompts[done.index] + done.token_ids)[-10:-1]
+            assert done.token_ids == expected.argmax(1).tolist()
+
+
+def test_a_long_sequence_takes_a_quarter_of_the_cache_that_whole_layers_would():
+    source, whole = five_windows_to_one(window=1024, layers=6), 32_768 * 6 * 2 * 32 * 4
+    llm = pagedcl.LLM(source, config=F32, cache_bytes=whole // 4 - 1, max_batched_tokens=256)
+    [done] = llm.generate(prompt(32_760), 8, ignore_eos=True)
+    assert (len(done.token_ids), llm.stats()["preemptions"]) == (8, 0)
+    if llm.device.caps.shares_host_memory:
+        assert pagedcl.LLM(source, config=F32).stats()["cache_bytes"] < whole // 4
+
+
+def test_a_request_whose_keys_are_not_finite_spoils_no_later_one(tmp_path):
+    tensors = tensors_of("llama")
+    tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].copy()
+    tensors["model.embed_tokens.weight"][9] = np.nan
+    llm = pagedcl.LLM(write_checkpoint(tmp_path, config_of("llama"), tensors), config=F32, num_blocks=1)
+    [expected] = llm.generate([5, 6, 7], 4)
+    with pytest.raises(pagedcl.ModelError, match="not finite"):
+        llm.generate([9] * 15, 1)
+    assert llm.generate([5, 6, 7], 4) == [expected]
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])

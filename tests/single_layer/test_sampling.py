@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 from pagedcl.cl_kernels import Rows
-from pagedcl.cl_kernels.sampling import Rule, Sampler
+from pagedcl.cl_kernels.sampling import Sampler, SamplingParams, UnreadToken
 
 
-def choose(device, logits, rules, seen=None, sampler=None):
+def choose(device, logits, row_params, seen=None, sampler=None):
     """Sample from rows that are padded with numbers that would win."""
     rows, vocabulary = logits.shape
     padded = np.full((rows + 1, vocabulary + 3), 1e9, np.float32)
     padded[1:, :vocabulary] = logits
     sampler = sampler or Sampler(device, vocabulary, rows)
     source = Rows(device.upload(padded), "f32", vocabulary + 3, offset=vocabulary + 3)
-    return sampler.sample(source, rules, seen).wait().copy()
+    return sampler.sample(source, row_params, seen).wait().copy()
 
 
 def log_softmax(logits):
@@ -22,13 +22,13 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum())
 
 
-def probabilities(logits, rule):
+def probabilities(logits, params):
     """Temperature, top-k, top-p and min-p, in the order that transformers applies them."""
-    p = np.exp(log_softmax(logits / np.float64(rule.temperature)))
+    p = np.exp(log_softmax(logits / np.float64(params.temperature)))
     order = np.argsort(-p)
-    p[order[rule.top_k or len(p) :]] = 0
-    p[order[np.cumsum(p[order]) - p[order] >= rule.top_p * p.sum()]] = 0
-    p[p < rule.min_p * p.max()] = 0
+    p[order[params.top_k or len(p) :]] = 0
+    p[order[np.cumsum(p[order]) - p[order] >= params.top_p * p.sum()]] = 0
+    p[p < params.min_p * p.max()] = 0
     return p / p.sum()
 
 
@@ -38,61 +38,80 @@ def test_greedy_is_the_first_argmax(device, vocabulary):
     logits[1, -1] = 0
     logits[2, vocabulary // 3 :] = 0
     logits[3, 1::2] = np.nan
-    assert choose(device, logits, [Rule()] * 4)["token"].tolist() == np.nanargmax(logits, axis=1).tolist()
+    assert (
+        choose(device, logits, [SamplingParams()] * 4)["token"].tolist()
+        == np.nanargmax(logits, axis=1).tolist()
+    )
 
 
 def test_a_row_without_a_usable_logit_gives_a_valid_token_and_says_so(device):
     logits = np.array([[np.nan] * 5, [-np.inf] * 5] * 2, np.float32)
-    choices = choose(device, logits, [Rule(), Rule(), *[Rule(temperature=1, top_k=2, top_p=0.5)] * 2])
+    choices = choose(
+        device,
+        logits,
+        [SamplingParams(), SamplingParams(), *[SamplingParams(temperature=1, top_k=2, top_p=0.5)] * 2],
+    )
     assert choices["token"].tolist() == [0] * 4
     assert not np.isfinite(choices["score"]).any()
 
 
 @pytest.mark.parametrize(
-    "rule",
+    "params",
     [
-        Rule(temperature=1),
-        Rule(temperature=0.6, top_k=5),
-        Rule(temperature=1.5, top_p=0.8),
-        Rule(temperature=2, top_k=9, top_p=0.7),
-        Rule(temperature=1, min_p=0.2),
-        Rule(temperature=1, top_p=0),
-        Rule(temperature=1, top_k=1000),
+        SamplingParams(temperature=1),
+        SamplingParams(temperature=0.6, top_k=5),
+        SamplingParams(temperature=1.5, top_p=0.8),
+        SamplingParams(temperature=2, top_k=9, top_p=0.7),
+        SamplingParams(temperature=1, min_p=0.2),
+        SamplingParams(temperature=1, top_p=0),
+        SamplingParams(temperature=1, top_k=1000),
     ],
 )
-def test_draws_follow_the_distribution(device, rule):
+def test_draws_follow_the_distribution(device, params):
     draws = 2000
     logits = np.random.default_rng(1).normal(10, 1.5, 24).astype(np.float32)
     logits[3] = -np.inf
-    rules = [rule._replace(seed=index % 40, draw=index // 40) for index in range(draws)]
-    counts = np.bincount(choose(device, np.tile(logits, (draws, 1)), rules)["token"], minlength=24)
-    expected = draws * probabilities(logits, rule._replace(top_p=max(rule.top_p, 1e-9)))
+    row_params = [params._replace(seed=index % 40, draw=index // 40) for index in range(draws)]
+    counts = np.bincount(choose(device, np.tile(logits, (draws, 1)), row_params)["token"], minlength=24)
+    expected = draws * probabilities(logits, params._replace(top_p=max(params.top_p, 1e-9)))
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 1).all()
 
 
-@pytest.mark.parametrize("rule", [Rule(temperature=900, top_k=6), Rule(temperature=0.01, top_p=0.6)])
-def test_cutoffs_are_exact_among_close_logits_of_a_large_vocabulary(device, rule):
+@pytest.mark.parametrize(
+    "params", [SamplingParams(temperature=900, top_k=6), SamplingParams(temperature=0.01, top_p=0.6)]
+)
+def test_cutoffs_are_exact_among_close_logits_of_a_large_vocabulary(device, params):
     random = np.random.default_rng(2)
     logits = random.normal(0, 1, 50_000).astype(np.float32)
     logits[random.choice(50_000, 8, replace=False)] = 9 + 1e-3 * np.arange(8)
-    tokens = choose(device, np.tile(logits, (80, 1)), [rule._replace(seed=seed) for seed in range(80)])[
+    tokens = choose(device, np.tile(logits, (80, 1)), [params._replace(seed=seed) for seed in range(80)])[
         "token"
     ]
-    assert set(tokens) == set(np.flatnonzero(probabilities(logits, rule)))
+    assert set(tokens) == set(np.flatnonzero(probabilities(logits, params)))
 
 
 def test_a_row_does_not_depend_on_its_neighbours(device):
     logits = np.random.default_rng(3).normal(0, 1, (4, 5000)).astype(np.float32)
-    rules = [Rule(), Rule(7, 1, 1.0), Rule(7, 2, 1.0, top_p=0.9), Rule(8, 2, 1.0, top_k=40, top_count=2)]
-    alone = [choose(device, row[None], [rule])["token"][0] for row, rule in zip(logits, rules, strict=True)]
-    assert choose(device, logits, rules)["token"].tolist() == alone
+    row_params = [
+        SamplingParams(),
+        SamplingParams(7, 1, 1.0),
+        SamplingParams(7, 2, 1.0, top_p=0.9),
+        SamplingParams(8, 2, 1.0, top_k=40, top_count=2),
+    ]
+    alone = [
+        choose(device, row[None], [params])["token"][0]
+        for row, params in zip(logits, row_params, strict=True)
+    ]
+    assert choose(device, logits, row_params)["token"].tolist() == alone
 
 
 def test_log_probabilities(device):
     logits = np.random.default_rng(4).normal(20, 3, (2, 5000)).astype(np.float32)
     logits[0, [9, 4000]] = 40
-    choices = choose(device, logits, [Rule(top_count=20), Rule(seed=1, temperature=50, top_count=0)])
+    choices = choose(
+        device, logits, [SamplingParams(top_count=20), SamplingParams(seed=1, temperature=50, top_count=0)]
+    )
     for row, choice in zip(logits, choices, strict=True):
         assert choice["log_probability"] == pytest.approx(log_softmax(row)[choice["token"]], abs=2e-5)
     order = np.argsort(-logits[0], kind="stable")[:20]
@@ -103,13 +122,13 @@ def test_log_probabilities(device):
 @pytest.mark.parametrize("unread", [1, 2, 4])
 def test_penalties_count_the_token_that_the_host_has_not_read(device, unread):
     sampler = Sampler(device, 5, 2)
-    choose(device, np.eye(5, dtype=np.float32)[[0, unread]], [Rule()] * 2, sampler=sampler)
+    choose(device, np.eye(5, dtype=np.float32)[[0, unread]], [SamplingParams()] * 2, sampler=sampler)
     logits = np.array([[3, 2, -1, 1, -2]], np.float32)
     seen = np.array([[3, 9], [0, 0], [1, 2], [2, 0]], np.int32)
-    rule = Rule(
+    params = SamplingParams(
         repetition=2, presence=0.5, frequency=0.25, seen_begin=1, seen_end=4, unread_row=1, top_count=5
     )
-    [choice] = choose(device, logits, [rule], seen, sampler)
+    [choice] = choose(device, logits, [params], seen, sampler)
 
     times = np.array([0, 2, 0, 0, 0]) + (np.arange(5) == unread)
     repeated = (np.arange(5) < 3) | (times > 0)
@@ -122,7 +141,7 @@ def test_penalties_count_the_token_that_the_host_has_not_read(device, unread):
 
 def test_feed_replaces_only_the_placeholders(device):
     sampler = Sampler(device, 9, 2)
-    choose(device, np.eye(9, dtype=np.float32)[[7, 3]], [Rule()] * 2, sampler=sampler)
-    ids = device.upload(np.array([-1, -2, 0, 5, -1, -1], np.int32))
-    sampler.feed(ids, offset=1, count=4)
-    assert device.download(ids, (6,), np.int32).tolist() == [-1, 3, 0, 5, 7, -1]
+    choose(device, np.eye(9, dtype=np.float32)[[7, 3]], [SamplingParams()] * 2, sampler=sampler)
+    ids = device.upload(np.array([4, 0, 0, 5, 0, 0], np.int32))
+    sampler.feed(ids, [UnreadToken(1, row=1), UnreadToken(4, row=0)])
+    assert device.download(ids, (6,), np.int32).tolist() == [4, 3, 0, 5, 7, 0]

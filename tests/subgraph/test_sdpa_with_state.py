@@ -109,9 +109,9 @@ def test_the_cache_grows_and_a_long_input_takes_several_steps(device):
     pair.ours.reset_state(), pair.theirs.reset_state()
     mask = (np.arange(700) >= np.array([[0], [333]])).astype(np.int64)
     pair.step(mask[:, :340], 340)
-    blocks = pair.compiled.runtime.cache.runner.num_blocks
+    blocks = pair.compiled.runtime.cache.runner.cache.num_blocks
     pair.step(mask, 360)
-    assert pair.compiled.runtime.cache.runner.num_blocks > blocks
+    assert pair.compiled.runtime.cache.runner.cache.num_blocks > blocks
     assert len(device.programs) == programs
 
 
@@ -160,4 +160,6 @@ def test_a_failure_on_the_device_leaves_the_state_as_it_was(monkeypatch):
         pair.ours.infer(step_inputs(pair.model, pair.random, mask[[1, 1]], 40, [1, 1]))
     pair.step(mask, 40)
     pair.ours.reset_state()
-    assert pair.compiled.runtime.cache.blocks.num_free == pair.compiled.runtime.cache.blocks.num_blocks
+    assert (
+        pair.compiled.runtime.cache.blocks.pool.num_free == pair.compiled.runtime.cache.blocks.pool.num_blocks
+    )

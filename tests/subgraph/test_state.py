@@ -119,16 +119,30 @@ def test_bad_input_is_named_and_changes_nothing(compiled, name, value, message):
     assert relative_error(feed(request, 20, 21), expected) < 1e-5
 
 
+@pytest.mark.parametrize("beam", [(0, 1), (1, 1)])
+def test_an_output_tensor_that_is_too_small_changes_nothing(compiled, beam):
+    request = compiled.create_infer_request()
+    expected = feed(request, 0, 21)[:, 20:]
+    request.reset_state()
+    feed(request, 0, 20)
+    room = np.zeros((2, 1, exports.VOCABULARY), np.float32)
+    request.set_output_tensor(ov.Tensor(room, shared_memory=True))
+    with pytest.raises(pagedcl.InputError, match="too small"):
+        feed(request, 20, 24, beam)
+    feed(request, 20, 21)
+    assert relative_error(room, expected) < 1e-5
+
+
 def test_a_forgotten_request_gives_its_blocks_back():
     compiled = on_device(exports.model_path("llama"))
     request = compiled.create_infer_request()
     expected = feed(request, 0, 20)
     compiled.release_memory()
-    assert compiled.runtime.cache.runner.num_blocks > 0
+    assert compiled.runtime.cache.runner.cache.num_blocks > 0
     del request
     gc.collect()
     compiled.release_memory()
-    assert compiled.runtime.cache.runner.num_blocks == 0
+    assert compiled.runtime.cache.runner.cache.num_blocks == 0
     np.testing.assert_array_equal(feed(compiled.create_infer_request(), 0, 20), expected)
 
 

@@ -3,6 +3,7 @@
 Any wrong block, slot or position changes the tokens, and `solo` gives the right ones without a cache.
 """
 
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -31,50 +32,54 @@ class FakeDecoder:
     weight_bytes = 0
     context_limit = 100_000
 
-    def __init__(self, block_size, window, vocabulary):
+    def __init__(self, block_size, windows, vocabulary):
         self.device = pagedcl.get_device()
-        self.block_size, self.window, self.vocabulary = block_size, window, vocabulary
-        self.batches = []
+        self.block_size, self.windows, self.vocabulary = block_size, windows, vocabulary
+        self.window = max(windows) if all(windows) else 0
+        self.steps = []
 
     def scratch_bytes(self, max_tokens, max_logit_rows):
         return 0
 
     def resize_cache(self, num_blocks):
-        self.num_blocks = num_blocks
-        self.cache = np.full((num_blocks, self.block_size), -1)
+        self.cache = np.full((num_blocks, self.block_size, 3), -1)  # a token, its position and its group
 
-    def copy_blocks(self, sources, targets):
-        assert not set(sources) & set(targets)
+    def prepare(self, step):
+        self.steps = [*self.steps[-99:], step]
+        sources, targets = np.array(step.block_copies, int).reshape(-1, 2).T
         self.cache[targets] = self.cache[sources]
+        return SimpleNamespace(token_ids=self.device.upload(np.array(step.tokens["input_ids"], np.int32)))
 
-    def step(self, batch, feed=None):
-        self.batches = [*self.batches[-99:], batch]
-        ids = np.array(batch.token_ids, np.int32)
-        if feed:
-            buffer = self.device.upload(ids)
-            feed(buffer, 0)
-            ids = self.device.download(buffer, ids.shape, np.int32)
-        assert (ids >= 0).all()
-        size, tables = self.block_size, []
-        for index, past in enumerate(batch.past_lens):
-            table = np.array(batch.block_indices[slice(*batch.block_indices_begins[index : index + 2])])
-            rows = range(*batch.subsequence_begins[index : index + 2])
+    def run(self, prepared):
+        step, size, tables = self.steps[-1], self.block_size, []
+        ids = self.device.download(prepared.token_ids, (step.num_tokens,), np.int32)
+        for index, past in enumerate(step.past_lens):
+            by_group = step.block_tables[:, slice(*step.block_table_begins[index : index + 2])]
+            rows = range(*step.subsequence_begins[index : index + 2])
             positions = past + np.arange(len(rows))
-            assert batch.positions[rows.start : rows.stop] == positions.tolist()
-            self.cache[table[positions // size], positions % size] = ids[rows]
-            tables += [table] * len(rows)
-        logits = []
-        for row in batch.logit_rows:
-            tokens = self.cache[tables[row]].ravel()[: batch.positions[row] + 1]
-            logits.append(self.logits(tokens.tolist()))
+            assert step.positions[rows.start : rows.stop] == positions.tolist()
+            for group, table in enumerate(by_group):
+                entries = np.column_stack(np.broadcast_arrays(ids[rows], positions, group))
+                self.cache[table[positions // size], positions % size] = entries
+            tables += [by_group] * len(rows)
+        logits = [self.logits(self.read(tables[row], step.positions[row] + 1)) for row in step.logit_rows]
         return Rows(self.device.upload(np.array(logits, np.float32)), "f32", self.vocabulary)
+
+    def read(self, tables, length):
+        """The sequence's tokens, on which all groups must agree as far as each can see."""
+        entries = self.cache[tables].reshape(len(tables), -1, 3)[:, :length]
+        tokens = entries[self.windows.index(self.window), :, 0]
+        for group, window in enumerate(self.windows):
+            expected = np.column_stack(np.broadcast_arrays(tokens, np.arange(length), group))
+            assert (entries[group] == expected)[-window:].all()
+        return tokens.tolist()
 
     def logits(self, tokens):
         return logits_after(tokens, self.window, self.vocabulary)
 
 
-def fake_llm(block_size=16, window=0, vocabulary=VOCABULARY, source=None, **settings):
+def fake_llm(block_size=16, windows=(0,), vocabulary=VOCABULARY, source=None, **settings):
     """An LLM with the real scheduler and sampler, and its decoder."""
-    decoder = FakeDecoder(block_size, window, vocabulary)
+    decoder = FakeDecoder(block_size, windows, vocabulary)
     with mock.patch("pagedcl.engine.llm.PagedDecoder", return_value=decoder):
         return pagedcl.LLM(source or ModelSource(graph=None), **{"num_blocks": 64, **settings}), decoder

@@ -10,7 +10,6 @@ import pyopencl as cl
 import pytest
 
 import pagedcl
-from pagedcl.cache.block_manager import PrefixKey
 from pagedcl.loading import ModelSource
 from tests.unit.engine_machine import check_engine
 from tests.unit.fake_decoder import VOCABULARY, fake_llm, logits_after, solo
@@ -34,12 +33,14 @@ def is_idle(llm):
     [
         {"num_blocks": 5, "max_batched_tokens": 6},
         {"num_blocks": 4, "max_sequences": 2, "prefix_caching": False},
-        {"num_blocks": 3, "window": 6, "max_batched_tokens": 5},
+        {"num_blocks": 3, "windows": (6,), "max_batched_tokens": 5},
+        {"num_blocks": 4, "windows": (3, 3, 0, 6), "max_batched_tokens": 5},
+        {"num_blocks": 3, "windows": (1, 7), "max_batched_tokens": 9},
     ],
 )
 def test_every_request_gets_its_solo_result(settings):
     llm, _ = fake_llm(block_size=4, **settings)
-    check_engine(llm, fake_llm(window=settings.get("window", 0), prefix_caching=False)[0], examples=30)
+    check_engine(llm, fake_llm(windows=settings.get("windows", (0,)), prefix_caching=False)[0], examples=30)
     assert llm.stats()["preemptions"] > 0
 
 
@@ -47,15 +48,15 @@ def test_a_long_prompt_is_chunked_among_decodes_with_logits_only_at_its_end():
     llm, decoder = fake_llm(max_batched_tokens=8)
     prompts = [prompt(2), prompt(40, 1)]
     assert answers(llm, prompts, 9) == [solo(each, 9) for each in prompts]
-    assert decoder.batches[1].subsequence_begins == [0, 1, 8]
-    assert max(len(batch.token_ids) for batch in decoder.batches) == 8
-    assert sum(len(batch.logit_rows) for batch in decoder.batches) == 18
+    assert decoder.steps[1].subsequence_begins == [0, 1, 8]
+    assert max(step.num_tokens for step in decoder.steps) == 8
+    assert sum(len(step.logit_rows) for step in decoder.steps) == 18
 
 
 def test_a_step_is_enqueued_before_the_last_token_is_read():
     llm, decoder = fake_llm()
     llm.generate([1, 2], 3)
-    assert [batch.token_ids for batch in decoder.batches] == [[1, 2], [-1], [-1]]
+    assert [step.tokens["input_ids"] for step in decoder.steps] == [[1, 2], [0], [0]]  # placeholders
 
 
 def test_a_cached_prefix_is_not_computed_again_until_it_is_evicted():
@@ -68,12 +69,20 @@ def test_a_cached_prefix_is_not_computed_again_until_it_is_evicted():
         assert llm.stats()["computed_tokens"] - before == len(tokens) - cached
 
 
-def test_equal_hashes_do_not_share_blocks():
+def test_only_requests_with_one_salt_share_a_prefix():
     llm, _ = fake_llm()
-    with mock.patch.object(PrefixKey, "__hash__", lambda key: 0):
-        for seed, cached in (0, 0), (1, 0), (1, 16):
-            [done] = llm.generate(prompt(17, seed), 4)
-            assert (done.token_ids, done.cached_tokens) == (solo(prompt(17, seed), 4), cached)
+    salts = [None, "a", "b", "", "None", "a", None, "\ud800"]
+    cached = [llm.generate(prompt(17), 1, cache_salt=salt)[0].cached_tokens for salt in salts]
+    assert cached == [0, 0, 0, 0, 0, 16, 16, 0]
+
+
+def test_a_prefix_is_reused_once_only_its_last_window_is_left():
+    llm, _ = fake_llm(block_size=4, windows=(8, 8, 8, 0), num_blocks=9, max_batched_tokens=4)
+    assert llm.max_prompt_tokens == 4 * (36 - 3 * 3)
+    llm.generate(prompt(64), 1)  # four times 16 blocks went through a pool of 36
+    for length, cached in (70, 64), (20, 0):
+        [done] = llm.generate(prompt(length), 5)
+        assert (done.token_ids, done.cached_tokens) == (solo(prompt(length), 5), cached)
 
 
 def test_samples_share_their_prompt_and_differ():
@@ -135,10 +144,10 @@ def test_the_context_limit_comes_from_the_config():
 
 
 def test_a_window_lets_a_long_sequence_through_a_small_cache():
-    llm, _ = fake_llm(window=17, num_blocks=2)
+    llm, _ = fake_llm(windows=(17,), num_blocks=2)
     assert answers(llm, prompt(100), 50) == [solo(prompt(100), 50, window=17)]
     with pytest.raises(pagedcl.CapacityError):
-        fake_llm(window=18, num_blocks=2)[0].generate(prompt(100))
+        fake_llm(windows=(18,), num_blocks=2)[0].generate(prompt(100))
 
 
 def test_the_end_token_stops_a_request_unless_it_is_ignored():
@@ -176,9 +185,9 @@ def test_penalties_and_log_probabilities():
 
 def test_a_stream_gives_each_token_and_cancels_the_rest_when_closed():
     llm, _ = fake_llm()
-    pieces = [piece for piece in llm.stream([prompt(3), prompt(4)], 5) if piece.index == 1]
-    assert [piece.token_ids for piece in pieces] == [[token] for token in solo(prompt(4), 5)]
-    assert [piece.finish_reason for piece in pieces] == [None] * 4 + ["length"]
+    deltas = [delta for delta in llm.stream([prompt(3), prompt(4)], 5) if delta.index == 1]
+    assert [delta.token_ids for delta in deltas] == [[token] for token in solo(prompt(4), 5)]
+    assert [delta.finish_reason for delta in deltas] == [None] * 4 + ["length"]
     stream = llm.stream([prompt(3), prompt(4)], 500)
     next(stream)
     stream.close()
@@ -230,7 +239,7 @@ def test_bad_requests_are_refused_before_any_step(prompts, options, cause):
     for call in llm.generate, llm.stream:
         with pytest.raises(pagedcl.InputError, match=cause):
             call(prompts, **options)
-    assert is_idle(llm) and not decoder.batches
+    assert is_idle(llm) and not decoder.steps
 
 
 def test_slips_in_stepping_by_hand_are_refused():
@@ -263,16 +272,21 @@ def test_ctrl_c_at_any_line_of_a_step_spares_or_reports_each_request():
     llm, _ = fake_llm(block_size=4, num_blocks=6)
     prompts = [prompt(7), prompt(4, 1)]
     spared = 0
-    for lines in range(1, 900, 7):
+    stepping = (
+        "pagedcl.cache.",
+        "pagedcl.runtime.",
+        *(f"pagedcl.engine.{name}" for name in ("pipeline", "request", "scheduler")),
+    )
+    for lines in range(1, 1280, 10):
         requests = [request for each in prompts for request in llm.submit(each, max_new_tokens=4, n=2)]
         llm.step()
         llm.step()
 
         def interrupt(frame, event, argument):
             nonlocal lines
-            if not frame.f_globals["__name__"].startswith(("pagedcl.engine.", "pagedcl.runtime.")):
+            if not frame.f_globals["__name__"].startswith(stepping):
                 return None
-            lines -= event == "line" and frame.f_code.co_name not in ("step", "_changing", "_guarded")
+            lines -= event == "line" and frame.f_code.co_name not in ("step", "_guarded")
             if lines == 0:
                 raise KeyboardInterrupt
             return interrupt
@@ -298,7 +312,7 @@ def test_ctrl_c_at_any_line_of_a_step_spares_or_reports_each_request():
 def test_a_failed_step_ends_its_requests_and_the_next_one_works():
     llm, decoder = fake_llm()
     with (
-        mock.patch.object(decoder, "step", side_effect=cl.RuntimeError("out of resources")),
+        mock.patch.object(decoder, "run", side_effect=cl.RuntimeError("out of resources")),
         pytest.raises(pagedcl.DeviceError, match="out of resources"),
     ):
         llm.generate(prompt(20), 5)
@@ -309,11 +323,11 @@ def test_a_failed_step_ends_its_requests_and_the_next_one_works():
 def test_a_lost_device_is_reported_from_then_on():
     llm, decoder = fake_llm()
     decoder.device = mock.Mock(**{"queue.finish.side_effect": cl.RuntimeError("reset")})
-    decoder.step = mock.Mock(side_effect=cl.RuntimeError("reset"))
+    decoder.run = mock.Mock(side_effect=cl.RuntimeError("reset"))
     for _ in range(2):
         with pytest.raises(pagedcl.DeviceError, match="device was lost"):
             llm.generate([1])
-    assert decoder.step.call_count == 1
+    assert decoder.run.call_count == 1
 
 
 def test_logits_that_are_not_finite_are_an_error():
@@ -330,7 +344,7 @@ def test_ten_thousand_requests_leave_nothing_behind():
     random, allocations = np.random.default_rng(0), []
     for _ in range(5):
         llm.generate(random.integers(VOCABULARY, size=(2000, 3)), 1)
-        decoder.batches.clear()
+        decoder.steps.clear()
         gc.collect()
         allocations.append(sys.getallocatedblocks())
     assert allocations[-1] - allocations[0] < 500
