@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.model_checks import Generated, Reference
 from pagedcl.engine.speed import median_seconds
 from pagedcl.loading import ModelSource
-from pagedcl.loading.families.weights import Weight
+from pagedcl.loading.families.weights import StoredTensor
 
 _WARM_UP_STEPS = 2
 
@@ -106,19 +106,16 @@ def load_transformers(source: ModelSource) -> Any:
     return model.eval()
 
 
-def _expanded(weight: Weight, device: str) -> Any:
+def _expanded(weight: StoredTensor, device: str) -> Any:
     import torch
 
     if isinstance(weight, np.ndarray):
         return torch.from_numpy(weight).to(device)
-
-    def unpacked(packed: np.ndarray) -> Any:
-        codes = torch.from_numpy(packed).to(device)
-        return (torch.stack([codes & 15, codes >> 4], -1) if weight.bits == 4 else codes).flatten().float()
-
-    scales = torch.from_numpy(weight.scales).to(device).reshape(-1, 1).float()
-    codes = unpacked(weight.codes).reshape(len(scales), -1)
-    return ((codes - unpacked(weight.zero_points)[: len(scales), None]) * scales).reshape(weight.shape)
+    codes = torch.from_numpy(weight.values).to(device)
+    if weight.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], -1)
+    scales, zero_points = (torch.from_numpy(each).to(device)[..., None] for each in weight.unsigned_scaling())
+    return ((codes.reshape(weight.outputs, weight.groups, -1) - zero_points) * scales).reshape(weight.shape)
 
 
 def measure_genai(

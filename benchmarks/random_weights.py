@@ -6,12 +6,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from pagedcl.errors import InputError
-from pagedcl.loading.families.weights import Quantized, Weight
+from pagedcl.loading.families.weights import StoredTensor
+from pagedcl.weight import Weight
 
 _INT4_GROUP = 128
 
 
-def random_weights(shapes: Mapping[str, tuple[int, ...]], bits: int = 16, seed: int = 0) -> dict[str, Weight]:
+def random_weights(
+    shapes: Mapping[str, tuple[int, ...]], bits: int = 16, seed: int = 0
+) -> dict[str, StoredTensor]:
     """f16, int8 or int4 weights that keep activations near 1.
 
     Matrices are overlapping slices of a few pools, so a model of any depth takes little time and memory.
@@ -34,7 +37,7 @@ def random_weights(shapes: Mapping[str, tuple[int, ...]], bits: int = 16, seed: 
         start = 64 * random.integers(min(size, 1_000_000) // 64 + 1)
         return pools[size, deviation][start : start + size]
 
-    def make(name: str, shape: tuple[int, ...]) -> Weight:
+    def make(name: str, shape: tuple[int, ...]) -> StoredTensor:
         if len(shape) == 1:
             return random.normal(0 if name.endswith("bias") else 1, 0.1, shape).astype(np.float16)
         rows, columns = shape
@@ -44,8 +47,7 @@ def random_weights(shapes: Mapping[str, tuple[int, ...]], bits: int = 16, seed: 
         groups = columns // math.gcd(columns, _INT4_GROUP) if width == 4 else 1
         scales = np.full((rows, groups), math.sqrt(12 / columns) / 2**width, np.float16)
         # Zero points fall on either side of the codes' mean, so that the weights have none.
-        middles = np.array([0x78, 0x87] if width == 4 else [127, 128], np.uint8)
-        zero_points = random.choice(middles, -(-rows * groups * width // 8))
-        return Quantized(width, shape, sliced(rows * columns * width // 8), zero_points, scales)
+        zero_points = 2 ** (width - 1) - random.integers(0, 2, (rows, groups), np.uint8)
+        return Weight(sliced(rows * columns * width // 8).reshape(rows, -1), f"u{width}", scales, zero_points)
 
     return {name: make(name, shape) for name, shape in shapes.items()}

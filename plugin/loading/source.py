@@ -14,7 +14,7 @@ from pagedcl import transformations
 from pagedcl.errors import ModelError
 from pagedcl.loading.families.llama import build_llama
 from pagedcl.loading.families.llama_config import FAMILY_DEFAULTS, LlamaConfig
-from pagedcl.loading.families.weights import Weight
+from pagedcl.loading.families.weights import StoredTensor
 from pagedcl.loading.formats.checkpoint import SHARD_INDEX, SINGLE_FILE, read_checkpoint
 from pagedcl.loading.formats.files import MappedFiles, is_listed, read_json, whole
 from pagedcl.loading.formats.generation_config import read_generation_config
@@ -35,11 +35,11 @@ class ModelSource:
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     tokenizer: Tokenizer | None = None
     # The memory that the graph's constants point into.
-    weights: Mapping[str, Weight] = field(default_factory=dict, repr=False)
+    weights: Mapping[str, StoredTensor] = field(default_factory=dict, repr=False)
     files: MappedFiles = field(default_factory=MappedFiles, repr=False)
 
     @classmethod
-    def from_weights(cls, config: Mapping[str, Any], weights: Mapping[str, Weight]) -> "ModelSource":
+    def from_weights(cls, config: Mapping[str, Any], weights: Mapping[str, StoredTensor]) -> "ModelSource":
         """A Llama-family model from the content of its config.json and its tensors."""
         return cls(build_llama(LlamaConfig.parse(config), weights), config, weights=weights)
 

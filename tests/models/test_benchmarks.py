@@ -63,7 +63,7 @@ def test_nibbles_in_the_wrong_order_are_wrong(run, monkeypatch):
 
     def misread(weight):
         packed = getattr(weight, "bits", 16) == 4
-        return replace(weight, codes=weight.codes << 4 | weight.codes >> 4) if packed else weight
+        return replace(weight, values=weight.values << 4 | weight.values >> 4) if packed else weight
 
     def measure_misread(result, source, *arguments):
         weights = {name: misread(weight) for name, weight in source.weights.items()}

@@ -10,12 +10,12 @@ from openvino.utils.node_factory import NodeFactory
 
 from pagedcl.errors import ModelError
 from pagedcl.loading.families.llama_config import LlamaConfig
-from pagedcl.loading.families.weights import Weight, weight_node
+from pagedcl.loading.families.weights import StoredTensor, weight_node
 from pagedcl.loading.formats.checkpoint import same_tensor
 from pagedcl.transformations.graph import DYNAMIC, new_input
 
 
-def build_llama(config: LlamaConfig, weights: Mapping[str, Weight]) -> ov.Model:
+def build_llama(config: LlamaConfig, weights: Mapping[str, StoredTensor]) -> ov.Model:
     """The model shares the weights' memory, so they must outlive it."""
     if config.tied_embeddings:
         config, weights = _settle_tie(config, weights)
@@ -33,8 +33,8 @@ def build_llama(config: LlamaConfig, weights: Mapping[str, Weight]) -> ov.Model:
 
 
 def _settle_tie(
-    config: LlamaConfig, weights: Mapping[str, Weight]
-) -> tuple[LlamaConfig, Mapping[str, Weight]]:
+    config: LlamaConfig, weights: Mapping[str, StoredTensor]
+) -> tuple[LlamaConfig, Mapping[str, StoredTensor]]:
     """A tied matrix may be stored under either name or both. Two that differ are not tied after all."""
     rest = dict(weights)
     head = rest.pop("lm_head.weight", None)
@@ -47,7 +47,7 @@ def _settle_tie(
 
 
 class _Builder:
-    def __init__(self, config: LlamaConfig, weights: Mapping[str, Weight]) -> None:
+    def __init__(self, config: LlamaConfig, weights: Mapping[str, StoredTensor]) -> None:
         self.config = config
         self.weights = weights
         self.input_ids = new_input("input_ids", ov.Type.i64, [DYNAMIC, DYNAMIC])
