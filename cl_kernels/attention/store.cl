@@ -67,7 +67,9 @@ INLINE void write_piece(global uchar *keys, global uchar *values, global const E
     vector += own.head * own.size;
     global uchar *piece = cache + slot_piece(own.width, slot, own.head, own.piece);
     if (!QUANTISED) {
-        *(global Piece *)piece = NARROW8(WORD, LOAD8_RAGGED(ELEMENT, vector, 8 * own.piece, own.size));
+        // A key that overflowed becomes NaN. As an infinity it could score -inf, and pass for a masked one.
+        const float8 eight = LOAD8_RAGGED(ELEMENT, vector, 8 * own.piece, own.size);
+        *(global Piece *)piece = NARROW8(WORD, select(eight, (float8)NAN, isinf(eight)));
         return;
     }
     Scale scale = choose_scale(vector, own.size);

@@ -8,7 +8,7 @@ import pytest
 import pagedcl
 from pagedcl.cl_kernels.checks.reference import TOLERANCE
 from pagedcl.loading import load_model
-from tests.exports import VOCABULARY
+from tests.exports import VOCABULARY, model_path
 from tests.models.folders import config_of, tensors_of, write_checkpoint
 from tests.oracle import conversation, decoder_inputs, on_cpu, on_device, relative_error
 
@@ -138,3 +138,17 @@ def test_a_llama_with_a_large_gated_product(tmp_path, gain):
     request = reference.create_infer_request()
     exact = request.infer(decoder_inputs(request, [ids], [[1] * len(ids)]))[0][0, len(prompt) - 1 : -1]
     assert exact.argmax(axis=-1).tolist() == ids[len(prompt) :]
+
+
+@pytest.mark.parametrize("kv_dtype", ["f16", "i8"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_key_beyond_f16_is_not_taken_for_a_masked_one(sign, kv_dtype):
+    """Without RoPE, such a key has the score -inf beside every query of the other sign."""
+    model = ov.Core().read_model(model_path("gpt2"))
+    for node in model.get_ops():
+        if node.get_type_name() == "Add" and "h.0.attn.c_attn" in node.get_friendly_name():
+            bias = np.zeros((3, node.get_output_partial_shape(0)[-1].get_length() // 3), np.float32)
+            bias[:2, CHANNEL] = -3 * sign, 1e5 * sign
+            node.input(0).replace_source_output(ops.constant(bias.reshape(1, -1)).output(0))
+    request = on_device(model, "f16", KV_CACHE_PRECISION=kv_dtype).create_infer_request()
+    assert np.isnan(request.infer(decoder_inputs(request, [range(9)], [[1] * 9]))[0]).all()
