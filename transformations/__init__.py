@@ -1,6 +1,7 @@
 """Rewrites of ov.Model: attention over a KV state becomes PagedAttention, and small ops are fused."""
 
 from pagedcl.transformations.evaluate import constant_value, stored_data
+from pagedcl.transformations.lifetime import release
 from pagedcl.transformations.logit_rows import LOGIT_ROWS, select_logit_rows
 from pagedcl.transformations.ops import (
     FORMAT_VERSION,
@@ -9,7 +10,6 @@ from pagedcl.transformations.ops import (
     RMSNorm,
     RoPE,
     register_ops,
-    release,
 )
 from pagedcl.transformations.pipeline import fuse, page_attention, sdpa_to_paged_attention
 from pagedcl.transformations.report import (

@@ -11,7 +11,7 @@ import openvino as ov
 
 from pagedcl.errors import ModelError
 from pagedcl.transformations.graph import DYNAMIC, Shape, shape_of
-from pagedcl.transformations.ops import VersionedOp
+from pagedcl.transformations.ops import VersionedOp, extension_of
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
 
 MAX_PARTS = 32
@@ -131,7 +131,7 @@ GPU_OPS: tuple[type[GpuOp], ...] = (
 def register_gpu_ops(core: ov.Core) -> None:
     """Lets the core read what `pagedcl transform --custom-ops` saved."""
     for op in GPU_OPS:
-        core.add_extension(op)
+        core.add_extension(extension_of(op))
 
 
 def _agree(first: int, second: int) -> bool:

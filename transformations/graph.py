@@ -1,6 +1,7 @@
 """Small helpers for reading and rewiring graphs, and the base of the passes that match one node."""
 
 import gc
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import ClassVar
@@ -13,6 +14,7 @@ from openvino.passes import Manager, Matcher, MatcherPass, Or, WrapType
 
 from pagedcl.errors import InputError
 from pagedcl.transformations.evaluate import constant_value
+from pagedcl.transformations.lifetime import owning_ops
 
 Shape = tuple[int, ...]
 DYNAMIC = -1
@@ -28,8 +30,9 @@ class NodePass(MatcherPass):
     def __init__(self) -> None:
         super().__init__()
         pattern = Or([WrapType(root) for root in self.ROOTS])
+        this = weakref.proxy(self)  # the collector cannot see a cycle through OpenVINO
         self.register_matcher(
-            Matcher(pattern, type(self).__name__), lambda matcher: self.rewrite(matcher.get_match_root())
+            Matcher(pattern, type(self).__name__), lambda matcher: this.rewrite(matcher.get_match_root())
         )
 
     def rewrite(self, node: ov.Node) -> bool:
@@ -52,7 +55,8 @@ def run_passes(model: ov.Model, *passes: object) -> None:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        manager.run_passes(model)
+        with owning_ops(model):
+            manager.run_passes(model)
     finally:
         if was_collecting:
             gc.enable()

@@ -1,6 +1,7 @@
 """Our ops. PagedAttention is saved with a model; the others exist only while one is compiled."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,19 +9,20 @@ import openvino as ov
 
 from pagedcl.errors import ModelError
 from pagedcl.transformations.evaluate import constant_value
+from pagedcl.transformations.lifetime import FreeableOp
 from pagedcl.transformations.weights import describe_weight
 from pagedcl.weight import Weight
 
 FORMAT_VERSION = 1
 
 
-class CustomOp(ov.Op):
+class CustomOp(FreeableOp):
     """An op whose attributes are the keys of DEFAULTS, read as `node.attributes[name]`."""
 
     DEFAULTS: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, inputs: Sequence[ov.Output] | None = None, **attributes: Any) -> None:
-        super().__init__(self)
+        super().__init__()
         # The IR reader parses each attribute as the type it finds here, so keep the defaults' types.
         given = {name: type(self.DEFAULTS[name])(value) for name, value in attributes.items()}
         self.attributes = self.DEFAULTS | given
@@ -215,14 +217,10 @@ class Linear(CustomOp):
 
 def register_ops(core: ov.Core) -> None:
     """Lets the core read saved models that hold PagedAttention."""
-    core.add_extension(PagedAttention)
+    core.add_extension(extension_of(PagedAttention))
 
 
-def release(model: ov.Model) -> None:
-    """Lets a model's weights be freed. The model is unusable afterwards.
-
-    OpenVINO never frees an op written in Python, nor therefore anything that feeds it.
-    """
-    for node in model.get_ops():
-        if isinstance(node, CustomOp):
-            node.set_arguments([])
+@cache
+def extension_of(op: type[CustomOp]) -> ov.OpExtension:
+    """One for all cores, since each makes an op that is never freed."""
+    return ov.OpExtension(op)

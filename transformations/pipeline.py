@@ -12,6 +12,7 @@ from pagedcl.transformations.fusions.rms_norm import FuseRMSNorm
 from pagedcl.transformations.fusions.rope import FuseRoPE, MergeRoPE
 from pagedcl.transformations.fusions.simplify import Simplify
 from pagedcl.transformations.graph import require_model, run_passes
+from pagedcl.transformations.lifetime import own_ops
 from pagedcl.transformations.ops import PagedAttention
 from pagedcl.transformations.paged_interface import report_paged_layer, stored_context_limit
 from pagedcl.transformations.report import Rewrite
@@ -32,7 +33,9 @@ def page_attention(model: ov.Model) -> Rewrite:
         run_passes(paged, Simplify(), FuseAttention(for_paging=True))
     rewriting = SDPAToPagedAttention()
     run_passes(paged, AlignCausalMask(), SliceToLookup(), rewriting)
-    return dataclasses.replace(rewriting.rewrite, model=paged if rewriting.rewrite.paged else model.clone())
+    return dataclasses.replace(
+        rewriting.rewrite, model=paged if rewriting.rewrite.paged else own_ops(model.clone())
+    )
 
 
 def sdpa_to_paged_attention(model: ov.Model) -> ov.Model:

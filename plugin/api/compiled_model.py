@@ -20,6 +20,7 @@ from pagedcl.runtime.executable import Executable
 from pagedcl.transformations.adopt_paged import PAGED_TYPES
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 from pagedcl.transformations.graph import port_name
+from pagedcl.transformations.lifetime import own_ops
 
 
 class CompiledModel:
@@ -75,7 +76,7 @@ class CompiledModel:
 
     def get_runtime_model(self) -> ov.Model:
         """A copy of the model that runs, after the rewrite and the fusions."""
-        return self.executable.model.clone()
+        return own_ops(self.executable.model.clone())
 
     def get_property(self, property: Any) -> Any:
         device = self.executable.device
@@ -114,7 +115,6 @@ def _choose_runtime(
     rewrite = transformations.page_attention(model)
     if rewrite.paged and len(rewrite.outputs) == len(model.outputs):  # no output is the cache itself
         return StatefulModel(model, rewrite, Executable(rewrite.model, device, config))
-    transformations.release(rewrite.model)
     return DenseModel(Executable(model.clone(), device, config))
 
 

@@ -17,6 +17,7 @@ from pagedcl.errors import InputError, ModelError
 from pagedcl.lowering.graph import runs_on_device
 from pagedcl.read_errors import explaining_read_errors
 from pagedcl.transformations.adopt_paged import PAGED_TYPES
+from pagedcl.transformations.lifetime import own_ops
 
 
 class Core(ov.Core):
@@ -36,7 +37,7 @@ class Core(ov.Core):
     def read_model(self, model: Any, weights: Any = None, config: Any = None) -> ov.Model:
         """As ov.Core's, with errors that name the file at fault."""
         with explaining_read_errors(model, weights):
-            return super().read_model(model, weights, config)
+            return own_ops(super().read_model(model, weights, config))
 
     def compile_model(
         self, model: Any, device_name: Any = None, config: Any = None, *, weights: bytes | None = None

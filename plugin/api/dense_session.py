@@ -7,6 +7,7 @@ import numpy as np
 
 from pagedcl.api.session import ReserveOutputs
 from pagedcl.cl_kernels.arrays import check_range
+from pagedcl.lowering.elements import as_stored
 from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.nodes import Value
 from pagedcl.lowering.tensors import View
@@ -108,4 +109,6 @@ class DenseSession:
         return view
 
     def _write(self, view: View, array: np.ndarray) -> None:
-        self._device.write(view.storage.buffer, array.astype(NUMPY_TYPES[view.storage.element], copy=False))
+        self._device.write(
+            view.storage.buffer, as_stored(array).astype(NUMPY_TYPES[view.storage.element], copy=False)
+        )

@@ -187,7 +187,7 @@ class InferRequest:
 
     def _checked(self, inputs: Any, share: bool) -> dict[int, ov.Tensor | np.ndarray]:
         """The inputs by position, from any of the forms that `infer` takes."""
-        if isinstance(inputs, list | tuple) and (len(self.model_inputs) > 1 or _holds_tensors(inputs)):
+        if isinstance(inputs, list | tuple) and (len(self.model_inputs) != 1 or _holds_tensors(inputs)):
             inputs = dict(enumerate(inputs))
         elif not isinstance(inputs, Mapping):
             inputs = {} if inputs is None else {None: inputs}

@@ -17,6 +17,7 @@ from pagedcl.transformations import PagedAttention
 from pagedcl.transformations.adopt_paged import AdoptPagedAttention
 from pagedcl.transformations.align_causal import AlignCausalMask
 from pagedcl.transformations.graph import SDPA, convert, replace, require_model, run_passes
+from pagedcl.transformations.lifetime import owning_ops
 from pagedcl.transformations.paged_interface import stored_context_limit
 
 
@@ -51,13 +52,8 @@ def to_custom_gpu_ops(
     if "cl_khr_fp16" not in target.caps.extensions:
         widen_f16(converted)
     run_passes(converted, AdoptPagedAttention(), AlignCausalMask())
-    for node in converted.get_ordered_ops():
-        if isinstance(node, PagedAttention) or node.get_type_name() == SDPA:
-            try:
-                out = paged.convert(node) if isinstance(node, PagedAttention) else convert_sdpa(node, layers)
-            except Error as error:
-                raise type(error)(f"{node.get_friendly_name()!r} cannot be a custom op: {error}") from error
-            replace(node.output(0), convert(out, node.get_output_element_type(0)))
+    with owning_ops(converted):
+        _replace_attention(converted, paged, layers)
     if not layers:
         raise ModelError("the model has no ScaledDotProductAttention or PagedAttention node to replace")
     converted.validate_nodes_and_infer_types()
@@ -71,6 +67,16 @@ def to_custom_gpu_ops(
     if converted.is_dynamic():
         config["CACHE_DIR"] = ""  # loaded from the model cache, a dynamic custom op crashes the plugin
     return converted, config
+
+
+def _replace_attention(model: ov.Model, paged: PagedConverter, layers: Layers) -> None:
+    for node in model.get_ordered_ops():
+        if isinstance(node, PagedAttention) or node.get_type_name() == SDPA:
+            try:
+                out = paged.convert(node) if isinstance(node, PagedAttention) else convert_sdpa(node, layers)
+            except Error as error:
+                raise type(error)(f"{node.get_friendly_name()!r} cannot be a custom op: {error}") from error
+            replace(node.output(0), convert(out, node.get_output_element_type(0)))
 
 
 def _checked_folder(folder: str | os.PathLike[str], name: str) -> Path:

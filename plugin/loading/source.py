@@ -22,6 +22,7 @@ from pagedcl.loading.formats.model_files import adapter_file, refuse_adapter
 from pagedcl.loading.locate import locate
 from pagedcl.loading.tokenizer import Tokenizer
 from pagedcl.read_errors import explaining_read_errors
+from pagedcl.transformations.lifetime import own_ops
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
@@ -108,6 +109,6 @@ def _read_graph(file: Path, files: MappedFiles) -> ov.Model:
         # Map the weights here, where their pages can be dropped. A failure is explained by the reading below.
         with contextlib.suppress(ModelError, OSError), explaining_read_errors(file):
             weights = ov.Tensor(files.open(file.with_suffix(".bin")), shared_memory=True)
-            return core.read_model(file.read_bytes(), weights)
+            return own_ops(core.read_model(file.read_bytes(), weights))
     with explaining_read_errors(file):
-        return core.read_model(file)
+        return own_ops(core.read_model(file))

@@ -112,7 +112,7 @@ class MergeRoPE(NodePass):
             for old, new in zip(pieces, joined, strict=True):
                 replace(old, new)
             for unused in (first, second):
-                unused.set_arguments([])  # see ops.release
+                unused.free()
             return True
         return False
 

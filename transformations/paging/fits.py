@@ -20,7 +20,7 @@ class OutOfRange(Declined):
 
 
 @dataclass(frozen=True)
-class Step:
+class ProbeInputs:
     """One pretended step of a batch."""
 
     kept: np.ndarray  # [batch, past + new], False at padding
@@ -51,7 +51,7 @@ class Step:
 
 
 class Fit(Protocol):
-    def refined(self, value: np.ndarray, step: Step) -> Self:
+    def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
         """The hypothesis after seeing one more value. The first step has the specimen's sizes."""
 
 
@@ -61,7 +61,7 @@ class ShapeFit:
 
     extents: tuple[Extent, ...] | None = None
 
-    def refined(self, value: np.ndarray, step: Step) -> Self:
+    def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
         sizes = [int(size) for size in value.ravel()]
         # Exporters write "to the end" as a huge number, which has factors by chance.
         extents = self.extents or tuple(Extent(n) if n >= 2**31 - 1 else step.sizes.extent(n) for n in sizes)
@@ -78,7 +78,7 @@ class ConstantFit:
     token_axes: tuple[int, ...] = ()
     value: np.ndarray | None = field(default=None, compare=False)
 
-    def refined(self, value: np.ndarray, step: Step) -> Self:
+    def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
         one = value
         for axis in self.token_axes:
             one = one.take([0], axis)
@@ -93,7 +93,7 @@ class PositionFit:
 
     lines: tuple[tuple[str, float, float], ...] | None = None  # (input name, slope, offset)
 
-    def refined(self, value: np.ndarray, step: Step) -> Self:
+    def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
         kept, lines = step.new_kept, self.lines
         if value.size in (step.new, kept.size):
             values = np.broadcast_to(value.reshape(-1, step.new), kept.shape)[kept].astype(np.float64)
@@ -117,7 +117,7 @@ class IndexFit:
 
     rows: int
 
-    def refined(self, value: np.ndarray, step: Step) -> Self:
+    def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
         if value.max() >= self.rows:
             raise OutOfRange(f"the model has only {self.rows} positions")
         return self
@@ -139,7 +139,7 @@ class MaskFit:
             np.broadcast_to(np.array(self.slopes, np.float32), self.heads) if any(self.slopes or ()) else None
         )
 
-    def refined(self, value: np.ndarray, step: Step) -> Self:
+    def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
         if (self.window or any(self.slopes or ())) and has_holes(step.kept):
             return self  # the runtime refuses such a mask
         bias, rounding = self._relative_bias(value, step)
@@ -155,7 +155,7 @@ class MaskFit:
             raise Declined("its mask is not causal with at most a window, ALiBi and padding")
         return fit
 
-    def _relative_bias(self, mask: np.ndarray, step: Step) -> tuple[np.ndarray, np.ndarray]:
+    def _relative_bias(self, mask: np.ndarray, step: ProbeInputs) -> tuple[np.ndarray, np.ndarray]:
         """[batch, heads or 1, new, total] less each query's bias for itself, and how inexact that is."""
         if mask.dtype == bool:
             mask = np.where(mask, np.float32(0), np.float32(-np.inf))

@@ -10,7 +10,7 @@ import openvino as ov
 from pagedcl.transformations.evaluate import evaluator, numpy_type
 from pagedcl.transformations.graph import DYNAMIC, kind_of, port_name, shape_of, upstream
 from pagedcl.transformations.paging import Declined
-from pagedcl.transformations.paging.fits import Fit, MaskFit, OutOfRange, Step
+from pagedcl.transformations.paging.fits import Fit, MaskFit, OutOfRange, ProbeInputs
 from pagedcl.transformations.paging.flow import Assumption, Flow
 from pagedcl.transformations.paging.specimen import BATCH, NEW, TOTAL, Specimen, with_tokens
 
@@ -46,7 +46,7 @@ class StepProgram:
     def place(self, value: ov.Output) -> Place:
         return self._numbers[value.get_node().get_instance_id()], value.get_index()
 
-    def run(self, step: Step) -> list[list[np.ndarray]]:
+    def run(self, step: ProbeInputs) -> list[list[np.ndarray]]:
         results: list[list[np.ndarray]] = []
         try:
             for function, places in self._instructions:
@@ -90,7 +90,7 @@ class StepProgram:
             return lambda step: [step.kept.astype(dtype)], None
         shape, axes = shape_of(node.output(0)), specimen.axes[specimen.token_inputs.index(node)]
 
-        def position_ids(step: Step) -> list[np.ndarray]:
+        def position_ids(step: ProbeInputs) -> list[np.ndarray]:
             placed = np.expand_dims(step.position_ids.astype(dtype), tuple(range(2, len(shape))))
             placed = np.moveaxis(placed, (0, 1), (axes.batch, axes.sequence))
             return [np.broadcast_to(placed, with_tokens(shape, axes, step.sizes))]
@@ -113,7 +113,7 @@ class Probe:
     def verify(self) -> int:
         """Refines the fits on ever longer sequences, and returns the longest length at which they hold."""
         sizes = self._specimen.sizes
-        self._try([Step(self._padded(sizes[BATCH], sizes[TOTAL]), sizes[NEW])])
+        self._try([ProbeInputs(self._padded(sizes[BATCH], sizes[TOTAL]), sizes[NEW])])
         for total in (1, 2, 7, sizes[TOTAL]):
             self._try(self._steps(total))
         alibi = any(isinstance(fit, MaskFit) and len(fit.slopes or ()) > 1 for fit in self._fits.values())
@@ -138,18 +138,18 @@ class Probe:
         """Equal assumptions about one value are probed once."""
         return self._program.place(assumption.value), assumption.fit
 
-    def _steps(self, total: int) -> Iterator[Step]:
+    def _steps(self, total: int) -> Iterator[ProbeInputs]:
         if total > _LONGEST_PREFILL:
-            yield Step(np.ones((1, total), bool), new=2)
+            yield ProbeInputs(np.ones((1, total), bool), new=2)
             return
         kept = self._padded(3, total)
-        steps = [Step(kept, new=total), Step(kept[:2], new=1, scrambled=True)]
+        steps = [ProbeInputs(kept, new=total), ProbeInputs(kept[:2], new=1, scrambled=True)]
         if total > 6:
-            steps.append(Step(kept, new=4, scrambled=True))
+            steps.append(ProbeInputs(kept, new=4, scrambled=True))
             if self.reads_padding:
                 holes = np.ones_like(kept)
                 holes[-1, [1, total - 3]] = False
-                steps.append(Step(holes, new=4))
+                steps.append(ProbeInputs(holes, new=4))
         for step in steps:
             if self._specimen.sizes[BATCH] > 1:
                 yield step
@@ -165,7 +165,7 @@ class Probe:
             kept[2:3, -1] = False
         return kept
 
-    def _try(self, steps: Iterable[Step]) -> None:
+    def _try(self, steps: Iterable[ProbeInputs]) -> None:
         """Refines every fit on every step, or raises and changes nothing."""
         fits = dict(self._fits)
         for step in steps:
