@@ -8,6 +8,7 @@ from pagedcl.cl_kernels.device.source import Defines
 from pagedcl.errors import DeviceError
 
 MATRIX_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
+BLOCK_2D_EXTENSION = "cl_intel_subgroup_2d_block_io"
 _BLOCK_EXTENSIONS = {"cl_intel_subgroup_local_block_io", "cl_intel_subgroups_short", "cl_khr_fp16"}
 
 
@@ -21,6 +22,7 @@ class Backend:
     for_f32: str | None = None  # matrix units take 16-bit operands: this back end stands in for f32
     sees_other_groups: bool = False  # whether a fence makes writes visible to running work-groups
     warpgroups: bool = False  # whether kernels for many rows may use tile/hopper.cl
+    block_2d: bool = False  # whether kernels may use 2D block reads, on a device that has them
 
     @property
     def headers(self) -> tuple[str, str]:
@@ -35,12 +37,17 @@ class Backend:
             return f"{self.family}{self.lanes}"
         return "processor" if caps.is_cpu and self.family == "portable" else self.family
 
+    def reads_2d(self, caps: Capabilities) -> bool:
+        """On a processor, tile/global_blocks.cl emulates them."""
+        return self.block_2d and (caps.is_cpu or BLOCK_2D_EXTENSION in caps.extensions)
+
     def defines(self, caps: Capabilities) -> Defines:
         unroll = caps.is_gpu and self.lanes > 1
         return {
             "LANES": self.lanes,
             "UNROLL_TILES": unroll,
             "CHECK_LANES": caps.is_cpu and self.lanes > 1,
+            "BLOCK_2D": self.reads_2d(caps),
             "UNROLL_DEPTH": 16 if unroll and self.family in ("mma", "xmx") else 1,
         }
 
@@ -63,6 +70,10 @@ def _is_hopper(caps: Capabilities) -> bool:
     return caps.nvidia_arch == 90
 
 
+def _is_volta_or_turing(caps: Capabilities) -> bool:
+    return 70 <= caps.nvidia_arch < 80
+
+
 def _has_intel_subgroups(caps: Capabilities) -> bool:
     return {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= caps.extensions
 
@@ -83,6 +94,10 @@ def _has_xmx(lanes: int) -> Callable[[Capabilities], bool]:
     )
 
 
+def _has_2d_reads(caps: Capabilities) -> bool:
+    return _has_xmx(16)(caps) and BLOCK_2D_EXTENSION in caps.extensions
+
+
 def _has_khronos_subgroups(caps: Capabilities) -> bool:
     wide_enough = "cl_intel_required_subgroup_size" in caps.extensions or caps.simd_width in (16, 32, 64, 128)
     return "cl_khr_subgroup_shuffle" in caps.extensions and wide_enough
@@ -99,7 +114,9 @@ BACKENDS = {
         Backend("wgmma", "mma", "mma_ptx", 32, _is_hopper, "subgroups-nvidia", True, warpgroups=True),
         Backend("mma", "mma", "mma_ptx", 32, _has_mma, "subgroups-nvidia", sees_other_groups=True),
         Backend("subgroups-nvidia", "subgroups", "machine_nvidia", 16, _has_mma, sees_other_groups=True),
-        Backend("xmx16", "xmx", "xmx_builtin", 16, _has_xmx(16), "subgroups-intel"),
+        Backend("subgroups-turing", "subgroups", "machine_turing", 16, _is_volta_or_turing),
+        Backend("xmx16", "xmx", "xmx_builtin", 16, _has_xmx(16), "subgroups-intel", block_2d=True),
+        Backend("xmx16-1d", "xmx", "xmx_builtin", 16, _has_2d_reads, "subgroups-intel"),
         Backend("xmx8", "xmx", "xmx_builtin", 8, _has_xmx(8), "subgroups-intel"),
         Backend(
             "subgroups-intel8",
@@ -116,7 +133,7 @@ BACKENDS = {
             "mma-emulated", "mma", "mma_emulated", 32, _can_emulate, "subgroups-intel", sees_other_groups=True
         ),
         Backend("xmx8-emulated", "xmx", "xmx_emulated", 8, _can_emulate, "subgroups-intel"),
-        Backend("xmx16-emulated", "xmx", "xmx_emulated", 16, _can_emulate, "subgroups-intel"),
+        Backend("xmx16-emulated", "xmx", "xmx_emulated", 16, _can_emulate, "subgroups-intel", block_2d=True),
     ]
 }
 
