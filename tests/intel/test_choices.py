@@ -24,7 +24,7 @@ from pagedcl.weight import Weight
 from tests.intel import needs_emulation
 from tests.single_layer.attention_reference import assert_rows_close
 
-XE_LP, XE_HPG, XE_HPC = TARGETS.values()
+XE_LP, XE_HPG, XE_HPC, XE2, XE3 = TARGETS.values()
 SLOWER = ["subgroups-intel", "subgroups-khronos", "portable"]
 
 
