@@ -138,10 +138,28 @@ class SharedKernel:
             raise DeviceError(f"{self._name} cannot be launched: {error}") from error
 
 
-Kernel: TypeAlias = DirectKernel | SharedKernel
+class UnbuiltProgram:
+    """What a dry run has in place of a program. It stands for its kernels too, and launches nothing."""
+
+    def __init__(self, source: tuple[str, tuple[str, ...]]) -> None:
+        self.source = source
+
+    def set(self, arguments: Sequence[Argument], global_size: Sizes, local_size: Sizes | None) -> None:
+        pass
+
+    def enqueue(self, queue: cl.CommandQueue, handle: object) -> None:
+        pass
+
+    def enqueue_with_event(self, queue: cl.CommandQueue) -> cl.Event:
+        return cl.enqueue_marker(queue)
 
 
-def make_kernel(program: cl.Program, name: str) -> Kernel:
+Kernel: TypeAlias = DirectKernel | SharedKernel | UnbuiltProgram
+
+
+def make_kernel(program: "cl.Program | UnbuiltProgram", name: str) -> Kernel:
+    if isinstance(program, UnbuiltProgram):
+        return program
     library = find_library()
     return DirectKernel(library, program, name) if library else SharedKernel(program, name)
 
