@@ -1,0 +1,62 @@
+"""The layers that are counted, of Llama-3-8B's shape. Each is bound as a model binds it, in a dry run."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from pagedcl.cl_kernels.attention import PagedAttention
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.launch import Launch, Rows
+from pagedcl.cl_kernels.linear import Linear
+from pagedcl.weight import Weight
+
+HIDDEN, MLP, HEADS, KV_HEADS, HEAD_SIZE, GROUP_SIZE = 4096, 14336, 32, 8, 128, 128
+BITS = {"int4": 4, "int8": 8, "f16": 16}
+
+
+class Case(NamedTuple):
+    bind: Callable[[Device], list[Launch]]
+    bits: int  # of a weight, or of a value in the cache
+    streams_for: int = 0  # where memory should set the pace: the rows that each weight or key meets
+    masks: bool = False
+
+
+def linear(format: str, rows: int, device: Device) -> list[Launch]:
+    """The MLP's first product, which has half of a layer's weights: a norm, then two matrices and a gate."""
+    if format == "f16":
+        weight = Weight(np.broadcast_to(np.float16(1), (MLP, HIDDEN)))
+    else:
+        codes = np.broadcast_to(np.uint8(1), (MLP, HIDDEN * BITS[format] // 8))
+        groups = HIDDEN // GROUP_SIZE if format == "int4" else 1
+        weight = Weight(
+            codes, f"u{BITS[format]}", np.ones((1, groups), np.float16), np.full((1, groups), 8, np.uint8)
+        )
+    layer = Linear(device, [weight, weight], "f16", norm=(np.ones(HIDDEN, np.float32), 1e-5), gate="silu")
+    buffer = device.allocate(16)
+    return layer.bind(rows, Rows(buffer, "f32", HIDDEN), Rows(buffer, "f16", MLP), buffer)
+
+
+def attention(cache: str | None, tokens: int, device: Device) -> list[Launch]:
+    """Of one sequence with 1,024 cached tokens."""
+    layer = PagedAttention(HEADS, KV_HEADS, HEAD_SIZE, HEAD_SIZE, kv_dtype=cache, device=device)
+    blocks = np.arange((1024 + tokens) // 16 + 1)
+    plan = layer.plan([1024], [0, tokens], blocks, [0, len(blocks)])
+    rows = Rows(device.allocate(16), "f16", HEADS * HEAD_SIZE)
+    return layer.bind(plan, rows, None, None, layer.new_cache(len(blocks)), rows)
+
+
+CASES = {
+    **{
+        f"{format} {'gemv' if rows <= 4 else 'gemm'} {rows}": Case(
+            partial(linear, format, rows), bits, rows * (rows <= 16)
+        )
+        for format, bits in BITS.items()
+        for rows in ((1, 2, 4, 16, 1024) if format == "int4" else (1, 4, 16, 1024))
+    },
+    "f16 attention decode": Case(partial(attention, None, 1), 16, HEADS // KV_HEADS, masks=True),
+    "f16 attention prefill": Case(partial(attention, None, 1024), 16, masks=True),
+    "int8 attention decode": Case(partial(attention, "i8", 1), 8, HEADS // KV_HEADS, masks=True),
+    "int8 attention prefill": Case(partial(attention, "i8", 1024), 8, masks=True),
+}
