@@ -32,8 +32,8 @@ from benchmarks.model_peers import (
     transformers_reference,
 )
 from benchmarks.random_weights import random_weights
+from pagedcl.cli.speed import decode_tokens_per_second, prefill_seconds, random_prompts
 from pagedcl.engine import LLM, Completion, Options
-from pagedcl.engine.speed import decode_tokens_per_second, prefill_seconds, random_prompts
 from pagedcl.loading import LlamaConfig, ModelSource, load_model
 
 
@@ -154,7 +154,7 @@ def mixed_requests(llm: LLM, options: argparse.Namespace) -> tuple[list[tuple[st
     prompts = [random_prompts(llm, 1, length)[0] for length in lengths[:, 0]]
     arrivals: list[list[float]] = [[] for _ in prompts]
 
-    def record(times: list[float], piece: Completion) -> None:
+    def record(times: list[float], delta: Completion) -> None:
         times.append(time.perf_counter() - started)
 
     requests = []

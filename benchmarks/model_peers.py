@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.model_checks import Generated, Reference
-from pagedcl.engine.speed import median_seconds
+from pagedcl.cli.speed import median_seconds
 from pagedcl.loading import ModelSource
 from pagedcl.loading.families.weights import StoredTensor
 

@@ -18,6 +18,6 @@ for prompt, done in zip(prompts, llm.generate(prompts, max_new_tokens=8, stop="\
 
 # Messages go through the model's chat template.
 question = [{"role": "user", "content": "What is the capital of France?"}]
-for piece in llm.stream(question, max_new_tokens=32):
-    print(piece.text, end="", flush=True)
+for delta in llm.stream(question, max_new_tokens=32):
+    print(delta.text, end="", flush=True)
 print()

@@ -176,8 +176,8 @@ def _gather_elements(attributes: dict[str, Any], values: np.ndarray, indices: np
     return np.take_along_axis(values, indices, attributes["axis"])
 
 
-def _concat(attributes: dict[str, Any], *pieces: np.ndarray) -> np.ndarray:
-    return np.concatenate(pieces, attributes["axis"])
+def _concat(attributes: dict[str, Any], *parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts, attributes["axis"])
 
 
 def _cumsum(attributes: dict[str, Any], values: np.ndarray, axis: np.ndarray | None = None) -> np.ndarray:

@@ -221,6 +221,6 @@ def register_ops(core: ov.Core) -> None:
 
 
 @cache
-def extension_of(op: type[CustomOp]) -> ov.OpExtension:
+def extension_of(op: type) -> ov.OpExtension:
     """One for all cores, since each makes an op that is never freed."""
     return ov.OpExtension(op)

@@ -10,7 +10,6 @@ from pagedcl.api.session import ReserveOutputs
 from pagedcl.api.slot_tags import SlotTags, tags_in
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
-from pagedcl.lowering.trace import download
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import BLOCK_SIZE, PagedRunner
 from pagedcl.runtime.step import StepInputs
@@ -73,9 +72,7 @@ class BlockSession:
         views = [tags_in(cache, block_size) for cache in caches.values() if cache.shape[:1] == (num_blocks,)]
         with tags.following(step, [view for view in views if view is not None]) as copies:
             runner.cache.copy_blocks(copies)
-            outputs = [
-                download(runner.device, view, step.num_tokens) for view in runner.run(prepared, timings)
-            ]
+            outputs = runner.download(runner.run(prepared, timings), step.num_tokens)
         self._cache = runner, tags
         return outputs
 

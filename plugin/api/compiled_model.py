@@ -1,49 +1,22 @@
 """The counterpart of ov.CompiledModel."""
 
-import threading
 from functools import cached_property
 from typing import Any, NoReturn
 
 import openvino as ov
 
-from pagedcl import transformations
-from pagedcl.api.block_session import BlockModel, is_cache
-from pagedcl.api.dense_session import DenseModel
 from pagedcl.api.infer_request import InferRequest
+from pagedcl.api.loaded_model import LoadedModel
 from pagedcl.api.ports import Results, find_port
-from pagedcl.api.stateful_session import StatefulModel
 from pagedcl.api.variable_state import VariableState
-from pagedcl.cl_kernels.device import Device
-from pagedcl.config import Config, look_up_property
+from pagedcl.config import look_up_property
 from pagedcl.errors import InputError, ModelError
-from pagedcl.runtime.executable import Executable
-from pagedcl.transformations.adopt_paged import PAGED_TYPES
-from pagedcl.transformations.evaluate import NUMPY_TYPES
 from pagedcl.transformations.graph import port_name
 from pagedcl.transformations.lifetime import own_ops
 
 
-class CompiledModel:
+class CompiledModel(LoadedModel):
     """Its requests may be used from different threads. They take turns on the device."""
-
-    def __init__(self, model: ov.Model, device: Device, config: Config) -> None:
-        self.config = config
-        self.lock = threading.RLock()
-        self.runtime = _choose_runtime(model, device, config)
-        self.executable = self.runtime.executable
-        self.inputs = [_stand_in(port) for port in model.inputs]
-        self.outputs = [_stand_in(port) for port in model.outputs]
-        self._name = model.get_friendly_name()
-        self.variables = {each.get_info().variable_id: each.get_info() for each in model.get_variables()}
-        self.optional_inputs: set[int] = set()
-        self.opaque_inputs: set[int] = set()
-        if isinstance(self.runtime, BlockModel):
-            self.optional_inputs = set(range(len(self.inputs))) - set(self.runtime.positions.values())
-            self.opaque_inputs = set(self.runtime.caches.values())
-        for position, port in enumerate([*self.inputs, *self.outputs]):
-            element = port.get_element_type().get_type_name()
-            if element not in NUMPY_TYPES and position not in self.opaque_inputs:
-                raise ModelError(f"{port_name(port)!r} has the type {element}, which is not supported")
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(port_name, ports)) for ports in (self.inputs, self.outputs))
@@ -81,7 +54,7 @@ class CompiledModel:
     def get_property(self, property: Any) -> Any:
         device = self.executable.device
         values = self.config.properties(device) | {
-            "NETWORK_NAME": self._name,
+            "NETWORK_NAME": self.name,
             "EXECUTION_DEVICES": [device.id],
             "OPTIMAL_NUMBER_OF_INFER_REQUESTS": 1,
             "LOADED_FROM_CACHE": False,
@@ -102,27 +75,3 @@ class CompiledModel:
     @cached_property
     def _own_request(self) -> InferRequest:
         return InferRequest(self)
-
-
-def _choose_runtime(
-    model: ov.Model, device: Device, config: Config
-) -> DenseModel | StatefulModel | BlockModel:
-    if any(map(is_cache, model.inputs)) and any(op.get_type_name() in PAGED_TYPES for op in model.get_ops()):
-        rewrite = transformations.page_attention(model)
-        return BlockModel(model, Executable(rewrite.model, device, config), rewrite.context_limit)
-    if not config.paged_attention or not model.get_variables():
-        return DenseModel(Executable(model.clone(), device, config))
-    rewrite = transformations.page_attention(model)
-    if rewrite.paged and len(rewrite.outputs) == len(model.outputs):  # no output is the cache itself
-        return StatefulModel(model, rewrite, Executable(rewrite.model, device, config))
-    return DenseModel(Executable(model.clone(), device, config))
-
-
-def _stand_in(port: ov.Output) -> ov.Output:
-    """A port like this one, which neither holds the model in memory nor changes with it."""
-    node = ov.op.Parameter(port.get_element_type(), port.get_partial_shape())
-    node.output(0).get_tensor().set_names(port.get_names())
-    if port.get_node().get_type_name() == "Result":
-        node = ov.op.Result(node.output(0))
-    node.set_friendly_name(port.get_node().get_friendly_name())
-    return node.output(0)

@@ -1,12 +1,14 @@
 """The counterpart of ov.InferRequest."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import openvino as ov
 
+from pagedcl.api.loaded_model import LoadedModel
 from pagedcl.api.ports import (
     Results,
     as_array,
@@ -26,14 +28,11 @@ from pagedcl.runtime.executable import Timings
 from pagedcl.transformations.evaluate import NUMPY_TYPES, stored_data
 from pagedcl.transformations.graph import port_name
 
-if TYPE_CHECKING:
-    from pagedcl.api.compiled_model import CompiledModel
-
 
 class InferRequest:
     """Tensors, state and at most one run in progress. Inputs keep their values from run to run."""
 
-    def __init__(self, compiled: "CompiledModel") -> None:
+    def __init__(self, compiled: LoadedModel) -> None:
         self.model_inputs, self.model_outputs = compiled.inputs, compiled.outputs
         self.userdata: Any = None
         self.latency = 0.0  # of the last run, in milliseconds
@@ -83,19 +82,15 @@ class InferRequest:
     def set_callback(self, callback: Callable[[Any], None], userdata: Any = None) -> None:
         self._callback, self.userdata = callback, userdata
 
-    def get_compiled_model(self) -> "CompiledModel":
+    def get_compiled_model(self) -> LoadedModel:
         return self._compiled
 
     def query_state(self) -> list[VariableState]:
-        return [VariableState(self, name) for name in self._compiled.variables]
+        return [VariableState(info, self._idle_session) for info in self._compiled.variables.values()]
 
     def reset_state(self) -> None:
-        with self._compiled.lock:
-            self.idle_session().reset()
-
-    def idle_session(self) -> Session:
-        self._runs.require_idle()
-        return self._session
+        with self._idle_session() as session:
+            session.reset()
 
     @property
     def results(self) -> Results:
@@ -164,6 +159,12 @@ class InferRequest:
         return profile(self._compiled.executable.graph.nodes, self._timings, has_run=bool(self._outputs))
 
     profiling_info = property(get_profiling_info)
+
+    @contextmanager
+    def _idle_session(self) -> Iterator[Session]:
+        with self._compiled.lock:
+            self._runs.require_idle()
+            yield self._session
 
     def _find(self, key: Any) -> tuple[bool, int]:
         """Whether the key names an input, and its position among the inputs or the outputs."""

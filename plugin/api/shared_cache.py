@@ -8,7 +8,6 @@ import numpy as np
 
 from pagedcl.cache.block_manager import BlockList, BlockManager
 from pagedcl.cl_kernels.device.watchdog import tokens_per_step
-from pagedcl.lowering.trace import download
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import PagedRunner
 from pagedcl.runtime.step import StepInputs
@@ -55,7 +54,7 @@ class SharedCache:
             chunks = [self.blocks.append(row, share) for row, share in shares]
             values = {name: value[done : done + count] for name, value in tokens.items()}
             outputs = runner.run(runner.prepare(StepInputs.of(chunks, self.blocks.groups, values)), timings)
-            by_step.append([download(runner.device, view, rows=count) for view in outputs])
+            by_step.append(runner.download(outputs, count))
             done += count
         if not by_step:
             return [np.zeros((0, *row), np.float32) for row in runner.output_rows]

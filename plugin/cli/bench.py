@@ -7,10 +7,10 @@ import argparse
 import gc
 
 from pagedcl.cli import flags, gpu_plugin, llm_arguments
+from pagedcl.cli.speed import decode_tokens_per_second, prefill_seconds
 from pagedcl.cli.terminal import prefill_line
 from pagedcl.engine.memory import describe_size
 from pagedcl.engine.options import checked_number
-from pagedcl.engine.speed import decode_tokens_per_second, prefill_seconds
 from pagedcl.errors import CapacityError
 from pagedcl.runtime.paged_runner import BLOCK_SIZE
 

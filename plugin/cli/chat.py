@@ -58,7 +58,7 @@ def _answer(llm: LLM, system: Turns, turns: Turns, question: str, options: dict[
     room = llm.max_prompt_tokens - min(options["max_new_tokens"], llm.max_prompt_tokens // 4)
     while len(llm.encode(system + kept)) > room and len(kept) > 1:
         kept = kept[2:]
-    pieces = llm.stream(system + kept, **options)
+    deltas = llm.stream(system + kept, **options)
     if len(kept) <= len(turns):
         print("[the context is full, so the oldest turns are forgotten]", file=sys.stderr)
-    return [*kept, {"role": "assistant", "content": terminal.print_answer(pieces)}]
+    return [*kept, {"role": "assistant", "content": terminal.print_answer(deltas)}]

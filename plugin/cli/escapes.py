@@ -5,7 +5,7 @@ import re
 import sys
 from typing import Any
 
-# Every escape sequence begins with one of these, so text can be made safe piece by piece.
+# Every escape sequence begins with one of these, so text can be made safe delta by delta.
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 

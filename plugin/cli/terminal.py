@@ -24,17 +24,17 @@ def progress_bar() -> Progress:
     )
 
 
-def print_answer(pieces: Iterable[Completion]) -> str:
+def print_answer(deltas: Iterable[Completion]) -> str:
     """Print one answer as it arrives, then its speed on stderr. Returns its text."""
-    started, pieces = time.perf_counter(), iter(pieces)
+    started, deltas = time.perf_counter(), iter(deltas)
     with progress_bar() as bar:
         bar.add_task("Reading the prompt (a first run also compiles kernels)", total=None)
-        answer = next(pieces)
+        answer = next(deltas)
     first = time.perf_counter()
     _print_piece(answer.text)
-    for piece in pieces:
-        _print_piece(piece.text)
-        answer.extend(piece)
+    for delta in deltas:
+        _print_piece(delta.text)
+        answer.extend(delta)
     print(flush=True)
     count = len(answer.token_ids)
     report = f"{answer.prompt_tokens} prompt tokens in {first - started:.2f} s; {count} new"

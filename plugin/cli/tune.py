@@ -10,9 +10,9 @@ from pagedcl.cl_kernels.linear.tiling import LinearProblem
 from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.cl_kernels.tuning.search import Finding, Problem, tune
 from pagedcl.cli import flags, llm_arguments, terminal
+from pagedcl.cli.speed import random_prompts
 from pagedcl.config import Config
 from pagedcl.engine.options import checked_number
-from pagedcl.engine.speed import random_prompts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,7 @@ from pagedcl.engine.request import Completion, FinishReason, Request
 from pagedcl.engine.scheduler import Scheduler
 from pagedcl.errors import DeviceError, Error, ModelError
 from pagedcl.runtime.decoder import PagedDecoder
-from pagedcl.runtime.paged_runner import Binding
+from pagedcl.runtime.paged_runner import NOT_FINITE, Binding
 from pagedcl.runtime.step import StepInputs
 
 
@@ -147,8 +147,7 @@ class Pipeline:
                 self.totals.generated_tokens += 1
                 self._deliver(request, request.accept(choice, self._eos_token_ids))
             else:
-                advice = "its weights may be damaged, or it may need INFERENCE_PRECISION_HINT f32"
-                self.end(request, "error", ModelError(f"the model's logits are not finite: {advice}"))
+                self.end(request, "error", ModelError(NOT_FINITE))
 
     def _deliver(self, request: Request, delta: Completion) -> None:
         if request.finished:

@@ -11,9 +11,9 @@ from pagedcl.errors import CapacityError, ModelError
 from pagedcl.lowering import host, movement
 from pagedcl.lowering.constants import MOST_COPIED, copy_small_constants, device_slabs, host_copy
 from pagedcl.lowering.elements import C_TYPES, NIBBLES, is_float
-from pagedcl.lowering.nodes import RULES, LoweringRule, Node, Value, is_ours
+from pagedcl.lowering.nodes import RULES, Dataflow, LoweringRule, Node, Value, is_ours
 from pagedcl.lowering.ops import DECODE, FALLBACK
-from pagedcl.lowering.tensors import Known, Storage, Tensor
+from pagedcl.lowering.tensors import Known, Storage
 
 Progress = Callable[[int, int], None]
 
@@ -40,14 +40,12 @@ def runs_on_device(op: ov.Node) -> bool:
     return op.get_type_name() in _BOUNDARY or rule_for(op) is not None
 
 
-class Graph:
+class Graph(Dataflow):
     """The nodes in order, without dead ones or repeats, and with small constant subgraphs folded."""
 
     def __init__(self, model: ov.Model, cpu_fallback: bool) -> None:
         copy_small_constants(model)
-        self.nodes: list[Node] = []
-        self.on_device: dict[Value, Tensor] = {}  # the constants that the host must not read after `load`
-        self.producers: dict[Value, Node] = {}
+        super().__init__()
         self._values: dict[int, list[Value]] = {}  # by the node's instance id
         self._seen: dict[object, list[Value]] = {}
         for op, rule, operands in _live_ops(model):

@@ -12,7 +12,7 @@ import numpy as np
 
 from pagedcl.lowering.elements import C_TYPES, NIBBLES, is_float
 from pagedcl.lowering.lengths import Length, is_fixed
-from pagedcl.lowering.tensors import Storage, Tensor, View, is_scalar
+from pagedcl.lowering.tensors import Computed, Statistic, Storage, Tensor, View, is_scalar
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
@@ -117,8 +117,16 @@ class Kernel:
         key = id(tensor), *map(self.text, index)
         if key not in self._values:
             self._alive.append(tensor)
-            self._values[key] = tensor.emit(self, index)
+            self._values[key] = self._write_read(tensor, index)
         return self._values[key]
+
+    def _write_read(self, tensor: Tensor, index: Index) -> Code:
+        if isinstance(tensor, View):
+            return self.load(tensor, index)
+        assert isinstance(tensor, Computed)
+        if isinstance(tensor, Statistic) and not self.takes_statistic(index):
+            return self.read_stored(tensor, index)
+        return tensor.reader(self, index)
 
     def read_stored(self, tensor: Tensor, index: Index) -> Code:
         """Read a tensor that an earlier kernel computes."""

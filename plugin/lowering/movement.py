@@ -108,32 +108,32 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return Reshaped(x, shape, read)
 
 
-def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
-    first = pieces[0]
-    if len({replaced(piece.shape, axis, 0) for piece in pieces if piece.size}) > 1:
-        raise InputError(f"the shapes {' and '.join(str(list(p.shape)) for p in pieces)} cannot be joined")
-    # Lengths come from the last piece: a state that is still empty may not have the batch's size yet.
-    model = next((piece for piece in reversed(pieces) if piece.size), pieces[-1])
-    if any(piece.shape[axis] and not piece.size for piece in pieces) and model.size:
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first = parts[0]
+    if len({replaced(part.shape, axis, 0) for part in parts if part.size}) > 1:
+        raise InputError(f"the shapes {' and '.join(str(list(p.shape)) for p in parts)} cannot be joined")
+    # Lengths come from the last part: a state that is still empty may not have the batch's size yet.
+    model = next((part for part in reversed(parts) if part.size), parts[-1])
+    if any(part.shape[axis] and not part.size for part in parts) and model.size:
         raise InputError(f"an empty tensor cannot be joined to one of shape {list(model.shape)}")
-    ends = list(itertools.accumulate(piece.shape[axis] for piece in pieces))
+    ends = list(itertools.accumulate(part.shape[axis] for part in parts))
     shape = [
         next((size for size in sizes if is_fixed(size, int(value))), Length(value))
-        for value, *sizes in zip(model.shape, *(piece.shape for piece in pieces), strict=True)
+        for value, *sizes in zip(model.shape, *(part.shape for part in parts), strict=True)
     ]
 
     def read(kernel: Kernel, index: Index) -> Code:
-        def read_piece(piece: Tensor, at: Code) -> Code:
-            return kernel.read(piece, replaced(index, axis, at))
+        def read_part(part: Tensor, at: Code) -> Code:
+            return kernel.read(part, replaced(index, axis, at))
 
         ranges = [
-            (begin, end, partial(read_piece, piece))
-            for begin, end, piece in zip([0, *ends], ends, pieces, strict=False)
-            if not is_fixed(piece.shape[axis], 0)
+            (begin, end, partial(read_part, part))
+            for begin, end, part in zip([0, *ends], ends, parts, strict=False)
+            if not is_fixed(part.shape[axis], 0)
         ]
         return kernel.choose(index, index[axis], C_TYPES[first.dtype], ranges)
 
-    return Computed(replaced(shape, axis, ends[-1]), first.dtype, read, *pieces)
+    return Computed(replaced(shape, axis, ends[-1]), first.dtype, read, *parts)
 
 
 def is_dense(view: View, axes: Sequence[int]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 
 from pagedcl.lowering.lengths import Shape
-from pagedcl.lowering.tensors import Known
+from pagedcl.lowering.tensors import Known, Tensor
 from pagedcl.transformations.ops import CustomOp
 
 
@@ -65,6 +65,17 @@ class Node:
     @property
     def dtype(self) -> str:
         return self.outputs[0].dtype
+
+
+@dataclass(eq=False)
+class Dataflow:
+    """What a trace walks. `Graph` reads it from a model."""
+
+    nodes: list[Node] = field(default_factory=list)  # each after those that it reads
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    producers: dict[Value, Node] = field(default_factory=dict)
+    on_device: dict[Value, Tensor] = field(default_factory=dict)  # the constants that the host must not read
 
 
 @dataclass(frozen=True)

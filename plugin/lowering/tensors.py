@@ -1,9 +1,9 @@
-"""The values of a trace. Each can write the code that reads one of its elements."""
+"""The values of a trace: elements in memory, and expressions of them."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import openvino as ov
@@ -14,10 +14,7 @@ from pagedcl.lowering.elements import NIBBLES, as_stored, full_type, storable
 from pagedcl.lowering.lengths import Length, Shape, contiguous_strides
 from pagedcl.transformations.evaluate import NUMPY_TYPES, stored_data
 
-if TYPE_CHECKING:
-    from pagedcl.lowering.kernel import Code, Index, Kernel
-
-Reader = Callable[["Kernel", "Index"], "Code"]
+Reader = Callable[..., Any]  # given a `Kernel` and an index, writes the code for that element
 
 
 @dataclass(eq=False)
@@ -57,10 +54,6 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def emit(self, kernel: "Kernel", index: "Index") -> "Code":
-        """Write the code for one element. Callers go through `kernel.read`, which does so only once."""
-        raise NotImplementedError
-
 
 class View(Tensor):
     """Elements in memory, at `offset + sum(index * strides)`. They may be narrower than `dtype`."""
@@ -87,9 +80,6 @@ class View(Tensor):
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int], offset: int) -> "View":
         return View(self.storage, shape, self.dtype, strides, offset, self.constant)
-
-    def emit(self, kernel: "Kernel", index: "Index") -> "Code":
-        return kernel.load(self, index)
 
 
 class Known(View):
@@ -119,9 +109,6 @@ class Computed(Tensor):
         self.has_statistic = any(operand.has_statistic for operand in operands)
         self.complexity = 1 + sum(operand.complexity for operand in operands)
 
-    def emit(self, kernel: "Kernel", index: "Index") -> "Code":
-        return self.reader(kernel, index)
-
 
 class Reshaped(Computed):
     """The elements of `source` in the same order, so storing either one stores both."""
@@ -137,11 +124,6 @@ class Statistic(Computed):
     def __init__(self, source: Tensor, dtype: str, reader: Reader) -> None:
         super().__init__((*source.shape[:-1], 1), dtype, reader, source)
         self.has_statistic = True
-
-    def emit(self, kernel: "Kernel", index: "Index") -> "Code":
-        return (
-            self.reader(kernel, index) if kernel.takes_statistic(index) else kernel.read_stored(self, index)
-        )
 
 
 def is_scalar(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Walks a graph for given input shapes, and records the dispatches that compute it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,9 @@ from pagedcl.lowering import host, movement
 from pagedcl.lowering.elements import full_type, tensor_of
 from pagedcl.lowering.fuser import Assignment, fuse
 from pagedcl.lowering.lengths import is_fixed
-from pagedcl.lowering.nodes import Node, Value
+from pagedcl.lowering.nodes import Dataflow, Node, Value
 from pagedcl.lowering.tensors import Computed, Known, Reshaped, Storage, Tensor, View
 from pagedcl.transformations.evaluate import NUMPY_TYPES
-
-if TYPE_CHECKING:
-    from pagedcl.lowering.graph import Graph
 
 BindAttention = Callable[[Rows, Rows, Rows, Rows], list[Launch]]  # query, key, value, out
 
@@ -57,7 +54,7 @@ class Trace:
         self._run_now = run_now
         self._node: Node | None = None
 
-    def walk(self, graph: "Graph", inputs: Mapping[int, View]) -> list[View]:
+    def walk(self, graph: Dataflow, inputs: Mapping[int, View]) -> list[View]:
         """The graph's outputs, contiguous, and with floats in f32."""
         tensors: dict[Value, Tensor] = {graph.inputs[position]: view for position, view in inputs.items()}
         tensors |= graph.on_device

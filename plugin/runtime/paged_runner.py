@@ -18,7 +18,7 @@ from pagedcl.lowering.elements import is_float
 from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.nodes import Node
 from pagedcl.lowering.tensors import Storage, View
-from pagedcl.lowering.trace import BindAttention
+from pagedcl.lowering.trace import BindAttention, download
 from pagedcl.runtime.buckets import Bucket
 from pagedcl.runtime.executable import Executable, Program, Timings, check_lookups
 from pagedcl.runtime.paged_cache import PagedCache
@@ -28,6 +28,10 @@ from pagedcl.transformations.graph import port_name
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
 
 BLOCK_SIZE = 16
+NOT_FINITE = (
+    "the model's logits are not finite: its weights may be damaged, "
+    "or it may need INFERENCE_PRECISION_HINT f32"
+)
 _MOST_BINDINGS = 64
 
 
@@ -138,6 +142,14 @@ class PagedRunner:
         program = self._program(prepared, timings)
         self.executable.run(program, timings)
         return program.outputs
+
+    def download(self, outputs: list[View], tokens: int) -> list[np.ndarray]:
+        """Wait for a step's outputs. NaN from token ids alone is no answer, and spreads along its row."""
+        arrays = [download(self.device, view, rows=tokens) for view in outputs]
+        from_ids = not any(is_float(each.dtype) for each in self.inputs)
+        if from_ids and any(np.isnan(array[..., :1]).any() for array in arrays if array.ndim > 1):
+            raise ModelError(NOT_FINITE)
+        return arrays
 
     def launches(self, bucket: Bucket) -> list[Launch]:
         return self._program(self._binding(bucket), None).launches

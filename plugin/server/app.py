@@ -162,16 +162,16 @@ class _Service:
 
     async def _whole(self, job: Job, reply: Reply) -> Response:
         try:
-            async for choice, piece in self._pieces(job):
-                reply.keep(choice, piece)
+            async for choice, delta in self._pieces(job):
+                reply.keep(choice, delta)
             return Response(await asyncio.to_thread(_serialized, reply), media_type="application/json")
         except Exception as error:
             return self.refusal(error)
 
     async def _events(self, job: Job, reply: Reply) -> AsyncIterator[Json]:
         try:
-            async for choice, piece in self._pieces(job):
-                yield reply.chunk(choice, piece)
+            async for choice, delta in self._pieces(job):
+                yield reply.chunk(choice, delta)
             for chunk in reply.last_chunks():
                 yield chunk
         except Exception as error:
@@ -179,7 +179,7 @@ class _Service:
 
     async def _pieces(self, job: Job) -> AsyncIterator[tuple[int, Completion]]:
         started, is_first = time.perf_counter(), True
-        async for arrival in job.pieces():
+        async for arrival in job.deltas():
             if is_first:
                 self.metrics.first_token.observe(time.perf_counter() - started)
                 is_first = False

@@ -41,14 +41,14 @@ class Transcript:
         self._spelled = 0  # characters that they have
         self._offset = 0
 
-    def add(self, piece: Completion) -> list[Position]:
-        for token, scores in zip(piece.token_ids, piece.logprobs, strict=True):
+    def add(self, delta: Completion) -> list[Position]:
+        for token, scores in zip(delta.token_ids, delta.logprobs, strict=True):
             top = [None if other == token else self._token(other, p) for other, p in scores.top.items()]
             self._waiting.append(Position(self._token(token, scores.chosen), top))
             self._spelled += len(self._speller.read(token))
-        self._text += piece.text
+        self._text += delta.text
         is_settled = self._spelled == len(self._text) and not self._speller.unfinished
-        return self._settle() if is_settled or piece.finish_reason else []
+        return self._settle() if is_settled or delta.finish_reason else []
 
     def _token(self, token: int, logprob: float) -> Token:
         data = self._speller.bytes_of(token)

@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 
 class Reply:
-    """The answer to one request. It takes the pieces, and gives them out as chunks or as a whole."""
+    """The answer to one request. It takes the deltas, and gives them out as chunks or as a whole."""
 
     def __init__(self, model: str, tokenizer: Tokenizer, body: Body, job: Job) -> None:
         self._tokenizer, self._job, self._chat = tokenizer, job, isinstance(body, ChatBody)
@@ -31,9 +31,9 @@ class Reply:
         self._positions: dict[int, list[Position]] = defaultdict(list)
         self._written = 0
 
-    def keep(self, index: int, piece: Completion) -> None:
-        """Take the next piece of a choice, for `whole`."""
-        text, positions = self._take(index, piece)
+    def keep(self, index: int, delta: Completion) -> None:
+        """Take the next delta of a choice, for `whole`."""
+        text, positions = self._take(index, delta)
         self._texts[index].append(text)
         self._positions[index] += positions
 
@@ -47,36 +47,36 @@ class Reply:
         kind = "chat.completion" if self._chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, index: int, piece: Completion) -> Json:
-        """Take the next piece of a choice, and return it as a chunk of a stream."""
+    def chunk(self, index: int, delta: Completion) -> Json:
+        """Take the next delta of a choice, and return it as a chunk of a stream."""
         role = {} if index in self._latest else {"role": "assistant"}
-        text, positions = self._take(index, piece)
+        text, positions = self._take(index, delta)
         content: Json = {"delta": {**role, "content": text}} if self._chat else {"text": text}
         return self._chunk([self._choice(index, content, positions)])
 
     def last_chunks(self) -> list[Json]:
         return [self._chunk([]) | {"usage": self._usage()}] if self._with_usage else []
 
-    def _take(self, index: int, piece: Completion) -> tuple[str, list[Position]]:
-        self._latest[index] = piece
-        self._written += len(piece.token_ids)
+    def _take(self, index: int, delta: Completion) -> tuple[str, list[Position]]:
+        self._latest[index] = delta
+        self._written += len(delta.token_ids)
         if (alternatives := self._job.options["logprobs"]) is None:
-            return piece.text, []
+            return delta.text, []
         if self._written * (1 + alternatives) > MAX_LOG_PROBABILITIES:  # its length was not known before
             raise InputError(f"an answer may have at most {MAX_LOG_PROBABILITIES:,} log-probabilities")
         if index not in self._transcripts:
             self._transcripts[index] = Transcript(self._tokenizer, self._job.prompts[index // self._job.n])
-        positions = self._transcripts[index].add(piece)
+        positions = self._transcripts[index].add(delta)
         return "".join(position.chosen.text for position in positions), positions
 
     def _usage(self) -> Json:
-        prompts = [piece for piece in self._latest.values() if piece.sample == 0]
-        read = sum(piece.prompt_tokens for piece in prompts)
+        prompts = [delta for delta in self._latest.values() if delta.sample == 0]
+        read = sum(delta.prompt_tokens for delta in prompts)
         return {
             "prompt_tokens": read,
             "completion_tokens": self._written,
             "total_tokens": read + self._written,
-            "prompt_tokens_details": {"cached_tokens": sum(piece.cached_tokens for piece in prompts)},
+            "prompt_tokens_details": {"cached_tokens": sum(delta.cached_tokens for delta in prompts)},
         }
 
     def _chunk(self, choices: list[Json]) -> Json:

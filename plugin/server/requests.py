@@ -175,17 +175,21 @@ class TextPart(_Object):
 class Message(_Object):
     # Clients send an answer back with all the fields that it came with, and some of their own.
     ignored = TextPart.ignored | {"id", "parsed", "provider_specific_fields"}
-    neutral = {name: ["", []] for name in ("name", "refusal", "reasoning", "reasoning_content", "tool_calls")}
+    neutral = {name: ["", []] for name in ("refusal", "reasoning", "tool_calls")}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         Annotated[str, Tag("text")] | Annotated[list[TextPart], Field(fail_fast=True), Tag("parts")],
         Discriminator(lambda content: "parts" if isinstance(content, list) else "text"),
     ]
+    name: str = ""
+    reasoning_content: str = ""
 
     def for_template(self) -> dict[str, str]:
         parts = [self.content] if isinstance(self.content, str) else [part.text for part in self.content]
-        return {"role": "system" if self.role == "developer" else self.role, "content": "\n".join(parts)}
+        role = "system" if self.role == "developer" else self.role
+        others = self.model_dump(include={"name", "reasoning_content"}, exclude_defaults=True)
+        return {"role": role, "content": "\n".join(parts), **others}
 
 
 class ChatBody(Body):

@@ -43,8 +43,8 @@ class Job:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
             self.loop.call_soon_threadsafe(self._arrivals.put_nowait, arrival)
 
-    async def pieces(self) -> AsyncIterator[tuple[int, Completion]]:
-        """Each piece with the number of its sequence, until all have finished."""
+    async def deltas(self) -> AsyncIterator[tuple[int, Completion]]:
+        """Each delta with the number of its sequence, until all have finished."""
         unfinished = self.size
         while unfinished:
             if not self._arrivals.empty():
@@ -106,8 +106,8 @@ class Worker:
                 busy = False
 
     def _submit(self, job: Job) -> None:
-        def send(first_choice: int, piece: Completion) -> None:
-            job.send(piece.error or (first_choice + piece.sample, piece))
+        def send(first_choice: int, delta: Completion) -> None:
+            job.send(delta.error or (first_choice + delta.sample, delta))
 
         try:
             for index, prompt in enumerate(job.prompts):

@@ -151,4 +151,5 @@ def test_a_key_beyond_f16_is_not_taken_for_a_masked_one(sign, kv_dtype):
             bias[:2, CHANNEL] = -3 * sign, 1e5 * sign
             node.input(0).replace_source_output(ops.constant(bias.reshape(1, -1)).output(0))
     request = on_device(model, "f16", KV_CACHE_PRECISION=kv_dtype).create_infer_request()
-    assert np.isnan(request.infer(decoder_inputs(request, [range(9)], [[1] * 9]))[0]).all()
+    with pytest.raises(pagedcl.ModelError, match="not finite"):
+        request.infer(decoder_inputs(request, [range(9)], [[1] * 9]))

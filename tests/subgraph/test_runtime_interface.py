@@ -169,6 +169,16 @@ def test_inputs_and_results_by_name_index_or_port(compiled):
         compiled([A, np.ones((3, 3))])
 
 
+def test_a_model_without_inputs():
+    assert on_device(ov.Model([ops.relu(ops.constant(A - 1))], []))([])[0].sum() == 10
+
+
+def test_an_f64_input_beyond_f32_is_refused():
+    x = ops.parameter([1], np.float64)
+    with pytest.raises(pagedcl.InputError, match=r"cannot hold 1e\+300"):
+        on_device(ov.Model([ops.negative(x)], [x]))([np.array([1e300])])
+
+
 def test_tensors_are_shared_with_the_caller():
     request = on_device(sum_and_product((2, 3))).create_infer_request()
     product, total = np.zeros((2, 3), np.float32), request.get_tensor("sum")

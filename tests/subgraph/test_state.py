@@ -161,3 +161,13 @@ def test_a_running_total_stays_in_f32():
     assert request.infer([1, 2, 3])[0].tolist() == [1, 2, 3]
     state.reset()
     assert request.infer([0, 0, 1])[0].tolist() == [4096, 4096, 4097]
+
+
+def test_a_variable_that_declares_no_type():
+    x = ops.parameter([3], np.float32)
+    total = ops.add(ops.read_value(ops.constant(np.ones(3, np.float32)), "total"), x)
+    request = on_device(
+        ov.Model([ops.result(total)], [ops.assign(total, "total")], [x])
+    ).create_infer_request()
+    request.infer([1, 2, 3])
+    assert request.query_state()[0].state.data.tolist() == [2, 3, 4]

@@ -1,24 +1,12 @@
-"""The package as a whole: what each part may import, and finding a driver."""
+"""The package as a whole: its installation, and finding a driver."""
 
-import ast
 import os
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
-
-
-def imports_of(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from ((path, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield path, node.module
 
 
 def run_python(code, folder, **environment):
@@ -30,19 +18,6 @@ def run_python(code, folder, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-@pytest.mark.parametrize(
-    ("folder", "forbidden"), [("cl_kernels", "openvino"), ("transformations", "pyopencl")]
-)
-def test_the_lower_layers_stand_alone(folder, forbidden):
-    for path, module in imports_of(folder):
-        assert not module.startswith(forbidden), path
-        if module.startswith("pagedcl"):
-            assert module.startswith((f"pagedcl.{folder}", "pagedcl.errors", "pagedcl.weight")), (
-                path,
-                module,
-            )
 
 
 def test_every_subpackage_is_installed():

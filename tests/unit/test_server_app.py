@@ -102,9 +102,7 @@ def test_harmless_fields_change_nothing(client):
         *(
             ({"messages": [{"role": "assistant", "content": "", name: value}]}, f"messages.0.{name}")
             for name, value in [
-                ("name", "a"),
                 ("tool_calls", [{}]),
-                ("reasoning_content", "b"),
                 ("prefix", True),
             ]
         ),
@@ -113,6 +111,15 @@ def test_harmless_fields_change_nothing(client):
 def test_what_would_change_the_answer_is_refused_by_name(client, fields, name):
     error = refusal(client, HELLO | fields)
     assert (error["message"], error["code"]) == (f"{name} is not supported", "unsupported_parameter")
+
+
+def test_a_name_and_reasoning_reach_the_template(tmp_path):
+    template = "{% for m in messages %}{{ m.name }}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    with served(Tokenizer(write_tokenizer(tmp_path, template))) as client:
+        message = {"role": "assistant", "name": "ab", "reasoning_content": "cd", "content": "ef"}
+        whole = {"role": "assistant", "content": "abcdef"}
+        first, second = (answer(client, HELLO | {"messages": [each]})["choices"] for each in (message, whole))
+    assert first == second
 
 
 def test_a_seed_of_minus_one_is_random(client):

@@ -24,13 +24,13 @@ def tokenizer(tmp_path):
 
 
 def recite(tokenizer, prompt, answer, **options):
-    """The pieces of text from a model that continues the prompt with this answer, and the finish reason."""
+    """The deltas of text from a model that continues the prompt with this answer, and the finish reason."""
     script = [id for known in tokenizer.encode(prompt + answer) for id in ([known] if known else EURO)]
     script += [tokenizer.eos_token_id, 0]
     llm, decoder = fake_llm(vocabulary=VOCABULARY, source=ModelSource(None, tokenizer=tokenizer))
     decoder.logits = lambda tokens: np.eye(VOCABULARY)[script[len(tokens)]]
-    pieces = list(llm.stream(prompt, **options))
-    return [piece.text for piece in pieces], pieces[-1].finish_reason
+    deltas = list(llm.stream(prompt, **options))
+    return [delta.text for delta in deltas], deltas[-1].finish_reason
 
 
 def test_streamed_text_keeps_its_spaces_and_has_whole_characters(tokenizer):
@@ -39,15 +39,15 @@ def test_streamed_text_keeps_its_spaces_and_has_whole_characters(tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("stop", "pieces"),
+    ("stop", "deltas"),
     [
         ("BC", ["A", "", "B", ""]),
         (["D", "ABB"], ["", "", ""]),
         ("CDE", ["A", "B", "B", "", "", "CD"]),
     ],
 )
-def test_a_stop_string_is_never_shown_even_in_part(tokenizer, stop, pieces):
-    assert recite(tokenizer, "x", "ABBCD", stop=stop) == (pieces, "stop")
+def test_a_stop_string_is_never_shown_even_in_part(tokenizer, stop, deltas):
+    assert recite(tokenizer, "x", "ABBCD", stop=stop) == (deltas, "stop")
 
 
 def test_text_that_only_began_a_stop_string_comes_out_at_the_end(tokenizer):

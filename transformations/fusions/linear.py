@@ -115,9 +115,9 @@ def _fuse_stack(x: ov.Output, norm: NormMatch | None, stack: list[Projection]) -
             replace(product, _linear(x, norm, parts, gate=gate))
     if len(rest) > 1:
         sizes = constant([projection.outputs for projection in rest])
-        pieces = ops.variadic_split(_linear(x, norm, rest), constant(-1), sizes).outputs()
-        for projection, piece in zip(rest, pieces, strict=True):
-            replace(projection.result, piece)
+        results = ops.variadic_split(_linear(x, norm, rest), constant(-1), sizes).outputs()
+        for projection, result in zip(rest, results, strict=True):
+            replace(projection.result, result)
     elif rest:
         result = rest[0].result
         add = sole_consumer(result, "Add")

@@ -93,11 +93,11 @@ class MergeRoPE(NodePass):
     ROOTS = ("opset13.VariadicSplit",)
 
     def rewrite(self, node: ov.Node) -> bool:
-        source, pieces = node.input_value(0), node.outputs()
-        sizes = [shape_of(piece)[-1] for piece in pieces]
+        source, parts = node.input_value(0), node.outputs()
+        sizes = [shape_of(part)[-1] for part in parts]
         if DYNAMIC in sizes or sum(sizes) != shape_of(source)[-1]:
             return False
-        ropes = [sole_consumer(piece, "RoPE") for piece in pieces]
+        ropes = [sole_consumer(part, "RoPE") for part in parts]
         for place, (first, second) in enumerate(itertools.pairwise(ropes)):
             if not first or not second or first.attributes != second.attributes:
                 continue
@@ -107,9 +107,9 @@ class MergeRoPE(NodePass):
             joined = _split(source, [*sizes[:place], sum(sizes[pair]), *sizes[place + 2 :]])
             rope = RoPE([joined[place], *first.input_values()[1:]], **first.attributes)
             rope.set_friendly_name(first.get_friendly_name())
-            pieces[pair] = first.output(0), second.output(0)
+            parts[pair] = first.output(0), second.output(0)
             joined[place : place + 1] = _split(rope.output(0), sizes[pair])
-            for old, new in zip(pieces, joined, strict=True):
+            for old, new in zip(parts, joined, strict=True):
                 replace(old, new)
             for unused in (first, second):
                 unused.free()
@@ -213,7 +213,7 @@ def _part_of_last_axis(value: ov.Output) -> slice | None:
     if DYNAMIC in (before[-1], shape_of(value)[-1]):
         return None
     if kind_of(value) != "Slice":
-        start = sum(shape_of(piece)[-1] for piece in node.outputs()[: value.get_index()])
+        start = sum(shape_of(part)[-1] for part in node.outputs()[: value.get_index()])
         return slice(start, start + shape_of(value)[-1]) if shape_of(value)[-1] < before[-1] else None
     bounds = [scalar(source) for source in node.input_values()[1:]]
     if len(bounds) != 4 or bounds[3] not in (-1, len(before) - 1):

@@ -47,8 +47,8 @@ def _simpler(node: ov.Node) -> ov.Output | None:
         return _simpler_product(node)
     if kind == "Concat":
         axis = node.get_attributes()["axis"]
-        pieces = [piece for piece in node.input_values() if shape_of(piece)[axis:][:1] != (0,)]
-        return pieces[0] if len(pieces) == 1 else None
+        parts = [part for part in node.input_values() if shape_of(part)[axis:][:1] != (0,)]
+        return parts[0] if len(parts) == 1 else None
     if kind == "Slice":
         axes = integers(node.input_value(4)) if node.get_input_size() == 5 else None
         is_whole = axes and shape == shape_of(source) and all(shape[axis] != DYNAMIC for axis in axes)

@@ -6,16 +6,19 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pagedcl.cl_kernels.dtypes import float_type_name
+from pagedcl.errors import InputError
 from pagedcl.weight import Weight
 
 StoredTensor: TypeAlias = np.ndarray | Weight  # floats of any rank, or a compressed matrix
+
+_FLOAT_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 
 
 def weight_node(weight: StoredTensor, name: str) -> ov.Node:
     """The weight in f32, as a subgraph that decompresses it in f16. Its arrays must outlive the graph."""
     if isinstance(weight, np.ndarray):
-        dtype = float_type_name(weight.dtype, name)
+        if not (dtype := _FLOAT_TYPES.get(weight.dtype.name)):
+            raise InputError(f"{name} must be one of {', '.join(_FLOAT_TYPES)}, not {weight.dtype}")
         constant = _shared(weight, weight.shape, getattr(ov.Type, dtype), name)
         return constant if dtype == "f32" else ops.convert(constant, ov.Type.f32)
     code_type, by_group = getattr(ov.Type, str(weight.code_type)), (weight.outputs, weight.groups)

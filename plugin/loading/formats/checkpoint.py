@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
 from pagedcl.errors import ModelError
 from pagedcl.loading.formats.files import MappedFiles, read_json
+from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -60,9 +60,9 @@ def _read(path: Path, files: MappedFiles) -> dict[str, np.ndarray]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        dtype = FLOAT_TYPES.get(entry["dtype"].lower())
-        if dtype is None:
+        if entry["dtype"] not in ("F16", "BF16", "F32"):
             raise ModelError(f"{name} in {path} is {entry['dtype']}; a checkpoint must be F16, BF16 or F32")
+        dtype = NUMPY_TYPES[entry["dtype"].lower()]
         begin, end = entry["data_offsets"]
         tensors[name] = content[start + begin : start + end].view(dtype).reshape(entry["shape"])
     return tensors

@@ -148,12 +148,12 @@ def split(trace: Trace, node: Node, x: Tensor, along: Known, lengths: Known | No
 
 
 @lowers("Concat", moves=EVERY)
-def concat(trace: Trace, node: Node, *pieces: Tensor) -> Tensor:
-    axis = normal_axis(node.attributes["axis"], pieces[0].rank)
-    if len(pieces) > 2 and sum(piece.complexity + 1 for piece in pieces) > MOST_COMPLEXITY:
-        halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-        pieces = tuple(trace.store(concat(trace, node, *half)) for half in halves)
-    return movement.concatenate(pieces, axis)
+def concat(trace: Trace, node: Node, *parts: Tensor) -> Tensor:
+    axis = normal_axis(node.attributes["axis"], parts[0].rank)
+    if len(parts) > 2 and sum(part.complexity + 1 for part in parts) > MOST_COMPLEXITY:
+        halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        parts = tuple(trace.store(concat(trace, node, *half)) for half in halves)
+    return movement.concatenate(parts, axis)
 
 
 @lowers("Pad", host_inputs=[1, 2], accepts=lambda op: _mode(op, "pad_mode") == "constant")
