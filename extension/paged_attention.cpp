@@ -40,6 +40,11 @@ struct Cache {
 
     float* row(int64_t slot) const { return rows + slot * width; }
 
+    // A row that was never written has no bit set, in a cache that began as zeros.
+    bool is_blank(int64_t slot) const {
+        return std::all_of(row(slot), row(slot) + width, [](float x) { return x == 0 && !std::signbit(x); });
+    }
+
     float* rows;
     int64_t width, blocks, block_size;
 };
@@ -89,7 +94,9 @@ std::vector<Sequence> read_sequences(const ov::TensorVector& inputs, const Cache
 void append(const Sequence& sequence, const float* rows, const Cache& cache) {
     for (size_t position = sequence.past; position < sequence.slots.size(); ++position) {
         const float* row = rows + (sequence.first_token + position - sequence.past) * cache.width;
-        std::copy_n(row, cache.width, cache.row(sequence.slots[position]));
+        const int64_t slot = sequence.slots[position];
+        std::copy_n(row, cache.width, cache.row(slot));
+        if (cache.is_blank(slot)) *cache.row(slot) = -0.0f;
     }
 }
 
@@ -108,6 +115,8 @@ struct Attention {
 
         std::vector<double> scores;
         for (int64_t seen = first; seen <= position; ++seen) {
+            OPENVINO_ASSERT(!keys.is_blank(sequence.slots[seen]), "the cache lacks token ", seen,
+                            " of a sequence; give the request its caches once, with set_tensor");
             const float* key = keys.row(sequence.slots[seen]) + kv_head * k_size;
             double score = attributes.scale * std::inner_product(query, query + k_size, key, 0.0);
             if (attributes.softcap) score = attributes.softcap * std::tanh(score / attributes.softcap);

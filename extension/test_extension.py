@@ -101,6 +101,16 @@ def test_the_cache_persists_at_the_plugins_default_precision(built, tmp_path):
         np.testing.assert_allclose(got, expected, atol=5e-2)
 
 
+def test_caches_that_infer_copies_are_noticed(built, tmp_path):
+    model = stateful_attention("table", heads=1, kv_heads=1, sizes=(1, 1))
+    request = stock_core(built).compile_model(saved(model, tmp_path), "CPU", EXACT).create_infer_request()
+    inputs = {name: np.ones((2, 1, 1), np.float32) for name in ("query", "key", "value")}
+    inputs |= {f"{name}_cache.0": np.zeros((BLOCKS, BLOCK_SIZE), np.float32) for name in ("key", "value")}
+    request.infer(inputs | block_table(0, 1))
+    with pytest.raises(RuntimeError, match="the cache lacks token 0"):
+        request.infer(inputs | block_table(1, 1))
+
+
 def test_the_soft_cap(built, tmp_path):
     path = saved(stateful_attention("table", heads=1, kv_heads=1, sizes=(1, 1)), tmp_path)
     path.write_text(path.read_text().replace('softcap="0"', 'softcap="2"'))
