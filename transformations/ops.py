@@ -1,6 +1,6 @@
 """Our ops. PagedAttention is saved with a model; the others exist only while one is compiled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
@@ -220,7 +220,4 @@ def register_ops(core: ov.Core) -> None:
     core.add_extension(extension_of(PagedAttention))
 
 
-@cache
-def extension_of(op: type) -> ov.OpExtension:
-    """One for all cores, since each makes an op that is never freed."""
-    return ov.OpExtension(op)
+extension_of: Callable[[type], ov.OpExtension] = cache(ov.OpExtension)  # each makes an op that is never freed
