@@ -1,13 +1,9 @@
-"""Intel's GPU generations as capabilities, and the kernels that they would build. No device is needed."""
+"""Intel's GPU generations as capabilities, for a dry run."""
 
 from dataclasses import replace
 
-from pagedcl.cl_kernels.attention.examples import attention_sources
-from pagedcl.cl_kernels.attention.geometry import Geometry
-from pagedcl.cl_kernels.device import Source, Target
-from pagedcl.cl_kernels.device.backends import MATRIX_EXTENSION, choose_backend
+from pagedcl.cl_kernels.device.backends import MATRIX_EXTENSION
 from pagedcl.cl_kernels.device.capabilities import Capabilities
-from pagedcl.cl_kernels.linear.examples import linear_sources
 
 # Iris Xe. It stands for Meteor Lake too, which has the same subgroups and local memory, and no XMX.
 _XE_LP = Capabilities(
@@ -44,9 +40,3 @@ _XE3 = replace(
     _XE2, name="Xe3", compute_units=96, clock_mhz=2500, global_memory=16 << 30, shares_host_memory=True
 )
 TARGETS = {"xe-lp": _XE_LP, "xe-hpg": _XE_HPG, "xe-hpc": _XE_HPC, "xe2": _XE2, "xe3": _XE3}
-
-
-def kernel_sources(caps: Capabilities, paged: Geometry) -> dict[str, Source]:
-    """Self-contained programs by name: attention for these heads, and linear layers of each weight format."""
-    target = Target(caps, choose_backend(caps))
-    return attention_sources(target, paged) | linear_sources(target, paged.dtype)

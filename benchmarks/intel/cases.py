@@ -10,9 +10,9 @@ from pagedcl.cl_kernels.attention import PagedAttention
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch, Rows
 from pagedcl.cl_kernels.linear import Linear
+from pagedcl.cli.typical_model import GROUP_SIZE, HEAD_SIZE, HEADS, HIDDEN, KV_HEADS, MLP
 from pagedcl.weight import Weight
 
-HIDDEN, MLP, HEADS, KV_HEADS, HEAD_SIZE, GROUP_SIZE = 4096, 14336, 32, 8, 128, 128
 BITS = {"int4": 4, "int8": 8, "f16": 16}
 
 

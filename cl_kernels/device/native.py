@@ -143,6 +143,7 @@ class UnbuiltProgram:
 
     def __init__(self, source: tuple[str, tuple[str, ...]]) -> None:
         self.source = source
+        self.kernel_name = ""  # of the first that was launched
 
     def set(self, arguments: Sequence[Argument], global_size: Sizes, local_size: Sizes | None) -> None:
         pass
@@ -159,6 +160,7 @@ Kernel: TypeAlias = DirectKernel | SharedKernel | UnbuiltProgram
 
 def make_kernel(program: "cl.Program | UnbuiltProgram", name: str) -> Kernel:
     if isinstance(program, UnbuiltProgram):
+        program.kernel_name = program.kernel_name or name
         return program
     library = find_library()
     return DirectKernel(library, program, name) if library else SharedKernel(program, name)

@@ -22,6 +22,11 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("PAGEDCL_CACHE_DIR") or platformdirs.user_cache_dir("pagedcl"))
 
 
+def build_options(caps: Capabilities, options: tuple[str, ...]) -> list[str]:
+    """All that the driver is given, for a program with these options of its own."""
+    return ["-w", *([] if caps.is_gpu or caps.is_cpu else ["-DSIMULATED"]), *options]
+
+
 class ProgramCache:
     """The disk is only a shortcut: a damaged file or an unwritable folder costs a build, nothing more."""
 
@@ -61,10 +66,9 @@ class ProgramCache:
             program = cl.Program(self._context, self._context.devices, [code])
         else:
             program = cl.Program(self._context, code)
-        simulated = [] if self._caps.is_gpu or self._caps.is_cpu else ["-DSIMULATED"]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # drivers log remarks on success too
-            return program.build(["-w", *simulated, *options], cache_dir=False)
+            return program.build(build_options(self._caps, options), cache_dir=False)
 
 
 def _for_sm_90a(ptx: bytes) -> bytes:
