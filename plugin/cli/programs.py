@@ -51,7 +51,7 @@ def dry_run_on(caps: Capabilities) -> DryRun:
 
 def model_programs(device: DryRun, model: ModelSource, config: Config, most_tokens: int) -> Programs:
     """All that generating builds, with steps of up to this many tokens."""
-    decoder = PagedDecoder(model.graph, device, config, lambda *_: model.files.drop_pages())
+    decoder = PagedDecoder(model.graph, device, config)
     programs = Programs()
     # The three usual steps name their products even where two of them share a program.
     for tokens, sequences, name, phase in [

@@ -63,15 +63,8 @@ class LLM:
         source = model if isinstance(model, ModelSource) else load_model(model)
         self.tokenizer = source.tokenizer
         self.defaults = default_options(source.generation_config)
-
-        def loaded(done: int, total: int) -> None:
-            source.files.drop_pages()
-            if progress:
-                progress(done, total)
-
         self._source = source  # its memory holds the graph's constants
-        decoder = PagedDecoder(source.graph, self.device, settings, loaded)
-        source.files.drop_pages()
+        decoder = PagedDecoder(source.graph, self.device, settings, progress)
         wanted_context = context_limit or source.trained_context or decoder.context_limit
         self.context_limit = min(wanted_context, decoder.context_limit)
 

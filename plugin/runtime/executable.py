@@ -19,6 +19,7 @@ from pagedcl.lowering.nodes import Node
 from pagedcl.lowering.tensors import View
 from pagedcl.lowering.trace import BindAttention, Dispatch, Trace
 from pagedcl.runtime.arena import Arena, Slot, peak_bytes
+from pagedcl.runtime.host_pages import HostPages
 
 Timings = dict[Node | None, list[tuple[str, float]]]  # each kernel's name and seconds, by node
 
@@ -48,7 +49,15 @@ class Executable:
         self.precision = config.dtype(device)
         self.kv_dtype = config.kv_dtype(device)
         self.graph = Graph(model, config.cpu_fallback)
-        self.weight_bytes = self.graph.load(device, self.precision, progress)
+        pages = HostPages(model)
+
+        def loaded(done: int, total: int) -> None:
+            pages.drop(done, total)
+            if progress:
+                progress(done, total)
+
+        self.weight_bytes = self.graph.load(device, self.precision, loaded)
+        device.uploader.pool.free_held()  # the buffers that the weights passed through
         self._arena = Arena(device)
 
     def bind(
