@@ -48,6 +48,14 @@ def whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+class _LabelledWritable:
+    """OpenVINO shares only the memory of writable arrays, though it never writes to a weight."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
 class MappedFiles:
     """Files that are read only when, and for as long as, their bytes are needed."""
 
@@ -55,13 +63,13 @@ class MappedFiles:
         self._maps: list[mmap.mmap] = []
 
     def open(self, path: Path) -> np.ndarray:
-        """The file's bytes. They are writable only because OpenVINO shares no other kind of array."""
+        """The file's bytes. The map is read-only, since Windows charges a writable one as memory in use."""
         try:
             with path.open("rb") as file:
-                self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+                self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except (OSError, ValueError) as error:
             raise ModelError(f"{path} cannot be read: {error}") from error
-        return np.frombuffer(self._maps[-1], np.uint8)
+        return np.asarray(_LabelledWritable(np.frombuffer(self._maps[-1], np.uint8)))
 
     def drop_pages(self) -> None:
         """Take what has been read out of this process's memory. It is read again if it is used again."""
