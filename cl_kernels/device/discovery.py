@@ -6,7 +6,7 @@ from functools import cache
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device.capabilities import Capabilities
-from pagedcl.cl_kernels.device.drivers import NO_DEVICE_HELP
+from pagedcl.cl_kernels.device.drivers import no_device_help, why_no_processor
 from pagedcl.errors import DeviceError
 
 
@@ -19,7 +19,7 @@ def find_device(wanted: str) -> str:
     """The id of the device with this id or number, or with this in its name or its driver's."""
     devices = list_devices()
     if not devices:
-        raise DeviceError(NO_DEVICE_HELP)
+        raise DeviceError(no_device_help())
     if by_number := re.fullmatch(r"OCL|(?:OCL\.)?(\d{1,2})", wanted):
         matches = [id for id in devices if id == f"OCL.{by_number[1] or 0}"]
     else:
@@ -28,7 +28,9 @@ def find_device(wanted: str) -> str:
         ]
     if not matches:
         known = ", ".join(f"{id} ({caps.name})" for id, caps in devices.items())
-        raise DeviceError(f"there is no OpenCL device {wanted!r}; the devices are: {known}")
+        reason = "" if any(caps.is_cpu for caps in devices.values()) else why_no_processor()
+        message = f"there is no OpenCL device {wanted!r}; the devices are: {known}"
+        raise DeviceError(f"{message}. {reason}" if reason else message)
     return matches[0]
 
 

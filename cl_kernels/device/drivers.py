@@ -3,13 +3,18 @@
 import contextlib
 import ctypes
 import os
+import sys
 from importlib import metadata
 from pathlib import Path
 
-NO_DEVICE_HELP = (
-    "No OpenCL device was found. Install your GPU's OpenCL driver (Intel on Debian or Ubuntu: "
+_INSTALLING_HELP = (
+    "Install your GPU's OpenCL driver (Intel on Debian or Ubuntu: "
     "`apt install intel-opencl-icd`; NVIDIA, AMD and Windows: the graphics driver), or run on the "
     "processor with pagedcl's `cpu` extra: `pip install '.[cpu]'` in its checkout."
+)
+_ADMINISTRATOR_HELP = (
+    "The `cpu` extra is installed, but Windows' OpenCL library ignores it in an administrator's process: "
+    "use a shell that was not started with 'Run as administrator'."
 )
 _CPU_RUNTIME_LIBRARIES = ("libintelocl.so", "intelocl64.dll")
 
@@ -25,6 +30,16 @@ def register_cpu_runtime() -> None:
             ctypes.CDLL(str(threads), ctypes.RTLD_GLOBAL)
     if library and not any(Path(name).name == library.name for name in listed):
         os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([*listed, str(library)])
+
+
+def no_device_help() -> str:
+    return f"No OpenCL device was found. {why_no_processor() or _INSTALLING_HELP}"
+
+
+def why_no_processor() -> str:
+    """If the `cpu` extra is known not to load. With raised privileges, OCL_ICD_FILENAMES is not read."""
+    is_ignored = sys.platform == "win32" and ctypes.windll.shell32.IsUserAnAdmin() and _cpu_runtime()
+    return _ADMINISTRATOR_HELP if is_ignored else ""
 
 
 def _cpu_runtime() -> Path | None:

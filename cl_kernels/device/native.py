@@ -15,6 +15,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,8 +43,13 @@ class Library(NamedTuple):
 
 
 def _library_paths() -> Iterator[str | None]:
-    """pyopencl's extension leads to the symbols of the library that it is linked to, except on Windows."""
-    yield inspect.getfile(cl.Context)
+    """The library that pyopencl is linked to comes first. Its extension leads there, except on Windows.
+
+    There, the wheel has a copy under a name of its own, in a folder beside the package.
+    """
+    extension = Path(inspect.getfile(cl.Context))
+    yield str(extension)
+    yield from map(str, extension.parents[1].glob("pyopencl.libs/[Oo]pen[Cc][Ll]*.dll"))
     yield ctypes.util.find_library("OpenCL")
 
 
