@@ -9,6 +9,7 @@ from pagedcl.cl_kernels.device.native import subgroup_sizes
 
 # NVIDIA reports 48 KB, yet a kernel's static arrays may use all that the multiprocessor has.
 _NVIDIA_LOCAL_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
+_USUAL_CLOCK_MHZ = 2000
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Capabilities:
     is_gpu: bool
     is_cpu: bool
     compute_units: int
-    clock_mhz: int
+    clock_mhz: int  # 0 from some drivers
     max_work_group: int
     local_memory: int
     global_memory: int
@@ -79,9 +80,13 @@ class Capabilities:
         return max(1, self.compute_units // (8 if self.smallest_subgroup == 16 else 16))
 
     @property
+    def likely_clock_mhz(self) -> int:
+        return self.clock_mhz or _USUAL_CLOCK_MHZ
+
+    @property
     def speed_rank(self) -> tuple[bool, bool, int, bool]:
         """Orders devices from slowest to fastest, as far as queries can tell."""
-        clock = self.clock_mhz if self.is_gpu else 1  # runtimes disagree about one processor's clock
+        clock = self.likely_clock_mhz if self.is_gpu else 1  # runtimes disagree about one processor's clock
         return (
             self.is_gpu,
             not self.shares_host_memory,

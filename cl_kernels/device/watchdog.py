@@ -24,5 +24,5 @@ def _fitting(device: Device, operand: str, speed_for_one: float) -> int:
     if not device.caps.is_intel_gpu:
         return _UNLIMITED
     per_clock = 256 if device.backend.for_operand(operand).family == "xmx" else 32
-    speed = per_clock * device.caps.cores * device.caps.clock_mhz * 1e6
+    speed = per_clock * device.caps.cores * device.caps.likely_clock_mhz * 1e6
     return 1 << max(_FEWEST, int(speed / speed_for_one)).bit_length() - 1
