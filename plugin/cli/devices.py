@@ -3,6 +3,8 @@
 import argparse
 
 from pagedcl.cl_kernels.device import list_devices
+from pagedcl.cl_kernels.device.backends import Backend, choose_backend
+from pagedcl.cl_kernels.device.capabilities import Capabilities
 from pagedcl.cl_kernels.selection import get_device
 
 
@@ -19,3 +21,11 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"    driver: {caps.driver}")
         if id == default.id:
             print(f"    back end: {default.backend.name}")
+        if notice := portable_notice(caps, default.backend if id == default.id else choose_backend(caps)):
+            print(f"    {notice}")
+
+
+def portable_notice(caps: Capabilities, backend: Backend) -> str | None:
+    if not caps.is_gpu or backend.name != "portable":
+        return None
+    return f"{caps.name} runs on the portable back end, without subgroups or matrix units, so it will be slow"

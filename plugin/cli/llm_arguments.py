@@ -5,6 +5,8 @@ import re
 from typing import Any
 
 from pagedcl.cli import flags
+from pagedcl.cli.devices import portable_notice
+from pagedcl.cli.escapes import tell
 from pagedcl.cli.terminal import progress_bar
 from pagedcl.engine import LLM, Options
 from pagedcl.errors import InputError
@@ -83,7 +85,7 @@ def open_llm(arguments: argparse.Namespace, **settings: Any) -> LLM:
         bar.update(task, completed=done, total=total)
 
     try:
-        return LLM(
+        llm = LLM(
             arguments.model,
             arguments.device,
             flags.config_of(arguments),
@@ -96,3 +98,6 @@ def open_llm(arguments: argparse.Namespace, **settings: Any) -> LLM:
         )
     finally:
         bar.stop()
+    if notice := portable_notice(llm.device.caps, llm.device.backend):
+        tell(f"[{notice}]")
+    return llm
