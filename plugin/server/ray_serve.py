@@ -6,13 +6,16 @@ serve run pagedcl.server.ray_serve:build model=HuggingFaceTB/SmolLM2-135M-Instru
 import os
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
 
+from pagedcl.cl_kernels.device import list_devices
 from pagedcl.engine import LLM
 from pagedcl.server.app import API_KEY_VARIABLE, create_app
 from pagedcl.server.limits import Limits
+from pagedcl.server.ray_gpus import require_counted, reserved_device
 
 
 class Settings(BaseModel):
@@ -21,7 +24,7 @@ class Settings(BaseModel):
     model: str
     name: str | None = None  # that clients ask for; by default, `model`
     replicas: int = Field(1, ge=1)
-    gpus: float = Field(1, ge=0)  # that Ray reserves for each replica; 0 runs on a CPU
+    gpus: float = Field(1, ge=0)  # that Ray reserves for each replica; with 0, they share the fastest device
     cpus: float = Field(1, ge=0)
     max_queue: int = Limits.max_queue
     allowed_origins: list[str] = []
@@ -32,7 +35,11 @@ class Settings(BaseModel):
 class _Replica:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._llm = LLM(settings.model, **settings.llm)
+        options = dict(settings.llm)
+        is_named = "device" in options or os.environ.get("PAGEDCL_DEVICE")
+        if not is_named and ray.is_initialized() and (reserved := ray.get_gpu_ids()):
+            options["device"] = reserved_device(reserved, list_devices())
+        self._llm = LLM(settings.model, **options)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         settings = self._settings
@@ -52,6 +59,8 @@ class _Replica:
 
 
 def build(settings: Settings) -> serve.Application:
+    if settings.gpus and not ray.is_initialized() and not os.environ.get("RAY_ADDRESS"):
+        require_counted(list_devices())
     deployment = serve.deployment(
         serve.ingress()(_Replica),
         name="pagedcl",

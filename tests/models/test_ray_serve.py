@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from unittest import mock
 
 import openai
@@ -10,6 +11,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import pagedcl
+from pagedcl.cl_kernels.targets import TARGETS
 from tests.models.examples import BASH, ROOT, activated, example
 from tests.models.folders import SMOLLM2, write_chat_model
 
@@ -40,11 +42,40 @@ def test_a_replica_follows_its_settings(folder, monkeypatch):
         assert "context is 8" in client.post("/v1/completions", json={"prompt": [5] * 9}).text
 
 
+def test_a_replica_opens_the_gpu_that_ray_reserved(folder, monkeypatch):
+    from pagedcl.server import ray_serve
+
+    amd = replace(TARGETS["xe2"], extensions=frozenset({"cl_amd_device_attribute_query"}))
+    monkeypatch.delenv("PAGEDCL_DEVICE", raising=False)
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
+    monkeypatch.setattr(ray_serve, "ray", mock.Mock(get_gpu_ids=lambda: [1]))
+    monkeypatch.setattr(ray_serve, "list_devices", lambda: {"OCL.0": amd, "OCL.1": amd})
+    monkeypatch.setattr(ray_serve, "LLM", opening := mock.Mock())
+    ray_serve._Replica(ray_serve.Settings(model=folder))
+    ray_serve._Replica(ray_serve.Settings(model=folder, llm={"device": "OCL.0"}))
+    assert [call.kwargs["device"] for call in opening.call_args_list] == ["OCL.1", "OCL.0"]
+
+
+def test_replicas_do_not_wait_for_an_intel_gpu_that_ray_cannot_count(folder, monkeypatch):
+    from pagedcl.server import ray_serve
+
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(ray_serve, "list_devices", lambda: {"OCL.0": TARGETS["xe2"]})
+    with pytest.raises(pagedcl.DeviceError, match="dpctl"):
+        ray_serve.build(ray_serve.Settings(model=folder))
+    assert ray_serve.build(ray_serve.Settings(model=folder, gpus=0))
+
+
 def test_requests_are_answered_after_a_replica_dies(folder):
     [expected] = pagedcl.LLM(folder).generate("hello", 6)
     command = [*ON_LOOPBACK, sys.executable, "-m", __name__, folder, expected.text]
     process = subprocess.run(
-        command, cwd=ROOT, env=activated(**LOCAL_ONLY), capture_output=True, text=True, timeout=600
+        command,
+        cwd=ROOT,
+        env=activated(**LOCAL_ONLY, PAGEDCL_DEVICE="OCL.0"),
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
     assert process.returncode == 0, process.stdout + process.stderr
 
