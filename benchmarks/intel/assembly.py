@@ -98,10 +98,9 @@ class Kernel:
         self.name = stated(r"kernel (\S+)")
         self.platform = stated(r"platform (\S+)")
         self.registers = int(stated(r"thread_config numGRF=(\d+)") or 128)
-        self.spilled_bytes = int(stated(r"spill size (\d+)") or 0)
-        self.private_bytes = int(
-            stated(r"private memory size (\d+)") or 0
-        )  # arrays that are not in registers
+        # Private memory holds the arrays that the compiler could not keep in registers.
+        in_memory = stated(r"spill size (\d+)"), stated(r"private memory size (\d+)")
+        self.spilled_bytes = sum(int(size or 0) for size in in_memory)
         self.register_bytes = 64 if self.platform.startswith(("PVC", "XE2", "XE3")) else 32
 
         self.code: list[Instruction] = []

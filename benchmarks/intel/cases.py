@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.intel.counts import Turn
 from pagedcl.cl_kernels.attention import PagedAttention
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch, Rows
@@ -13,6 +14,7 @@ from pagedcl.cl_kernels.linear import Linear
 from pagedcl.cli.typical_model import GROUP_SIZE, HEAD_SIZE, HEADS, HIDDEN, KV_HEADS, MLP
 from pagedcl.weight import Weight
 
+TOKENS = 1024  # of a prompt, and in the cache
 BITS = {"int4": 4, "int8": 8, "f16": 16}
 
 
@@ -21,6 +23,9 @@ class Case(NamedTuple):
     bits: int  # of a weight, or of a value in the cache
     streams_for: int = 0  # where memory should set the pace: the rows that each weight or key meets
     masks: bool = False
+
+    def cycles_a_byte(self, turn: Turn) -> float:
+        return turn.other_cycles / turn.streamed_bytes(self.streams_for, self.bits)
 
 
 def linear(format: str, rows: int, device: Device) -> list[Launch]:
@@ -39,10 +44,9 @@ def linear(format: str, rows: int, device: Device) -> list[Launch]:
 
 
 def attention(cache: str | None, tokens: int, device: Device) -> list[Launch]:
-    """Of one sequence with 1,024 cached tokens."""
     layer = PagedAttention(HEADS, KV_HEADS, HEAD_SIZE, HEAD_SIZE, kv_dtype=cache, device=device)
-    blocks = np.arange((1024 + tokens) // 16 + 1)
-    plan = layer.plan([1024], [0, tokens], blocks, [0, len(blocks)])
+    blocks = np.arange((TOKENS + tokens) // 16 + 1)
+    plan = layer.plan([TOKENS], [0, tokens], blocks, [0, len(blocks)])
     rows = Rows(device.allocate(16), "f16", HEADS * HEAD_SIZE)
     return layer.bind(plan, rows, None, None, layer.new_cache(len(blocks)), rows)
 
@@ -53,10 +57,10 @@ CASES = {
             partial(linear, format, rows), bits, rows * (rows <= 16)
         )
         for format, bits in BITS.items()
-        for rows in ((1, 2, 4, 16, 1024) if format == "int4" else (1, 4, 16, 1024))
+        for rows in ((1, 2, 4, 16, TOKENS) if format == "int4" else (1, 4, 16, TOKENS))
     },
     "f16 attention decode": Case(partial(attention, None, 1), 16, HEADS // KV_HEADS, masks=True),
-    "f16 attention prefill": Case(partial(attention, None, 1024), 16, masks=True),
+    "f16 attention prefill": Case(partial(attention, None, TOKENS), 16, masks=True),
     "int8 attention decode": Case(partial(attention, "i8", 1), 8, HEADS // KV_HEADS, masks=True),
-    "int8 attention prefill": Case(partial(attention, "i8", 1024), 8, masks=True),
+    "int8 attention prefill": Case(partial(attention, "i8", TOKENS), 8, masks=True),
 }

@@ -56,7 +56,9 @@ class Turn:
 
     @property
     def products(self) -> int:
-        return self.total(_products)
+        """Those of the matrix unit alone, if it is used."""
+        uses_xmx = bool(self.dpas)
+        return self.total(lambda each: _products(each) * (each.is_matrix_product == uses_xmx))
 
     def streamed_bytes(self, rows: int, bits: int) -> int:
         """Of the weights or the cache, whose elements of `bits` are each multiplied with `rows` others.
