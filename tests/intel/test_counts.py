@@ -2,7 +2,10 @@
 
 import pytest
 
+from benchmarks.intel import estimate, tables
 from benchmarks.intel.assembly import Kernel
+from benchmarks.intel.cases import CASES
+from benchmarks.intel.chips import Chip
 from benchmarks.intel.counts import Uncountable, hot_turn
 
 DPAS = "dpas.8x8 (16|M0) r36:f r36:f r6:hf r15.0:hf {Compacted,$20} // $977"
@@ -58,3 +61,17 @@ def test_streamed_bytes_leave_out_the_other_operand():
     turn = hot_turn(kernel(loop("steps", LOAD, LOAD, one_row, one_row)))
     assert turn.streamed_bytes(rows=1, bits=4) == 2 * 16 * 16 // 2
     assert turn.streamed_bytes(rows=1, bits=16) == turn.loaded_bytes == 512
+
+
+def test_the_estimate_is_bound_by_the_slower_of_cycles_and_bytes():
+    turn = hot_turn(kernel(loop("steps", LOAD, DPAS)))  # 2,048 products in 16 + 4 cycles
+    turns = dict.fromkeys(CASES, turn)
+    chip = Chip("a chip", "bmg", "xe2", engines=100, gigahertz=1, gigabytes_a_second=100)
+    assert estimate.prefill_speed(chip, turns, True) == pytest.approx(1e11 * 2048 / 16 / 7.11e9, rel=0.01)
+    assert estimate.prefill_speed(chip, turns, False) == pytest.approx(1e11 * 2048 / 20 / 7.11e9, rel=0.01)
+    assert estimate.decode_speed(chip, turns) == pytest.approx(100 / 4.37, rel=0.01)
+    assert estimate.decode_speed(chip._replace(engines=1), turns) < estimate.memory_speed(chip) / 2
+
+    counts = {chip: dict.fromkeys(CASES, tables.Count(turn, 0))}
+    assert "| int4 gemm 1024 | R 0.25, 256 B |" in tables.summary(counts)
+    assert "| 1,440 | 1,799 | 23 | 23 |" in tables.estimates(counts)

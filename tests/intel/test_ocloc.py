@@ -8,6 +8,7 @@ from benchmarks.intel.compiler import build
 from pagedcl.cl_kernels.targets import TARGETS
 from pagedcl.cli.programs import MOST_TOKENS, AttentionSizes, typical_programs
 from pagedcl.config import Config
+from tests.models.examples import ROOT, example, shell
 
 pytestmark = pytest.mark.ocloc
 
@@ -33,3 +34,10 @@ def test_the_systems_old_compiler_builds_each_kind_of_program(chip):
         if name.endswith("prefill"):
             assert uses(kernels, lambda each: each.is_matrix_product) == (chip != "tgllp"), name
         assert chip == "pvc" or not uses(kernels, lambda each: ":df" in "".join(each.operands)), name
+
+
+def test_the_benchmark_counts_the_rows_that_it_is_asked_for():
+    _, _, batch, prefill = shell(example("intel.md", "benchmarks.intel"), ROOT).splitlines()
+    assert batch.startswith("| acm-g10 | int4 gemm 16 |")
+    *_, dpas, other_cycles, overhead, _, _, _ = map(str.strip, prefill.strip("|").split("|"))
+    assert float(overhead) == pytest.approx(int(other_cycles) / (16 * int(dpas)), abs=0.005)
