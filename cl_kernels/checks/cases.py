@@ -48,15 +48,28 @@ def dense(device: Device, sizes: tuple[int, int], queries: int, masked: bool = F
     return Outcome(sdpa(query, key, value, mask, device=device, workers=5)[0], exact, TOLERANCE["f16"])
 
 
-def linear(device: Device, rows: int, kind: str, dtype: str = "f16", **options: Any) -> Outcome:
-    result, exact = RandomLayer(device, 288, [104, 104], kind, dtype, **options).run(rows)
+def linear(
+    device: Device, rows: int, kind: str, dtype: str = "f16", inputs: int = 288, **options: Any
+) -> Outcome:
+    result, exact = RandomLayer(device, inputs, [104, 104], kind, dtype, **options).run(rows)
     return Outcome(result[:rows], exact, TOLERANCE[dtype])
 
 
-# Between them they use every operation of the tile layer, and the back end that stands in for f32.
+def output_bounds(device: Device) -> Outcome:
+    layer = RandomLayer(device, 288, [104], "u4", groups=3, fused=True)
+    return Outcome(np.asarray(layer.linear.output_bounds()), layer.exact_bounds(), TOLERANCE["f16"])
+
+
+_FUSED: dict[str, Any] = {"fused": True, "gate": "silu"}
+# Between them they use every operation of the tile layer, every kernel and loader of a linear layer, and the
+# back end that stands in for f32.
 FIRST_USE: dict[str, Case] = {
     "paged attention, heads of 64/64": partial(paged, sizes=(64, 64)),
     "GEMM, 4-bit weights": partial(linear, rows=21, kind="u4", groups=3),
+    "GEMM, 8-bit weights, fused": partial(linear, rows=150, kind="i8", **_FUSED),
+    "GEMV, 4-bit weights, fused": partial(linear, rows=3, kind="u4", inputs=576, groups=9, **_FUSED),
+    "GEMV, f16 weights": partial(linear, rows=1, kind="f16"),
+    "bounds of a layer's outputs": output_bounds,
     "GEMM in f32": partial(linear, rows=21, kind="f32", dtype="f32"),
 }
 SELFTEST: dict[str, Case] = {
@@ -78,8 +91,8 @@ SELFTEST: dict[str, Case] = {
     ),
     "sdpa, one query": partial(dense, sizes=(192, 128), queries=1),
     "sdpa, many queries and a mask": partial(dense, sizes=(64, 128), queries=35, masked=True),
-    "GEMV, f16 weights": partial(linear, rows=1, kind="f16"),
-    "GEMV, 4-bit weights, fused": partial(linear, rows=3, kind="u4", groups=3, fused=True, gate="silu"),
+    "GEMV, 8-bit weights": partial(linear, rows=2, kind="u8", inputs=576),
+    "GEMM of 6 rows, 4-bit weights": partial(linear, rows=6, kind="i4", groups=9),
+    "GEMM of 12 rows in bf16": partial(linear, rows=12, kind="bf16", dtype="bf16"),
     "GEMM, f16 weights": partial(linear, rows=2000, kind="f16"),
-    "GEMM, 8-bit weights, fused": partial(linear, rows=150, kind="i8", fused=True, gate="silu"),
 }

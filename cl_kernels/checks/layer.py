@@ -47,6 +47,13 @@ class RandomLayer:
         result = device.download(out.buffer, poison.shape, poison.dtype).astype(np.float64)
         return result, self._exact(x.astype(np.float64)) + (residual if self._fused else 0)
 
+    def exact_bounds(self) -> np.ndarray:
+        """What `output_bounds` should give for a fused layer without a gate."""
+        assert self._norm is not None
+        assert self._bias is not None
+        lengths = np.linalg.norm(self._weights * self._norm[0], axis=1)
+        return lengths * self.linear.inputs**0.5 + np.abs(self._bias)
+
     def _exact(self, x: np.ndarray) -> np.ndarray:
         if self._norm:
             x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + self._norm[1]) * self._norm[0]

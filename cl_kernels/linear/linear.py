@@ -12,6 +12,9 @@ import pyopencl as cl
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.device.watchdog import rows_per_launch
 from pagedcl.cl_kernels.launch import Argument, Launch, Rows, replay
+from pagedcl.cl_kernels.linear.intel import launches as strip_launches
+from pagedcl.cl_kernels.linear.intel import programs as strip_programs
+from pagedcl.cl_kernels.linear.intel.tiling import DEPTH_MULTIPLE
 from pagedcl.cl_kernels.linear.programs import (
     Variant,
     codes_gemv_source,
@@ -49,6 +52,7 @@ class _Tensors(NamedTuple):
     scaled_rows: bool = False
     row_factors: cl.Buffer | None = None
     first_row: int = 0
+    x_is_prepared: bool = False
 
     def part(self, row: int, rows: int, column: int) -> "_Tensors":
         """Up to `rows` rows from `row` on, with the outputs from `column` on."""
@@ -87,6 +91,8 @@ class Linear:
         self.outputs = sum(slab.outputs for slab in slabs)
         self.nbytes = sum(slab.nbytes for slab in slabs)
         self._slabs = slabs
+        self._in_strips = bool(slabs[0].strip_lanes)
+        self._prepared_stride = round_up(self.inputs, DEPTH_MULTIPLE if self._in_strips else 8)
         self._bias = (
             None if bias is None else _vector(bias, sum(slab.stacked for slab in slabs), "bias").copy()
         )
@@ -117,7 +123,8 @@ class Linear:
     def scratch_bytes(self, rows: int) -> int:
         if rows <= MAX_GEMV_ROWS:
             return 0
-        return _row_factor_bytes(rows) + rows * round_up(self.inputs, 8) * self._format.operand_bytes
+        prepared_rows = round_up(rows, 8) if self._in_strips else rows
+        return _row_factor_bytes(rows) + prepared_rows * self._prepared_stride * self._format.operand_bytes
 
     def bind(
         self,
@@ -138,13 +145,11 @@ class Linear:
         launches, operand = [], self._format.operand
         scaled_rows = operand == "f16" and x.dtype != "f16" and self._norm is None
         tensors = _Tensors(rows, x, out, residual, x_factor, out_factor, scaled_rows, scratch)
-        if rows > MAX_GEMV_ROWS and (
-            self._norm or x.dtype != operand or (self.inputs | x.offset | x.stride) % 8
-        ):
+        if rows > MAX_GEMV_ROWS and (self._norm or x.dtype != operand or not self._gemm_can_read(x)):
             offset = _row_factor_bytes(rows) // self._format.operand_bytes
-            prepared = Rows(scratch, operand, round_up(self.inputs, 8), offset)
+            prepared = Rows(scratch, operand, self._prepared_stride, offset)
             launches.append(self._bind_prepare(tensors._replace(out=prepared, residual=None)))
-            tensors = tensors._replace(x=prepared)
+            tensors = tensors._replace(x=prepared, x_is_prepared=True)
         bind = self._bind_gemv if rows <= MAX_GEMV_ROWS else self._bind_gemm
         for slab in self._slabs:
             most = rows_per_launch(self._device, operand, 2 * slab.inputs * slab.stacked)
@@ -153,19 +158,28 @@ class Linear:
             ]
         return launches
 
+    def _gemm_can_read(self, x: Rows) -> bool:
+        if self._in_strips:
+            return strip_launches.allows_2d_reads(self._device, x, self.inputs)
+        return not (self.inputs | x.offset | x.stride) % 8
+
     def _bind_prepare(self, tensors: _Tensors) -> Launch:
+        variant, arguments = self._describe(self._slabs[0], tensors)
+        if self._in_strips:
+            return strip_launches.prepare(self._device, variant, arguments, tensors.rows)
         caps = self._device.caps
         work_group = 1 if caps.is_cpu else min(128, caps.max_work_group)
-        variant, arguments = self._describe(self._slabs[0], tensors)
         program = self._device.compile(prepare_source(self._device, variant, work_group))
         return Launch(program, "prepare_rows", arguments, (tensors.rows * work_group,), (work_group,))
 
     def _bind_gemv(self, slab: PackedWeights, tensors: _Tensors) -> Launch:
         device, problem = self._device, self._problem(slab, tensors.rows)
+        variant, arguments = self._describe(slab, tensors)
+        if self._in_strips:
+            return strip_launches.gemv(device, problem, variant, arguments, slab.columns)
         for_codes = choose_codes_gemv(device.backend.for_operand(slab.format.operand), problem)
         built_in = for_codes or choose_gemv(device.caps, slab.format, tensors.rows, 2 if self._gate else 1)
         tiling = device.tuning.choose(problem, built_in)
-        variant, arguments = self._describe(slab, tensors)
         if for_codes:
             source, work_groups = codes_gemv_source(device, variant, tiling, slab.width), slab.columns // 16
         else:
@@ -174,14 +188,17 @@ class Linear:
         return Launch(program, "gemv", arguments, (work_groups * work_group,), (work_group,))
 
     def _bind_gemm(self, slab: PackedWeights, tensors: _Tensors) -> Launch:
-        device, rows = self._device, tensors.rows
+        device, rows, problem = self._device, tensors.rows, self._problem(slab, tensors.rows)
+        variant, arguments = self._describe(slab, tensors)
+        if self._in_strips:
+            x_by_2d = not tensors.x_is_prepared
+            return strip_launches.gemm(device, problem, variant, arguments, slab.columns, x_by_2d)
         backend = device.backend.for_operand(slab.format.operand)
         built_in = choose_gemm(device.caps, backend, slab.format, rows, slab.columns)
-        tiling = device.tuning.choose(self._problem(slab, rows), built_in)
+        tiling = device.tuning.choose(problem, built_in)
         work_groups = ceil_div(rows, tiling.rows) * ceil_div(slab.columns, tiling.columns)
         if tiling.asynchronous:
             work_groups = min(work_groups, device.caps.cores)
-        variant, arguments = self._describe(slab, tensors)
         program = device.compile(gemm_source(device, variant, tiling))
         work_group = tiling.subgroups * backend.lanes
         return Launch(program, "gemm", arguments, (work_groups * work_group,), (work_group,))
@@ -190,7 +207,8 @@ class Linear:
         """The length of each stacked output's weights times the norm's."""
         device = self._device
         norms = Rows(device.allocate(4 * slab.columns), "f32", slab.columns)
-        program = device.compile(column_norms_source(device, slab.format, slab.group_size))
+        source = strip_programs.column_norms_source if self._in_strips else column_norms_source
+        program = device.compile(source(device, slab.format, slab.group_size))
         _, arguments = self._describe(slab, _Tensors(1, norms, norms))
         replay(device.queue, [Launch(program, "column_norms", arguments, (slab.columns,), (16,))])
         stored = device.download(norms.buffer, (slab.columns,), np.float32)[slab.packed_columns]
@@ -201,7 +219,7 @@ class Linear:
 
     def _describe(self, slab: PackedWeights, tensors: _Tensors) -> tuple[Variant, list[Argument]]:
         """What a kernel is compiled for, and layer.cl's LAYER_PARAMETERS."""
-        rows, x, out, residual, x_factor, out_factor, scaled_rows, row_factors, first_row = tensors
+        rows, x, out, residual, x_factor, out_factor, scaled_rows, row_factors, first_row, _ = tensors
         added = residual or out
         places = (x.offset, x.stride, out.offset, out.stride, added.offset, added.stride)
         aligned = not any(extent % 8 for extent in (*places, slab.inputs, slab.outputs))

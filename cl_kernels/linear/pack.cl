@@ -5,11 +5,7 @@
 // Row r is output `first + r`. In a gated layer, bands of 8 outputs from the two halves alternate. Floats are
 // multiplied by their output's multiplier.
 
-#include "tile/pieces.cl"
-
-INLINE uint code_at(global const uchar *source, size_t at) {
-    return PACK == 2 ? source[at] : source[at / 2] >> (at % 2 * 4) & 15;
-}
+#include "linear/codes.cl"
 
 kernel void pack_weights(global const SOURCE *source, global const float *multipliers, global Piece *weights,
                          int rows, int inputs, int width, int first, int half_outputs, int sign_bit) {

@@ -26,6 +26,21 @@ class Variant(NamedTuple):
     scaled_rows: bool = False
     scaled_columns: bool = False
 
+    def defines(self) -> Defines:
+        return {
+            **self.format.defines(),
+            "X": self.x,
+            "OUT": self.out,
+            "RESIDUAL": self.residual,
+            "ALIGNED": self.aligned,
+            "GROUP_SIZE": self.group_size,
+            "NORM": self.norm,
+            "SCALED_ROWS": self.scaled_rows,
+            "SCALED_COLUMNS": self.scaled_columns,
+            "GATED": self.gate is not None,
+            "GATE": self.gate or "none",
+        }
+
 
 @_cached
 def gemv_source(target: Target, variant: Variant, tiling: GemvTiling) -> Source:
@@ -62,19 +77,5 @@ def gemm_source(target: Target, variant: Variant, tiling: GemmTiling) -> Source:
 
 
 def _assemble(target: Target, file: str, variant: Variant, tiling: Defines) -> Source:
-    defines = {
-        **variant.format.defines(),
-        "X": variant.x,
-        "OUT": variant.out,
-        "RESIDUAL": variant.residual,
-        "ALIGNED": variant.aligned,
-        "GROUP_SIZE": variant.group_size,
-        "NORM": variant.norm,
-        "SCALED_ROWS": variant.scaled_rows,
-        "SCALED_COLUMNS": variant.scaled_columns,
-        "GATED": variant.gate is not None,
-        "GATE": variant.gate or "none",
-        "TILE_ROWS": 8,
-        **tiling,
-    }
+    defines = {**variant.defines(), "TILE_ROWS": 8, **tiling}
     return target.tiled_source(f"linear/{file}.cl", operand=variant.format.operand, defines=defines)

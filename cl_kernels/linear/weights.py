@@ -8,6 +8,7 @@ import pyopencl as cl
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES, float_type_name
 from pagedcl.cl_kernels.launch import Launch, replay
+from pagedcl.cl_kernels.linear.intel.tiling import DEPTH_MULTIPLE, STRIP, strip_lanes
 from pagedcl.cl_kernels.linear.scaling import weight_factors
 from pagedcl.cl_kernels.pieces import INTEGER_BIAS, PieceFormat, ceil_div, round_up
 from pagedcl.errors import InputError
@@ -25,9 +26,10 @@ def pack_slabs(device: Device, matrices: Sequence[Weight], dtype: str, gated: bo
         shapes = ", ".join(f"{each.outputs} x {each.inputs}" for each in matrices)
         raise InputError(f"matrices of {shapes} cannot be stacked into one layer")
     format, outputs = _choose_format(matrices, dtype), stacked // halves
-    tile_bytes = 16 * halves * format.width(inputs) * format.piece_bytes
-    slab_count = ceil_div(ceil_div(outputs, 16), max(1, device.caps.max_buffer // tile_bytes))
-    step = round_up(ceil_div(outputs, slab_count), 16)
+    # Either layout pads to no more than whole strips.
+    strip_bytes = STRIP * halves * format.width(round_up(inputs, DEPTH_MULTIPLE)) * format.piece_bytes
+    slab_count = ceil_div(ceil_div(outputs, STRIP), max(1, device.caps.max_buffer // strip_bytes))
+    step = round_up(ceil_div(outputs, slab_count), STRIP)
     slabs = []
     for first in range(0, outputs, step):
         count = min(step, outputs - first)
@@ -46,7 +48,10 @@ def _select(matrices: Sequence[Weight], rows: slice) -> Iterator[Weight]:
 
 
 class PackedWeights:
-    """One slab in the layout of layer.cl: a range of the stack's rows, or of each half if gated."""
+    """One slab: a range of the stack's rows, or of each half if gated.
+
+    It lies in a panel (layer.cl), or for Intel's subgroups in strips (intel/layout.cl).
+    """
 
     def __init__(
         self, device: Device, stack: Sequence[Weight], format: PieceFormat, rows: tuple[slice, ...]
@@ -59,6 +64,10 @@ class PackedWeights:
         self._half = self.stacked // 2 if gated else 0
         self.columns = 2 * round_up(self._half, 8) if gated else round_up(self.stacked, 16)
         self.width = self.format.width(self.inputs)
+        self.strip_lanes = strip_lanes(device, format)
+        if self.strip_lanes:
+            self.columns = round_up(self.columns, STRIP)
+            self.width = format.width(round_up(self.inputs, DEPTH_MULTIPLE))
         size = self.columns * self.width * self.format.piece_bytes
         self.pieces = device.zeros(size, f"a weight of {self.stacked:,} x {self.inputs:,}")
         self.packed_columns = np.arange(self.stacked)  # where each stacked output lies
@@ -82,9 +91,7 @@ class PackedWeights:
             scales = np.concatenate([np.stack(each.unsigned_scaling(), axis=-1) for each in matrices])
             scales[:, :, 0] /= self.factors[:, None]
             scales[:, :, 1] += INTEGER_BIAS
-            self.scales = device.upload(
-                self.arrange(scales.astype(FLOAT_TYPES[self.format.operand])).swapaxes(0, 1)
-            )
+            self.scales = device.upload(self._arrange_scales(scales.astype(FLOAT_TYPES[format.operand])))
         self.nbytes = size + (self.scales.size if self.scales else 0)
 
     def arrange(self, per_output: np.ndarray) -> np.ndarray:
@@ -93,20 +100,32 @@ class PackedWeights:
         arranged[self.packed_columns] = per_output
         return arranged
 
+    def _arrange_scales(self, scales: np.ndarray) -> np.ndarray:
+        by_column = self.arrange(scales)
+        if not self.strip_lanes:
+            return by_column.swapaxes(0, 1)
+        groups = ceil_div(round_up(self.inputs, DEPTH_MULTIPLE), self.group_size) if self.group_size else 1
+        padded = np.pad(by_column, [(0, 0), (0, groups - scales.shape[1]), (0, 0)])
+        return padded.reshape(-1, STRIP, groups, 2).swapaxes(1, 2)
+
     def _pack(self, device: Device, matrices: Sequence[Weight]) -> None:
         chunk_rows = max(1, min(_CHUNK_ELEMENTS, device.caps.max_buffer // 8) // self.inputs)
         staging = device.uploader.pool.allocate(4 * self.inputs * min(chunk_rows, self.stacked))
         multipliers, first = device.upload(1 / self.factors), 0
+        file, defines, row_items = "linear/pack.cl", self.format.defines(), self.width
+        if self.strip_lanes:
+            file, defines = "linear/intel/pack.cl", {**defines, "LANES": self.strip_lanes}
+            row_items = round_up(self.inputs, DEPTH_MULTIPLE) // 16
         for matrix in matrices:
             for start in range(0, matrix.outputs, chunk_rows):
                 rows = slice(start, start + chunk_rows)
                 chunk = matrix.values[rows] if self.format.quantised else matrix.select(rows).floats()
                 source = "f16" if self.format.quantised else float_type_name(chunk.dtype, "a weight's type")
-                program = device.build("linear/pack.cl", defines={**self.format.defines(), "SOURCE": source})
+                program = device.build(file, defines={**defines, "SOURCE": source})
                 device.write(staging, chunk)
                 numbers = (len(chunk), self.inputs, self.width, first + start, self._half, matrix.sign_bit)
                 arguments = [staging, multipliers, self.pieces, *map(np.int32, numbers)]
-                size = round_up(len(chunk) * self.width, 64)
+                size = round_up(len(chunk) * row_items, 64)
                 replay(device.queue, [Launch(program, "pack_weights", arguments, (size,), (64,))])
             first += matrix.outputs
 

@@ -14,12 +14,13 @@ from pagedcl.cl_kernels.attention.tiling import AttentionProblem, Tiling
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.device.tuned import with_fields
 from pagedcl.cl_kernels.launch import Launch, replay
+from pagedcl.cl_kernels.linear.intel.tiling import StripTiling, is_allowed
 from pagedcl.cl_kernels.linear.tiling import HOPPER_TILINGS, GemmTiling, GemvTiling, LinearProblem
 from pagedcl.cl_kernels.tuning.workloads import AttentionWorkload, LinearWorkload, Workload
 from pagedcl.errors import CapacityError, DeviceError
 
 Problem: TypeAlias = AttentionProblem | LinearProblem
-AnyTiling: TypeAlias = Tiling | GemmTiling | GemvTiling
+AnyTiling: TypeAlias = Tiling | GemmTiling | GemvTiling | StripTiling
 
 MARGIN = 1.03  # a smaller gain may be noise
 _ROUNDS = 7
@@ -29,6 +30,7 @@ _DOUBLED = {
     Tiling: ("key_tiles", "key_groups", "row_groups", "row_tiles", "value_groups"),
     GemmTiling: ("depth_tiles", "row_tiles", "column_tiles", "row_groups", "column_groups", "depth_groups"),
     GemvTiling: ("in_flight", "work_group", "held"),
+    StripTiling: ("depth_subgroups", "subgroup_rows", "prefetch_steps", "column_subgroups", "row_subgroups"),
 }
 
 
@@ -141,6 +143,8 @@ def _neighbours(device: Device, problem: Problem, tiling: Any) -> Iterator[AnyTi
     if "stages" in fields:
         options[2:2] = [("stages", tiling.stages + 1), ("stages", tiling.stages - 1)]
     changed = [replace(tiling, **{name: value}) for name, value in options if value]
+    if isinstance(tiling, StripTiling):
+        changed.append(replace(tiling, prefetch_steps=0 if tiling.prefetch_steps else 1))
     if "large_registers" in fields and device.backend.family == "xmx":
         changed.append(replace(tiling, large_registers=not tiling.large_registers))
     yield from (each for each in changed if _fits(device, problem, each))
@@ -148,6 +152,8 @@ def _neighbours(device: Device, problem: Problem, tiling: Any) -> Iterator[AnyTi
 
 def _fits(device: Device, problem: Any, tiling: AnyTiling) -> bool:
     """Whether the kernel's text allows the tiling, and the device has room for it."""
+    if isinstance(tiling, StripTiling):
+        return is_allowed(device, problem, tiling)
     caps = device.caps
     most = min(caps.max_work_group, _MAX_WORK_GROUP)
     if isinstance(tiling, GemvTiling):

@@ -18,6 +18,7 @@ from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.cl_kernels.tuning import search, workloads
 from pagedcl.cli import gpu_plugin, main
 from tests.exports import unpack
+from tests.intel import needs_emulation
 
 FORMAT_1 = Path(__file__).with_name("tuning_format_1.json")
 F16 = PieceFormat("f16", "f16")
@@ -111,6 +112,30 @@ def test_a_file_of_an_earlier_release_opens_and_is_checked_once(fresh):
     assert reopened.choose(LAYER, fresh.tuning.asked[LAYER]).work_group == 2
 
 
+@needs_emulation
+@pytest.mark.parametrize("rows", [1, 20])
+def test_every_neighbour_of_a_tiling_for_strips_is_right(monkeypatch, rows):
+    device = pagedcl.get_device(backend="xmx16-emulated")
+    monkeypatch.setattr(device, "tuning", Tuning())
+    monkeypatch.setattr(search, "measure_speedup", lambda *_: 1)
+    finding = search.tune(device, LinearProblem(PieceFormat("u4", "f16"), 32, 512, 64, True, rows), math.inf)
+    assert finding.tried >= 4
+    assert not finding.wrong
+
+
+@needs_emulation
+def test_what_was_tuned_for_a_kernel_that_is_gone_is_passed_over(monkeypatch, tmp_path):
+    monkeypatch.setenv("PAGEDCL_CACHE_DIR", str(tmp_path))
+    device = pagedcl.get_device(backend="xmx8-emulated")
+    record = device.record("tuning")
+    record.path.parent.mkdir(parents=True)
+    record.path.write_text(FORMAT_1.read_text())
+    device.tuning = Tuning(record, partial(search.winner_works, device))
+    workload = search._make_workload(device, LAYER)
+    assert workload.is_right(workload.bind())
+    assert device.tuning.choose(LAYER, built_in := device.tuning.asked[LAYER]) == built_in
+
+
 def test_selftest_reports_each_case(device, capsys, monkeypatch):
     assert main(["selftest", "--quick"]) == 0
     report = capsys.readouterr().out
@@ -118,7 +143,7 @@ def test_selftest_reports_each_case(device, capsys, monkeypatch):
     assert len(re.findall(r" ok +error", report)) == len(cases.FIRST_USE)
     monkeypatch.setattr(cases, "row_error", lambda *_: math.inf)
     assert main(["selftest", "--quick", "--backend", device.backend.name]) == 1
-    assert capsys.readouterr().out.endswith("3 FAILED\n")
+    assert capsys.readouterr().out.endswith(f"{len(cases.FIRST_USE)} FAILED\n")
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_sizes_that_divide_by_nothing():
     [([200], {}), ([40, 96, 104], {"kind": "u4", "groups": 3, "fused": True, "gate": "silu"})],
 )
 def test_a_weight_above_the_largest_buffer_is_cut_into_slabs(device, monkeypatch, stacked, options):
-    monkeypatch.setattr(device, "caps", replace(device.caps, max_buffer=20_000))
+    monkeypatch.setattr(device, "caps", replace(device.caps, max_buffer=21_000))
     assert check_linear([1, 7], 288, stacked, **options).nbytes > 30_000
 
 

@@ -1,0 +1,23 @@
+// A layer (linear/layer.cl) whose weights lie in strips (layout.cl).
+
+#include "tile/global_blocks.cl"
+#include "linear/layer.cl"
+#include "linear/intel/layout.cl"
+
+#define STRIP_KERNEL kernel SUBGROUP_ATTRIBUTE
+
+// VECTOR(float, 4) is float4, and VECTOR(float, 1) is float.
+#define VECTOR(type, size) PASTE(type, PASTE(VECTOR_SIZE_, size))
+#define VECTOR_SIZE_1
+#define VECTOR_SIZE_2 2
+#define VECTOR_SIZE_4 4
+#define VECTOR_SIZE_8 8
+#define ROW_OF(sums, row) ((float *)&(sums))[row]
+
+// How far the scale at this depth lies from its column's first.
+INLINE uint scale_offset(uint depth) { return GROUP_SIZE ? depth / MAX(GROUP_SIZE, 1) * STRIP : 0; }
+
+INLINE global const Scale *first_scale(const Layer *layer, uint column) {
+    const uint strip_scales = scale_offset(16 * depth_tiles(layer->size.width) - 1) + STRIP;
+    return layer->scales + (size_t)(column / STRIP) * strip_scales + column % STRIP;
+}
