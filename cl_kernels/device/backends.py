@@ -52,9 +52,9 @@ class Backend:
         }
 
     def options(self, caps: Capabilities, large_registers: bool = False) -> tuple[str, ...]:
-        options = []
-        if large_registers and self.machine == "xmx_builtin" and not caps.is_cpu:
-            options.append("-cl-intel-256-GRF-per-thread")
+        options = (
+            ["-cl-intel-256-GRF-per-thread"] if large_registers and self.machine == "xmx_builtin" else []
+        )
         if self.machine == "machine_khronos":  # its functions are declared only from OpenCL C 2.0 on
             options.append("-cl-std=CL2.0" if caps.opencl_c == (2, 0) else "-cl-std=CL3.0")
         if caps.is_cpu and self.lanes > 1:  # only tests ask for this, and vectorising takes 15 s a kernel

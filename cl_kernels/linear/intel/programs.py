@@ -15,14 +15,16 @@ _cached = lru_cache(maxsize=512)
 
 @_cached
 def gemv_source(target: Target, variant: Variant, tiling: StripTiling, x_by_blocks: bool) -> Source:
-    defines = {"STEP": 64, "X_BY_BLOCKS": x_by_blocks, **_tiling_defines(tiling)}
+    defines = {"STEP": 64, "X_BY_BLOCKS": x_by_blocks, **_tiling_defines(target, tiling)}
     return _assemble(target, [_products(target), "gemv"], variant, defines)
 
 
 @_cached
 def gemm_source(target: Target, variant: Variant, tiling: StripTiling, x_by_2d: bool) -> Source:
     files = [_products(target), "x_2d" if x_by_2d else "x_tiles", "gemm"]
-    return _assemble(target, files, variant._replace(norm=False), {"STEP": 32, **_tiling_defines(tiling)})
+    return _assemble(
+        target, files, variant._replace(norm=False), {"STEP": 32, **_tiling_defines(target, tiling)}
+    )
 
 
 @_cached
@@ -41,12 +43,12 @@ def _products(target: Target) -> str:
     return "xmx" if target.backend.family == "xmx" else "fma"
 
 
-def _tiling_defines(tiling: StripTiling) -> Defines:
+def _tiling_defines(target: Target, tiling: StripTiling) -> Defines:
     return {
         "TILE_ROWS": min(tiling.subgroup_rows, 8),
         "ROW_TILES": max(tiling.subgroup_rows // 8, 1),
         "PREFETCH_STEPS": tiling.prefetch_steps,
-        "LARGE_REGISTERS": tiling.large_registers,
+        "LARGE_REGISTERS": tiling.large_registers and not target.caps.is_cpu,
         "WORK_GROUP": MAX_WORK_GROUP,  # the most that a launch may ask for
     }
 
