@@ -7,9 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from pagedcl.cache.block_pool import BlockPool
 from pagedcl.cache.groups import most_blocks_held
 from pagedcl.errors import CapacityError
+
+_NOT_CACHED = -1
 
 
 @dataclass(eq=False)
@@ -20,7 +24,7 @@ class BlockList:
     blocks: array = field(default_factory=lambda: array("i"))
     length: int = 0  # tokens that have a slot
     windows_at: int = 0  # the position for which the blocks behind the windows were last given back
-    published: int = 0  # tokens whose blocks were offered to the prefix cache
+    published: int = 0  # how many leading blocks of each group were offered to the prefix cache
 
 
 class Chunk(NamedTuple):
@@ -78,7 +82,7 @@ class BlockManager:
                 )
             for last in range(-self.groups, 0) if self.shares_last_block(sequence) else ():
                 shared, blocks[last] = blocks[last], pool.allocate()
-                pool.release(shared)
+                pool.release([shared])
                 copies.append((shared, blocks[last]))
             blocks.extend(pool.allocate() for _ in range(needed - len(copies)))
         sequence.length += tokens
@@ -86,62 +90,53 @@ class BlockManager:
 
     def truncate(self, sequence: BlockList, length: int) -> None:
         """Give back the slots past `length`, which `publish` and `release_behind` must not have seen."""
-        while len(sequence.blocks) > self.groups * -(-length // self.block_size):
-            self.pool.release(sequence.blocks.pop())
+        kept = self.groups * -(-length // self.block_size)
+        self.pool.release(sequence.blocks[kept:])
+        del sequence.blocks[kept:]
         sequence.length = length
 
     def fork(self, sequence: BlockList) -> BlockList:
         """A second sequence with the same tokens, sharing every block."""
-        for block in self._held(sequence):
-            self.pool.share(block)
+        self.pool.share(self._held(sequence))
         return replace(sequence, blocks=sequence.blocks[:])
 
     def release(self, sequence: BlockList) -> None:
         """Give back every block, leaving the sequence empty."""
-        for block in reversed(self._held(sequence)):  # so that a prefix outlives its tail
-            self.pool.release(block)
+        self.pool.release(reversed(self._held(sequence)))  # so that a prefix outlives its tail
         vars(sequence).update(vars(BlockList()))
 
     def release_behind(self, sequence: BlockList) -> None:
         """Give back the blocks that no later token can see."""
         if any(self.windows):
-            passed = zip(
-                self._first_seen(sequence.windows_at), self._first_seen(sequence.length), strict=True
-            )
-            for group, (start, end) in enumerate(passed):
-                for index in range(start, end):
-                    self.pool.release(sequence.blocks[index * self.groups + group])
+            before, now = self._first_seen(sequence.windows_at), self._first_seen(sequence.length)
+            for group in range(self.groups) if before != now else ():
+                start, end = before[group] * self.groups, now[group] * self.groups
+                self.pool.release(sequence.blocks[start + group : end : self.groups])
             sequence.windows_at = sequence.length
 
     def publish(self, sequence: BlockList, digests: Sequence[bytes]) -> None:
         """Offer the sequence's full blocks to later calls of `match`, as far as it has digests for them."""
-        for index in range(sequence.published // self.block_size, len(digests)):
-            if (end := (index + 1) * self.block_size) > sequence.length:
-                break
+        full = min(sequence.length // self.block_size, len(digests))
+        if full > sequence.published:
             for group, first in enumerate(self._first_seen(sequence.windows_at)):
-                if index >= first:
+                for index in range(max(first, sequence.published), full):
                     self.pool.publish(sequence.blocks[index * self.groups + group], (digests[index], group))
-            sequence.published = end
+            sequence.published = full
 
     def match(self, digests: Sequence[bytes]) -> BlockList:
         """A new sequence that holds the longest prefix of which all that its next token sees is cached."""
-        blocks, matched = array("i"), 0
-        cached_from = [0] * self.groups  # where each group's unbroken run of cached blocks begins
-        for count, digest in enumerate(digests, 1):
-            for group in range(self.groups):
-                block = self.pool.published.get((digest, group))
-                blocks.append(block or 0)
-                if block is None:
-                    cached_from[group] = count
-            seen_from = self._first_seen(count * self.block_size)
-            gaps = [
-                self.windows[group] for group, first in enumerate(seen_from) if first < cached_from[group]
-            ]
-            if 0 in gaps:  # a window may yet pass its gap, but this group needs every block
-                break
-            matched = matched if gaps else count
-        length = matched * self.block_size
-        return self.fork(BlockList(blocks[: matched * self.groups], length, length, length))
+        find, count = self.pool.published.get, len(digests)
+        tables = [[find((digest, group), _NOT_CACHED) for digest in digests] for group in range(self.groups)]
+        # A shorter prefix that still has a missing block would see it too, so cut before the first.
+        while gaps := [
+            table.index(_NOT_CACHED, first)
+            for table, first in zip(tables, self._first_seen(count * self.block_size), strict=True)
+            if _NOT_CACHED in table[first:count]
+        ]:
+            count = min(gaps)
+        blocks = np.maximum(np.array(tables, np.int32)[:, :count].T, 0)
+        length = count * self.block_size
+        return self.fork(BlockList(array("i", blocks.tobytes()), length, length, count))
 
     def _needed_in_a_group(self, sequence: BlockList, tokens: int) -> int:
         new = -(-(sequence.length + tokens) // self.block_size) - len(sequence.blocks) // self.groups
@@ -151,6 +146,8 @@ class BlockManager:
         """For each group, the index of the first block that the token at this position reads."""
         return [max(position + 1 - window, 0) // self.block_size if window else 0 for window in self.windows]
 
-    def _held(self, sequence: BlockList) -> list[int]:
+    def _held(self, sequence: BlockList) -> Sequence[int]:
+        if not sequence.windows_at or not any(self.windows):
+            return sequence.blocks
         firsts, groups = self._first_seen(sequence.windows_at), self.groups
         return [block for at, block in enumerate(sequence.blocks) if at // groups >= firsts[at % groups]]

@@ -1,7 +1,7 @@
 """The blocks of the cache: how many sequences hold each, and what the free ones still contain."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 
 class BlockPool:
@@ -36,22 +36,26 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
-    def share(self, block: int) -> None:
-        """Add a holder to a block that is held or published."""
-        self._evictable.pop(block, None)
-        self._holders[block] += 1
+    def share(self, blocks: Iterable[int]) -> None:
+        """Add a holder to blocks that are held or published."""
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self._holders[block] += 1
 
     def is_shared(self, block: int) -> bool:
         return self._holders[block] > 1
 
-    def release(self, block: int) -> None:
-        self._holders[block] -= 1
-        if self._holders[block] > 0:
-            return
-        if block in self._contents:
-            self._evictable[block] = None
-        else:
-            self._blank.append(block)
+    def release(self, blocks: Iterable[int]) -> None:
+        """The first of these is the first to be evicted."""
+        holders = self._holders
+        for block in blocks:
+            holders[block] -= 1
+            if holders[block]:
+                continue
+            if block in self._contents:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)
 
     def publish(self, block: int, content: Hashable) -> None:
         """Let a full block be found by its content, unless another with that content came first."""

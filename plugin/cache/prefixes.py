@@ -1,7 +1,6 @@
 """The names by which the prefix cache knows a sequence's blocks."""
 
 from array import array
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
@@ -15,16 +14,16 @@ class PrefixHashes:
     digests: list[bytes] = field(default_factory=list)
     _unhashed: array = field(default_factory=lambda: array("i"))
 
-    def extend(self, tokens: Iterable[int]) -> None:
-        unhashed, size = self._unhashed, self.block_size
-        unhashed.extend(tokens)
-        if len(unhashed) < size:
+    def extend(self, tokens: list[int]) -> None:
+        self._unhashed.fromlist(tokens)
+        if len(self._unhashed) < self.block_size:
             return
+        content, size = self._unhashed.tobytes(), self.block_size * self._unhashed.itemsize
         digest = self.digests[-1] if self.digests else sha256(ascii(self.salt).encode()).digest()
-        for end in range(size, len(unhashed) + 1, size):
-            digest = sha256(digest + unhashed[end - size : end].tobytes()).digest()
+        for end in range(size, len(content) + 1, size):
+            digest = sha256(digest + content[end - size : end]).digest()
             self.digests.append(digest)
-        del unhashed[:end]
+        self._unhashed = array("i", content[end:])
 
     def copy(self) -> "PrefixHashes":
         return replace(self, digests=self.digests[:], _unhashed=self._unhashed[:])

@@ -29,13 +29,14 @@ def token_ids(prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int) -> l
         ids = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(ids)
     if not ids:
         raise InputError("the prompt is empty")
-    for kind in set(map(type, ids)):
+    kinds = set(map(type, ids))
+    for kind in kinds:
         if not issubclass(kind, Integral) or kind is bool:
             raise InputError(f"{_FORMS}, not a list that holds a {kind.__name__}")
     for extreme in (min(ids), max(ids)):
         if not 0 <= extreme < vocabulary:
             raise InputError(f"token id {extreme} is outside the model's vocabulary of {vocabulary}")
-    return list(map(int, ids))
+    return ids if kinds == {int} else list(map(int, ids))
 
 
 def _items(value: Any) -> list[Any]:
