@@ -14,7 +14,8 @@ from benchmarks.intel import tables
 from benchmarks.intel.cases import CASES, Case
 from benchmarks.intel.chips import CHIPS, Chip
 from benchmarks.intel.compiler import BuildError, build, current_ocloc
-from benchmarks.intel.counts import Uncountable, count_products, hot_turn
+from benchmarks.intel.counts import Uncountable, hot_turn
+from benchmarks.intel.products import count_products
 from pagedcl.cl_kernels.device.dry_run import DryRun
 from pagedcl.cl_kernels.targets import TARGETS
 
@@ -28,7 +29,7 @@ def count(chip: Chip, case: Case, ocloc: str, keep: Path | None) -> tables.Count
     launched = [
         {each.name: each for each in built[launch.program.source]}[launch.name] for launch in launches
     ]
-    turn = hot_turn(max(launched, key=count_products))
+    turn = hot_turn(max(launched, key=lambda kernel: sum(count_products(kernel))))
     spilled_bytes = max(each.spilled_bytes for kernels in built.values() for each in kernels)
     return tables.Count(turn.without_masks() if case.masks else turn, spilled_bytes)
 

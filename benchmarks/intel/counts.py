@@ -12,10 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks.intel.assembly import Instruction, Kernel, Loop
+from benchmarks.intel.products import count_products, dpas_rows
 from benchmarks.intel.trips import count_trips
-
-_DPAS_DEPTH_BYTES = 32
-_PRODUCTS_A_LANE = {"mad": 1, "mac": 1, "dp4a": 4}
 
 
 class Uncountable(Exception):
@@ -56,9 +54,7 @@ class Turn:
 
     @property
     def products(self) -> int:
-        """Those of the matrix unit alone, if it is used."""
-        uses_xmx = bool(self.dpas)
-        return self.total(lambda each: _products(each) * (each.is_matrix_product == uses_xmx))
+        return sum(times * count_products(self.kernel)[at] for at, times in self.runs.items())
 
     def streamed_bytes(self, rows: int, bits: int) -> int:
         """Of the weights or the cache, whose elements of `bits` are each multiplied with `rows` others.
@@ -66,13 +62,12 @@ class Turn:
         The assembly does not say which loads those are. The products and the loads each give an upper
         bound, and this is the lower of the two.
         """
-        if self.dpas:
-            elements = self.total(
-                lambda each: _products(each) // max(rows, _dpas_rows(each)) * each.is_matrix_product
-            )
+        multiplying = [self.kernel.code[at] for at in self.runs if count_products(self.kernel)[at]]
+        if self.dpas:  # rows that pad a dpas meet the same elements
+            elements = self.products // max(rows, *map(dpas_rows, multiplying))
         else:  # a few products apply scales, so count whole runs of 16 for each lane
-            run = 16 * max(self.kernel.code[at].lanes for at in self.runs if _products(self.kernel.code[at]))
-            elements = self.products // rows // run * run or self.products // rows
+            run = 16 * max(each.lanes for each in multiplying)
+            elements = round(self.products / rows / run) * run or self.products // rows
         loaded = self.kernel.register_bytes * self.total(lambda each: each.loaded_registers * each.is_global)
         if not loaded:
             raise Uncountable(f"the hot loop of {self.kernel.name} loads nothing from a buffer")
@@ -106,20 +101,12 @@ class Turn:
         return registers * (4 if instruction.op == "math" else 1)
 
 
-def count_products(kernel: Kernel) -> int:
-    """In its whole text. That tells a layer's main kernel from those around it."""
-    return sum(map(_products, kernel.code))
-
-
 def hot_turn(kernel: Kernel) -> Turn:
     """The hot loop is the one with the most products a turn, and the cheapest of those.
 
     A loop of a fixed number of trips is a part of the loop around it, and counts that many times.
     """
-    uses_xmx = any(each.is_matrix_product for each in kernel.code)
-
-    def products(instruction: Instruction) -> int:
-        return _products(instruction) if instruction.is_matrix_product == uses_xmx else 0
+    products = count_products(kernel)
 
     def turn(loop: Loop) -> Turn:
         runs = dict.fromkeys(range(*loop), 1)
@@ -128,7 +115,7 @@ def hot_turn(kernel: Kernel) -> Turn:
         return Turn(kernel, runs)
 
     trips = {loop: count_trips(kernel, loop) for loop in kernel.loops}
-    multiplying = [loop for loop in kernel.loops if any(map(products, kernel.code[slice(*loop)]))]
+    multiplying = [loop for loop in kernel.loops if any(products[slice(*loop)])]
     if not multiplying:
         raise Uncountable(f"{kernel.name} has no loop that multiplies")
     open_ended = [loop for loop in multiplying if trips[loop] is None] or multiplying
@@ -136,7 +123,7 @@ def hot_turn(kernel: Kernel) -> Turn:
     def own_products(loop: Loop) -> int:
         inner = [each for each in open_ended if loop.holds(each) and trips[each] is None]
         runs = turn(loop).runs.items()
-        return sum(n * products(kernel.code[at]) for at, n in runs if not any(a <= at < b for a, b in inner))
+        return sum(n * products[at] for at, n in runs if not any(a <= at < b for a, b in inner))
 
     hot = max(open_ended, key=lambda loop: (own_products(loop), -turn(loop).other_cycles))
     if unknown := [inner for inner in kernel.loops if hot.holds(inner) and trips[inner] is None]:
@@ -145,18 +132,3 @@ def hot_turn(kernel: Kernel) -> Turn:
             "whose trips the assembly does not state: unroll it, or count it from one constant to another"
         )
     return turn(hot)
-
-
-def _dpas_rows(instruction: Instruction) -> int:
-    """dpas.8xROWS"""
-    return int(instruction.modifiers.rpartition("x")[2]) if instruction.op == "dpas" else 1
-
-
-def _products(instruction: Instruction) -> int:
-    if instruction.is_matrix_product:
-        depth = _DPAS_DEPTH_BYTES // (2 if instruction.operands[-1].endswith("f") else 1)
-        return instruction.lanes * _dpas_rows(instruction) * depth
-    factors = [each.partition("<")[0] for each in instruction.operands[-2:]]
-    if instruction.lanes == 1 or len(set(factors)) == 1:  # an address, or the square that a norm adds up
-        return 0
-    return instruction.lanes * _PRODUCTS_A_LANE.get(instruction.op, 0)

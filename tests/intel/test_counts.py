@@ -63,6 +63,14 @@ def test_streamed_bytes_leave_out_the_other_operand():
     assert turn.streamed_bytes(rows=1, bits=16) == turn.loaded_bytes == 512
 
 
+def test_decoding_a_weight_is_not_taken_for_a_product():
+    decode = "mad (16|M0) r20.0<1>:f r3.0<1;0>:f r4.0<1;0>:f r6.0<1>:f"
+    multiply = "mad (16|M0) r30.0<1>:f r30.0<1;0>:f r20.0<1;0>:f r8.3<0>:f"
+    square = "mad (16|M0) r31.0<1>:f r31.0<1;0>:f r8.0<1;0>:f r8.0<1>:f"
+    turn = hot_turn(kernel(loop("steps", LOAD, *[decode, multiply, square] * 16)))
+    assert (turn.products, turn.streamed_bytes(rows=1, bits=4)) == (256, 128)
+
+
 def test_the_estimate_is_bound_by_the_slower_of_cycles_and_bytes():
     turn = hot_turn(kernel(loop("steps", LOAD, DPAS)))  # 2,048 products in 16 + 4 cycles
     turns = dict.fromkeys(CASES, turn)
