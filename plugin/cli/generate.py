@@ -81,8 +81,8 @@ def _answer_all(
     started, bar = time.perf_counter(), terminal.progress_bar()
     task = bar.add_task(f"Answering {len(lines)} prompts", total=len(lines))
 
-    def count_finished(piece: Completion) -> None:
-        if piece.finish_reason:
+    def count_finished(delta: Completion) -> None:
+        if delta.finish_reason:
             bar.advance(task)
 
     answers = {}

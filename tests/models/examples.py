@@ -1,9 +1,12 @@
-"""The code blocks of the README and the docs. Tests and .ci/run take what they run from here.
+"""The code blocks of the README and the docs, and the samples: what tests and .ci/run take from them.
 
-`python -m tests.models.examples PAGE PHRASE` runs the shell block that has the phrase.
+What `example` or `sample` hands out counts as run once `shell`, `execute` or `has_run` has seen it succeed.
+`python -m tests.models.examples LOG PAGE PHRASE` runs the shell block that has the phrase, and logs it.
+With the log alone, it fails unless that has all of RUN_BY_CI.
 """
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +17,9 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 BASH = ["bash", "-e", "-o", "pipefail", "-c"]
+RUN_BY_CI = [("intel.md", "pip install"), ("README.md", "pagedcl generate"), ("README.md", "pytest")]
+RAN = set()  # as the arguments of `example` and `sample`
+_handed_out = {}
 
 
 class Block(NamedTuple):
@@ -42,12 +48,31 @@ def example(page, phrase, changes=None):
     for old, new in (changes or {}).items():
         assert old in text, f"{old!r} is not in\n{text}"
         text = text.replace(old, str(new))
+    _handed_out[text.strip()] = page, phrase
     return text
 
 
-def examples_of(page):
-    """All the Python on a page."""
-    return "".join(block.text for block in blocks_of(page) if block.language == "python")
+def sample(name):
+    """A sample's path."""
+    path = str(ROOT / "samples" / name)
+    _handed_out[path] = (name,)
+    return path
+
+
+def has_run(*texts):
+    """Records the examples within these programs, or the samples among these arguments."""
+    RAN.update(key for part, key in _handed_out.items() if any(part in str(text) for text in texts))
+
+
+def execute(program, names):
+    exec(program, names)
+    has_run(program)
+
+
+def run_sample(path):
+    names = runpy.run_path(path)
+    has_run(path)
+    return names
 
 
 def activated(python=sys.executable, **variables):
@@ -67,6 +92,7 @@ def shell(script, folder, stdin="", **variables):
         timeout=900,
     )
     assert done.returncode == 0, script + done.stdout + done.stderr
+    has_run(script)
     return done.stdout
 
 
@@ -78,4 +104,11 @@ def link_checkout(folder):
 
 
 if __name__ == "__main__":
-    sys.exit(subprocess.call([*BASH, example(*sys.argv[1:])]))
+    log, name = Path(sys.argv[1]), sys.argv[2:]
+    if not name:
+        assert log.read_text(encoding="utf-8").splitlines() == list(map(" ".join, RUN_BY_CI))
+    elif status := subprocess.call([*BASH, example(*name)]):
+        sys.exit(status)
+    else:
+        with log.open("a", encoding="utf-8") as file:
+            print(*name, file=file)

@@ -17,11 +17,26 @@ from pagedcl.cl_kernels.checks.cases import SELFTEST
 from pagedcl.cl_kernels.device.program_cache import default_cache_dir
 from pagedcl.lowering.nodes import RULES
 from tests.exports import model_path, unpack
-from tests.models.examples import BASH, PAGES, ROOT, activated, blocks_of, example, find, link_checkout, shell
+from tests.models.claims import claims_in
+from tests.models.examples import (
+    BASH,
+    PAGES,
+    ROOT,
+    RUN_BY_CI,
+    activated,
+    blocks_of,
+    example,
+    execute,
+    find,
+    has_run,
+    link_checkout,
+    shell,
+)
 from tests.models.folders import SMOLLM2, config_of, write_chat_model, write_json
 from tests.oracle import count_nodes, decoder_inputs, on_cpu, on_device, relative_error
 
-CALLERS = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("extension/test_*.py"), ROOT / ".ci" / "run"]
+TESTS = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("extension/test_*.py")]
+CLAIMS = {claim for path in TESTS for claims in claims_in(path).values() for claim in claims}
 NOT_PROGRAMS = [("architecture.md", "flowchart"), ("attention.md", "score = softcap")]
 TINY = {SMOLLM2: "MODEL"}
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -29,19 +44,27 @@ STARTS = ["The capital of Japan is", "One, two, three,"]
 
 
 def test_something_runs_every_block():
-    """A test or .ci/run claims a block by naming it to `example`, or a page's Python to `examples_of`."""
-    code = "".join(path.read_text(encoding="utf-8") for path in CALLERS)
-    named = re.findall(r'\bexample[( ]\s*"(\S+\.md)",? "([^"]+)"', code)
-    whole_pages = re.findall(r'\bexamples_of\("(\S+\.md)"\)', code)
-    claimed = {find(*pair) for pair in named + NOT_PROGRAMS}
-    claimed |= {block for page in whole_pages for block in blocks_of(page) if block.language == "python"}
+    claimed = {find(*claim) for claim in [*CLAIMS, *RUN_BY_CI, *NOT_PROGRAMS] if len(claim) == 2}
     assert [block for page in PAGES for block in blocks_of(page) if block not in claimed] == []
 
 
 def test_something_runs_every_sample():
-    code = "".join(path.read_text(encoding="utf-8") for path in [*CALLERS, ROOT / "CMakeLists.txt"])
-    samples = [path.name for path in (ROOT / "samples").iterdir() if path.is_file()]
-    assert [name for name in samples if not re.search(rf'["/]{re.escape(name)}', code)] == []
+    """Those in C++ are run by the examples of extension.md."""
+    assert [path.name for path in (ROOT / "samples").glob("*.py") if (path.name,) not in CLAIMS] == []
+
+
+def test_a_test_that_only_names_its_example_fails(pytester):
+    pytester.makeconftest((ROOT / "conftest.py").read_text(encoding="utf-8"))
+    pytester.makepyfile("""
+        from tests.models.examples import example, execute
+        def test_names():
+            assert example("README.md", "import pagedcl")
+        def test_runs():
+            execute(example("architecture.md", "@lowers"), {})
+    """)
+    result = pytester.runpytest_subprocess("-o", f"pythonpath={ROOT}")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["FAILED *test_names*"])
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -87,17 +110,17 @@ def here(model, tmp_path, monkeypatch):
 
 
 def test_the_readmes_program(here, llm, capsys):
-    exec(example("README.md", "import pagedcl", TINY), {})
+    execute(example("README.md", "import pagedcl", TINY), {})
     assert capsys.readouterr().out == "".join(f"{done.text}\n" for done in llm.generate(STARTS, 8))
 
 
 def test_generating(here, llm, capsys):
     names = {}
-    exec(example("generation.md", "llm.stream(", TINY), names)
+    execute(example("generation.md", "llm.stream(", TINY), names)
     lines = [f"{done.text} {done.finish_reason}\n" for done in llm.generate(STARTS, 8)]
     assert capsys.readouterr().out == "".join(lines) + llm.generate(QUESTION)[0].text
 
-    exec(example("generation.md", "llm.fork("), names)
+    execute(example("generation.md", "llm.fork("), names)
     first, second = names["first"].completion, names["second"].completion
     assert (first.finish_reason, second.finish_reason) == ("cancelled", "length")
     assert first.token_ids and second.token_ids[: len(first.token_ids)] == first.token_ids
@@ -122,10 +145,11 @@ def test_the_server_and_its_client(here, llm, capsys):
     with subprocess.Popen([*BASH, script], env=activated(), stderr=subprocess.PIPE, text=True) as server:
         try:
             address = next(line for line in server.stderr if line.startswith("Serving at")).split()[-1]
-            exec(example("serving.md", "import openai", {"http://127.0.0.1:8000/v1": address}), {})
+            execute(example("serving.md", "import openai", {"http://127.0.0.1:8000/v1": address}), {})
         finally:
             server.kill()
     assert capsys.readouterr().out == llm.generate(QUESTION, 32)[0].text
+    has_run(script)
 
 
 def test_the_plugin_and_its_state(here):
@@ -133,24 +157,26 @@ def test_the_plugin_and_its_state(here):
     inputs = decoder_inputs(oracle, [[5, 6, 7]], [[1] * 3])
     names = {"ids": "input_ids", "mask": "attention_mask", "positions": "position_ids", "beams": "beam_idx"}
     names = {name: inputs[key] for name, key in names.items()}
-    exec(example("plugin.md", "pagedcl.Core()"), names)
+    execute(example("plugin.md", "pagedcl.Core()"), names)
     tolerance = 1e-2 if pagedcl.get_device().caps.is_gpu else 1e-4  # the example leaves the precision open
     assert relative_error(names["logits"], oracle.infer(inputs)[0]) < tolerance
 
     names["another_request"] = names["compiled"].create_infer_request()
-    exec(example("plugin.md", "query_state()"), names)
+    execute(example("plugin.md", "query_state()"), names)
     inputs = decoder_inputs(oracle, [[8]], [[1] * 4])
     assert relative_error(names["another_request"].infer(inputs)[0], oracle.infer(inputs)[0]) < tolerance
 
 
 def test_transforming(tmp_path):
     shutil.copytree(unpack("gpt_oss"), tmp_path, dirs_exist_ok=True)
-    command, shown = example("transformations.md", "$ pagedcl transform").removeprefix("$ ").split("\n", 1)
+    transcript = example("transformations.md", "$ pagedcl transform")
+    command, shown = transcript.removeprefix("$ ").split("\n", 1)
     assert shell(command, tmp_path) == shown
+    has_run(transcript)
     assert count_nodes(pagedcl.Core().read_model(tmp_path / "paged.xml"), "PagedAttention") == 2
 
     names = {"model": ov.Core().read_model(model_path("gpt_oss"))}
-    exec(example("transformations.md", "page_attention(model)"), names)
+    execute(example("transformations.md", "page_attention(model)"), names)
     assert [count_nodes(names[name], "PagedAttention") for name in ("model", "paged")] == [0, 2]
     assert names["rewrite"].paged and names["rewrite"].layers[0].sliding_window == 8
 
@@ -165,19 +191,19 @@ def test_transforming_to_custom_ops(here):
 def test_the_attention_library(device):
     """Every value is 1 or 0, so each result is the share of a row's attention that goes to the ones."""
     names = {}
-    exec(example("attention.md", "new_cache(num_blocks=64)"), names)
+    execute(example("attention.md", "new_cache(num_blocks=64)"), names)
     np.testing.assert_allclose(names["out"], np.ones((25, 8 * 128)), atol=1e-3)
-    exec(example("attention.md", "merge_states"), names)  # it checks itself
+    execute(example("attention.md", "merge_states"), names)  # it checks itself
 
-    exec(example("attention.md", "reserve_plan"), names)
+    execute(example("attention.md", "reserve_plan"), names)
     np.testing.assert_allclose(device.download(names["out"].buffer, (1024,), np.float16), 20 / 24, atol=1e-3)
-    exec(example("attention.md", "BlockTable("), names)
+    execute(example("attention.md", "BlockTable("), names)
     zeros = (np.zeros((1, width), np.float16) for width in (1536, 384, 256))
     np.testing.assert_allclose(
         names["attention"].run(names["plan"], *zeros, names["cache"]), 20 / 25, atol=1e-3
     )
 
-    exec(example("attention.md", "latent=True"), names)
+    execute(example("attention.md", "latent=True"), names)
     np.testing.assert_allclose(names["out"], np.ones((1, 16 * 512)), atol=1e-3)
 
 
@@ -188,14 +214,14 @@ def test_adding_an_op(monkeypatch):
         on_device(model)
     with monkeypatch.context() as patch:
         patch.setitem(RULES, "Selu", None)  # so that the example's rule is removed again
-        exec(example("architecture.md", "@lowers"), {})
+        execute(example("architecture.md", "@lowers"), {})
         np.testing.assert_allclose(on_device(model)(values)[0], on_cpu(model)(values)[0], atol=1e-5)
 
 
 def test_adding_a_pass():
     x = ops.parameter([3], np.float32)
     model = ov.Model([ops.negative(ops.negative(ops.negative(ops.relu(x))))], [x])
-    exec(example("architecture.md", "NodePass"), {"model": model})
+    execute(example("architecture.md", "NodePass"), {"model": model})
     assert count_nodes(model, "Negative") == 1
     assert on_cpu(model)(np.float32([-1, 0, 2]))[0].tolist() == [0, 0, -2]
 

@@ -11,9 +11,8 @@ from huggingface_hub import hf_hub_download
 
 import pagedcl
 from tests import exports
+from tests.models.examples import has_run, sample
 from tests.oracle import conversation, count_nodes, on_cpu, on_device, relative_error
-
-SAMPLES = Path(__file__).parents[2] / "samples"
 
 
 def export(name):
@@ -23,6 +22,7 @@ def export(name):
 def output_of(*command):
     done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=900)
     assert done.returncode == 0, done.stderr
+    has_run(*command)
     return done.stdout
 
 
@@ -40,7 +40,7 @@ def test_smollm2_matches_the_cpu_plugin_with_its_weights_compressed(name):
 @pytest.mark.export
 def test_optimum_generates_the_same_tokens_with_our_request():
     python = os.environ["PAGEDCL_EXPORT_PYTHON"]
-    printed = output_of(python, SAMPLES / "optimum_generate.py", export("smollm2-fp16"), "--compare")
+    printed = output_of(python, sample("optimum_generate.py"), export("smollm2-fp16"), "--compare")
     assert printed.count("the same tokens as on the CPU plugin") == 2
     assert "Paris" in printed
 
@@ -63,7 +63,7 @@ def test_an_encoder_runs_on_sdpa_opt():
 def test_the_sample_that_compiles_an_ir():
     path, prompt = exports.model_path("llama"), [5, 9, 2]
     printed = output_of(
-        sys.executable, SAMPLES / "compile_ir.py", path, *map(str, prompt), "--precision", "f32"
+        sys.executable, sample("compile_ir.py"), path, *map(str, prompt), "--precision", "f32"
     )
     tokens = [int(word) for word in printed.splitlines()[-1].split(":")[1].split()]
     ids = np.array([prompt + tokens[:-1]])

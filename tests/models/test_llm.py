@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from pagedcl.config import Config
 from pagedcl.loading import LlamaConfig, ModelSource, load_model
 from pagedcl.runtime.decoder import PagedDecoder
 from tests.exports import VOCABULARY, model_path, unpack
+from tests.models.examples import run_sample, sample
 from tests.models.folders import SMOLLM2, config_of, tensors_of, write_checkpoint
 from tests.subgraph.graphs import EXACT
 from tests.unit.engine_machine import check_engine
@@ -187,7 +187,7 @@ def test_a_table_of_positions_limits_the_context():
 @pytest.mark.hub
 def test_the_sample(capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["generate.py"])
-    runpy.run_path(str(Path(__file__).parents[2] / "samples" / "generate.py"))
+    run_sample(sample("generate.py"))
     japan, counting, france = capsys.readouterr().out.splitlines()[:3]
     assert "Tokyo" in japan and "five" in counting and "Paris" in france
 

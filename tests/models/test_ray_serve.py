@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 
 import pagedcl
 from pagedcl.cl_kernels.targets import TARGETS
-from tests.models.examples import BASH, ROOT, activated, example
+from tests.models.examples import BASH, ROOT, activated, example, has_run
 from tests.models.folders import SMOLLM2, write_chat_model
 
 pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
@@ -68,7 +68,8 @@ def test_replicas_do_not_wait_for_an_intel_gpu_that_ray_cannot_count(folder, mon
 
 def test_requests_are_answered_after_a_replica_dies(folder):
     [expected] = pagedcl.LLM(folder).generate("hello", 6)
-    command = [*ON_LOOPBACK, sys.executable, "-m", __name__, folder, expected.text]
+    script = example("serving.md", "serve run", {SMOLLM2: folder})
+    command = [*ON_LOOPBACK, sys.executable, "-m", __name__, script, folder, expected.text]
     process = subprocess.run(
         command,
         cwd=ROOT,
@@ -78,18 +79,18 @@ def test_requests_are_answered_after_a_replica_dies(folder):
         timeout=600,
     )
     assert process.returncode == 0, process.stdout + process.stderr
+    has_run(script)
 
 
-def serve_and_lose_a_replica(folder, expected):
+def serve_and_lose_a_replica(script, folder, expected):
     import ray.serve
 
     # Even with usage statistics off, the dashboard's process asks cloud metadata addresses where it is.
     # `serve run` would start one with a cluster of its own, so it joins this one. The GPUs are only counted.
     with mock.patch("ray._private.node.Node.start_api_server"):
         ray.init("local", num_cpus=2, num_gpus=2, include_dashboard=False, object_store_memory=100 * 2**20)
-    script = "exec " + example("serving.md", "serve run", {SMOLLM2: folder})
     server = subprocess.Popen(
-        [*BASH, script], env=activated(RAY_ADDRESS=ray.get_runtime_context().gcs_address)
+        [*BASH, f"exec {script}"], env=activated(RAY_ADDRESS=ray.get_runtime_context().gcs_address)
     )
     client = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="none", timeout=120)
 

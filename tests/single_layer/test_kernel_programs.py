@@ -2,9 +2,7 @@
 
 import json
 import re
-import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,12 +15,11 @@ from pagedcl.cl_kernels.attention.config import KernelConfig, Variant
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.pieces import PieceFormat
-
-SAMPLES = Path(__file__).parents[2] / "samples"
+from tests.models.examples import run_sample, sample
 
 
 def test_the_sample_with_unequal_heads(capsys):
-    runpy.run_path(str(SAMPLES / "unequal_heads.py"))
+    run_sample(sample("unequal_heads.py"))
     printed = capsys.readouterr().out
     assert "(40, 1024)" in printed
     assert float(printed.split()[-1]) < 5e-3
@@ -30,7 +27,7 @@ def test_the_sample_with_unequal_heads(capsys):
 
 def test_the_sample_that_draws_a_plan(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["draw_plan.py", str(tmp_path / "plan.png")])
-    items = runpy.run_path(str(SAMPLES / "draw_plan.py"))["items"]
+    items = run_sample(sample("draw_plan.py"))["items"]
     assert (items["part"][items["sequence"] == 0] >= 0).all()
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 

@@ -16,7 +16,7 @@ from pagedcl.transformations import sdpa_to_paged_attention
 from pagedcl.transformations.graph import new_input
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, cache_inputs, paged_attention
 from tests.exports import model_path
-from tests.models.examples import examples_of
+from tests.models.examples import example, execute
 from tests.single_layer.attention_reference import TOLERANCE, assert_rows_close, attend
 from tests.subgraph.gpu_plugin import GpuPlugin
 from tests.subgraph.graphs import f32, oracle, step_inputs
@@ -213,7 +213,8 @@ def test_the_examples_in_the_docs(device, tmp_path, monkeypatch):
     monkeypatch.setattr(ov, "Core", lambda: plugin)
     monkeypatch.chdir(tmp_path)
     names = {"model": model}
-    exec(examples_of("custom-ops.md"), names)
+    execute(example("custom-ops.md", "import openvino as ov"), names)
+    execute(example("custom-ops.md", "import PagedRequest"), names)
     inputs = {
         "input_ids": [[5, 6, 7]],
         "position_ids": [[0, 1, 2]],
