@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from pagedcl.cl_kernels.device import Source, Target
 from pagedcl.cl_kernels.device.source import Defines, assemble
-from pagedcl.cl_kernels.linear.intel.tiling import MAX_WORK_GROUP, StripTiling
+from pagedcl.cl_kernels.linear.intel.tiling import MAX_WORK_GROUP, StripTiling, needs_large_registers
 from pagedcl.cl_kernels.linear.programs import Variant
 from pagedcl.cl_kernels.pieces import PieceFormat
 
@@ -48,7 +48,7 @@ def _tiling_defines(target: Target, tiling: StripTiling) -> Defines:
         "TILE_ROWS": min(tiling.subgroup_rows, 8),
         "ROW_TILES": max(tiling.subgroup_rows // 8, 1),
         "PREFETCH_STEPS": tiling.prefetch_steps,
-        "LARGE_REGISTERS": tiling.large_registers and not target.caps.is_cpu,
+        "LARGE_REGISTERS": needs_large_registers(target, tiling.subgroup_rows) and not target.caps.is_cpu,
         "WORK_GROUP": MAX_WORK_GROUP,  # the most that a launch may ask for
     }
 

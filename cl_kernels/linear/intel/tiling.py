@@ -29,10 +29,6 @@ class StripTiling:
     def subgroups(self) -> int:
         return self.row_subgroups * self.column_subgroups * self.depth_subgroups
 
-    @property
-    def large_registers(self) -> bool:
-        return self.subgroup_rows >= 32
-
 
 def strip_lanes(target: Target, format: PieceFormat) -> int:
     """The lanes that such weights are packed for, or 0 if they lie in panels.
@@ -44,8 +40,13 @@ def strip_lanes(target: Target, format: PieceFormat) -> int:
 
 
 def most_subgroup_rows(target: Target) -> int:
-    """With XMX, their sums take half of the registers."""
+    """With XMX, their sums take 128 registers."""
     return 4 * target.backend.lanes if target.backend.family == "xmx" else 8
+
+
+def needs_large_registers(target: Target, subgroup_rows: int) -> bool:
+    """Whether the sums take 64 registers or more. A thread then gets 256, and half as many threads run."""
+    return subgroup_rows >= 2 * target.backend.lanes
 
 
 def choose_strips(target: Target, problem: LinearProblem) -> StripTiling:
@@ -53,7 +54,7 @@ def choose_strips(target: Target, problem: LinearProblem) -> StripTiling:
     rows, strips = problem.rows, ceil_div(problem.stacked, STRIP)
     subgroup_rows = min(_power_of_two(rows), most_subgroup_rows(target))
     row_blocks = ceil_div(rows, subgroup_rows)
-    threads = target.caps.compute_units * (4 if subgroup_rows >= 32 else 8)
+    threads = target.caps.compute_units * (4 if needs_large_registers(target, subgroup_rows) else 8)
     room = min(MAX_WORK_GROUP, target.caps.max_work_group) // target.backend.lanes
     wanted = min(ceil_div(threads, row_blocks * strips), ceil_div(problem.inputs, _LEAST_DEPTH))
     depth_subgroups = min(_power_of_two(wanted), room)
