@@ -28,6 +28,7 @@ def build(source: Source, device: str, ocloc: str, keep: Path | None = None) -> 
         options = " ".join(["-w", *source.options])
         command = [ocloc, "compile", "-q", "-file", "program.cl", "-device", device, "-options", options]
         dumping = {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": str(folder / "dump")}
+        dumping["IGC_ShaderDumpRegexFilter"] = r".*\.asm"  # writing the other stages takes time
         done = subprocess.run(command, cwd=folder, env=os.environ | dumping, capture_output=True, text=True)
         files = sorted(folder.glob("dump/*.asm"), key=lambda file: file.stat().st_mtime_ns)
         if done.returncode or not files:
