@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from pagedcl.cache.block_manager import BlockList, BlockManager
-from pagedcl.cl_kernels.device.watchdog import tokens_per_step
+from pagedcl.cl_kernels.device.watchdog import token_cost, tokens_per_step
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import PagedRunner
 from pagedcl.runtime.step import StepInputs
@@ -27,8 +27,8 @@ class SharedCache:
         self.abandoned: deque[list[BlockList]] = deque()  # the collector may run while the lock is held
         widest = max(map(math.prod, self.runner.output_rows))
         fitting = max(1, executable.device.caps.max_buffer // (4 * widest or 1))
-        in_time = tokens_per_step(executable.device, executable.precision)
-        self.most_tokens = min(_MOST_TOKENS, in_time, 1 << fitting.bit_length() - 1)
+        self._in_time = tokens_per_step(executable.device, executable.precision)
+        self.most_tokens = min(_MOST_TOKENS, self._in_time, 1 << fitting.bit_length() - 1)
 
     def new_rows(self, lengths: list[int]) -> list[BlockList]:
         """Rows with slots for this many tokens, which the caller is to write."""
@@ -49,7 +49,9 @@ class SharedCache:
         runner = self.runner
         self._reserve(sum(map(self.blocks.blocks_needed, rows, counts)) + len(rows))
         by_step, done = [], 0
-        for shares in _steps(rows, counts, self.most_tokens):
+        longest = max(row.length + count for row, count in zip(rows, counts, strict=True))
+        most = min(self.most_tokens, -(-self._in_time // token_cost(longest)))
+        for shares in _steps(rows, counts, most):
             count = sum(share for _, share in shares)
             chunks = [self.blocks.append(row, share) for row, share in shares]
             values = {name: value[done : done + count] for name, value in tokens.items()}

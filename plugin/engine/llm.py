@@ -79,7 +79,9 @@ class LLM:
         pool = budget.pool_size(num_blocks or budget.default_blocks(self.context_limit, max_tokens))
         decoder.resize_cache(pool)
         blocks = BlockManager(pool, decoder.block_size, decoder.windows)
-        self._scheduler = Scheduler(blocks, max_tokens, max_sequences, bool(prefix_caching))
+        self._scheduler = Scheduler(
+            blocks, max_tokens, max(in_time, max_tokens), max_sequences, bool(prefix_caching)
+        )
         self._pipeline = Pipeline(decoder, self._scheduler, source.eos_token_ids)
         self.vocabulary = decoder.vocabulary
         self.max_prompt_tokens = int(min(self.context_limit, blocks.capacity))

@@ -4,6 +4,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from pagedcl.cache.block_manager import BlockList, BlockManager, Chunk
+from pagedcl.cl_kernels.device.watchdog import token_cost
 from pagedcl.engine.request import Request
 
 
@@ -11,6 +12,7 @@ from pagedcl.engine.request import Request
 class Scheduler:
     blocks: BlockManager
     max_tokens: int  # in one step
+    max_cost: int  # the same, for the device's watchdog: a token far into its sequence counts for several
     max_sequences: int
     prefix_caching: bool
     running: list[Request] = field(default_factory=list)
@@ -20,8 +22,8 @@ class Scheduler:
     def schedule(self) -> dict[Request, Chunk]:
         """The next step's tokens."""
         chunks: dict[Request, Chunk] = {}
-        budget, preemptions, index = self.max_tokens, self.preemptions, 0
-        while budget and len(chunks) < self.max_sequences:
+        budget, cost_budget, preemptions, index = self.max_tokens, self.max_cost, self.preemptions, 0
+        while budget and cost_budget > 0 and len(chunks) < self.max_sequences:
             if index == len(self.running) and (self.preemptions > preemptions or not self._admit()):
                 break
             request = self.running[index]
@@ -30,9 +32,10 @@ class Scheduler:
             if ready and not room:
                 self._preempt(self.running.pop())
                 continue
-            if count := min(ready, room, budget):
+            cost = token_cost(request.blocks.length)
+            if count := min(ready, room, budget, -(-cost_budget // cost)):
                 chunks[request] = self.blocks.append(request.blocks, count)
-                budget -= count
+                budget, cost_budget = budget - count, cost_budget - count * cost
             index += 1
         return chunks
 

@@ -150,6 +150,14 @@ def test_a_window_lets_a_long_sequence_through_a_small_cache():
         fake_llm(windows=(18,), num_blocks=2)[0].generate(prompt(100))
 
 
+def test_steps_shrink_far_into_a_sequence_on_a_device_with_a_watchdog():
+    with mock.patch("pagedcl.engine.llm.tokens_per_step", return_value=1024):
+        llm, decoder = fake_llm(windows=(4,), num_blocks=128, max_batched_tokens=1024)
+    assert answers(llm, prompt(70_000), 1) == [solo(prompt(70_000), 1, window=4)]
+    sizes = {step.past_lens[0] // 32_768: step.num_tokens for step in decoder.steps[:-1]}
+    assert sizes == {0: 1024, 1: 512, 2: 342}
+
+
 def test_the_end_token_stops_a_request_unless_it_is_ignored():
     expected = solo(prompt(5), 12)
     llm, _ = fake_llm(source=ModelSource(None, generation_config={"eos_token_id": [expected[3], 999]}))
