@@ -162,7 +162,7 @@ class _Service:
 
     async def _whole(self, job: Job, reply: Reply) -> Response:
         try:
-            async for choice, delta in self._pieces(job):
+            async for choice, delta in self._deltas(job):
                 reply.keep(choice, delta)
             return Response(await asyncio.to_thread(_serialized, reply), media_type="application/json")
         except Exception as error:
@@ -170,14 +170,14 @@ class _Service:
 
     async def _events(self, job: Job, reply: Reply) -> AsyncIterator[Json]:
         try:
-            async for choice, delta in self._pieces(job):
+            async for choice, delta in self._deltas(job):
                 yield reply.chunk(choice, delta)
             for chunk in reply.last_chunks():
                 yield chunk
         except Exception as error:
             yield self._counted(error).body
 
-    async def _pieces(self, job: Job) -> AsyncIterator[tuple[int, Completion]]:
+    async def _deltas(self, job: Job) -> AsyncIterator[tuple[int, Completion]]:
         started, is_first = time.perf_counter(), True
         async for arrival in job.deltas():
             if is_first:

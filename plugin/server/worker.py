@@ -35,7 +35,7 @@ class Job:
 
     @property
     def tokens(self) -> int:
-        """Each sequence keeps its own list of its prompt's tokens."""
+        """Of the prompts, counted for each sample."""
         return sum(map(len, self.prompts)) * self.n
 
     def send(self, arrival: tuple[int, Completion] | Exception) -> None:

@@ -62,7 +62,6 @@ def checkpoint(tmp_path):
 def test_a_checkpoint_computes_what_its_export_does(tmp_path, family, dtype, shards):
     tensors = {name: tensor.astype(dtype) for name, tensor in tensors_of(family).items()}
     source = load_model(write_checkpoint(tmp_path, config_of(family), tensors, shards))
-    source.files.drop_pages()
     expected = logits(model_path(family))
     # An export rounds RoPE's frequencies to f16.
     np.testing.assert_allclose(logits(source.graph), expected, atol=2e-3 * np.abs(expected).max())

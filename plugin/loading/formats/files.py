@@ -70,9 +70,3 @@ class MappedFiles:
         except (OSError, ValueError) as error:
             raise ModelError(f"{path} cannot be read: {error}") from error
         return np.asarray(_LabelledWritable(np.frombuffer(self._maps[-1], np.uint8)))
-
-    def drop_pages(self) -> None:
-        """Take what has been read out of this process's memory. It is read again if it is used again."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            for mapping in self._maps:
-                mapping.madvise(mmap.MADV_DONTNEED)
