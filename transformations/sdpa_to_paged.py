@@ -62,15 +62,15 @@ def _left(layers: list[LayerReport], declined: Declined) -> tuple[LayerReport, .
 
 
 def _page(model: ov.Model, proof: Proof) -> Rewrite:
-    specimen = proof.specimen
-    inputs = {port_name(node): axes for node, axes in zip(specimen.token_inputs, specimen.axes, strict=True)}
-    flattener = Flattener(specimen)
+    static = proof.static
+    inputs = {port_name(node): axes for node, axes in zip(static.token_inputs, static.axes, strict=True)}
+    flattener = Flattener(static)
     for assumption in proof.confirmed:
         flattener.substitute(assumption)
     for node in proof.live_nodes:
         flattener.respell(node)
     for index, axes in proof.outputs.items():
-        flattener.flatten_output(specimen.results[index], axes)
+        flattener.flatten_output(static.results[index], axes)
 
     block_table = [new_input(name, ov.Type.i32, [DYNAMIC]) for name in BLOCK_TABLE_INPUTS]
     caches = [cache_inputs(index) for index in range(len(proof.layers))]
@@ -84,8 +84,8 @@ def _page(model: ov.Model, proof: Proof) -> Rewrite:
     model.validate_nodes_and_infer_types()
     store_context_limit(model, proof.context_limit)
 
-    padding = port_name(specimen.padding) if proof.drops_padding else None
-    beam = port_name(specimen.beam) if specimen.beam else None
+    padding = port_name(static.padding) if proof.drops_padding else None
+    beam = port_name(static.beam) if static.beam else None
     return Rewrite(model, reports, proof.context_limit, inputs, proof.outputs, padding, beam)
 
 

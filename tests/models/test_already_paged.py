@@ -185,11 +185,11 @@ def test_tokens_that_were_never_written_or_share_a_slot_are_refused(layout):
 
 
 def test_the_extensions_tensors_set_the_block_size(tmp_path, expected):
-    """The second row reads a block of 8 that the first one writes in the same step."""
+    """Later rows read a block of 8 that the first one writes in the same step."""
     compiled = on_device(saved_by_transform(tmp_path))
-    request = holding(compiled, {"key_cache.0": np.zeros((3, 8 * 32), np.float32)})
-    logits = request.infer(paged_step([IDS[0], IDS[0, 8:]], [0, 8], [[0, 1], [0, 2]]))[0]
-    assert relative_error(logits, np.concatenate([expected[0], expected[0, 8:]])) < 5e-3
+    request = holding(compiled, {"key_cache.0": np.zeros((4, 8 * 32), np.float32)})
+    logits = request.infer(paged_step([IDS[0], *IDS[:, 8:]], [0, 8, 8], [[0, 1], [0, 2], [0, 3]]))[0]
+    assert relative_error(logits[:16], np.concatenate([expected[0], expected[0, 8:]])) < 5e-3
 
 
 def test_an_output_tensor_that_is_too_small_writes_nothing(started, expected):

@@ -1,11 +1,11 @@
 """The proof that a model's attention can be paged, and the rewrite that rests on it.
 
-caches    finds each layer's keys and values, and which heads share them
-specimen  fixes the batch and the lengths at primes, so that each dimension shows what it counts
-flow      follows the tokens through the graph, and lists what it had to assume (layouts has the rules)
-probe     runs the masks and those assumptions on probe steps (fits has the hypotheses)
-proof     puts those steps together
-flatten   rewrites the model to take a flat list of tokens
+caches        finds each layer's keys and values, and which heads share them
+static_model  fixes the batch and the lengths at primes, so that each dimension shows what it counts
+flow          follows the tokens through the graph, and lists what it had to assume (layouts has the rules)
+probe         runs the masks and those assumptions on probe steps (fits has the hypotheses)
+proof         puts those steps together
+flatten       rewrites the model to take a flat list of tokens
 """
 
 

@@ -3,8 +3,8 @@
     rows, choices = NonZero(routed)
     total[rows] += expert(x[rows]) * weights[rows, choices]
 
-Between NonZero and the sum, values have one row for each routed token. In a specimen, that axis is the only
-dynamic one.
+Between NonZero and the sum, values have one row for each routed token. In a static model, that axis is the
+only dynamic one.
 """
 
 import math

@@ -7,7 +7,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from pagedcl.transformations.paging import Declined
-from pagedcl.transformations.paging.specimen import BATCH, NEW, PAST, TOTAL, Extent, Sizes
+from pagedcl.transformations.paging.static_model import BATCH, NEW, PAST, TOTAL, Extent, Sizes
 from pagedcl.transformations.report import PADDED_POSITIONS, TOKEN_POSITIONS, has_holes
 
 # A score this far below its row's counts as masked. The mildest fill in use is -10,000.
@@ -52,7 +52,7 @@ class ProbeInputs:
 
 class Fit(Protocol):
     def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
-        """The hypothesis after seeing one more value. The first step has the specimen's sizes."""
+        """The hypothesis after seeing one more value. The first step has the static model's sizes."""
 
 
 @dataclass(frozen=True)

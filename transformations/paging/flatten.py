@@ -1,4 +1,4 @@
-"""Rewrites a proved specimen to take a flat list of tokens, which run as one long sequence."""
+"""Rewrites a proved model to take a flat list of tokens, which run as one long sequence."""
 
 from collections.abc import Sequence
 
@@ -20,23 +20,21 @@ from pagedcl.transformations.graph import (
 )
 from pagedcl.transformations.paging.fits import ConstantFit, PositionFit, ShapeFit
 from pagedcl.transformations.paging.flow import Assumption
-from pagedcl.transformations.paging.specimen import NEW, Extent, Specimen
+from pagedcl.transformations.paging.static_model import NEW, Extent, StaticModel
 from pagedcl.transformations.report import TokenAxes
 
 
 class Flattener:
-    """Each method reads the specimen's static shapes, which stay until the model is validated again."""
+    """Each method reads the static shapes, which stay until the model is validated again."""
 
-    def __init__(self, specimen: Specimen) -> None:
-        self._specimen = specimen
+    def __init__(self, static: StaticModel) -> None:
+        self._static = static
         self.inputs: dict[str, ov.Node] = {}
-        self._flat = [
-            self._flat_input(*each) for each in zip(specimen.token_inputs, specimen.axes, strict=True)
-        ]
+        self._flat = [self._flat_input(*each) for each in zip(static.token_inputs, static.axes, strict=True)]
         self._tokens = ops.gather(ops.shape_of(next(iter(self.inputs.values()))), constant([0]), constant(0))
 
     def connect_inputs(self) -> None:
-        for parameter, flat in zip(self._specimen.token_inputs, self._flat, strict=True):
+        for parameter, flat in zip(self._static.token_inputs, self._flat, strict=True):
             parameter.output(0).set_names(set())
             replace(parameter.output(0), flat)
 
@@ -91,7 +89,7 @@ class Flattener:
         return ops.add(value, constant(offset, dtype)).output(0) if offset else value
 
     def _flat_shape(self, value: ov.Output) -> list[int]:
-        extents = map(self._specimen.sizes.extent, shape_of(value))
+        extents = map(self._static.sizes.extent, shape_of(value))
         return [DYNAMIC if NEW in extent.factors else extent.coefficient for extent in extents]
 
     def _flat_input(self, parameter: ov.Node, axes: TokenAxes) -> ov.Output:

@@ -1,4 +1,4 @@
-"""Follows the tokens through a specimen, to prove that only attention lets one affect another.
+"""Follows the tokens through a static model, to prove that only attention lets one affect another.
 
 Each value is one of four things. A constant. PerToken: a function of one token's inputs. PerStep:
 made from lengths, padding or all the positions, like a mask. Or Mixed: made from several tokens'
@@ -23,7 +23,7 @@ from pagedcl.transformations.paging.layouts import (
     layout_of_shape,
     token_axes,
 )
-from pagedcl.transformations.paging.specimen import BATCH, NEW, POSITION_INPUT, Specimen
+from pagedcl.transformations.paging.static_model import BATCH, NEW, POSITION_INPUT, StaticModel
 from pagedcl.transformations.report import TokenAxes
 
 
@@ -60,22 +60,22 @@ class Assumption:
 
 
 class Flow:
-    def __init__(self, specimen: Specimen) -> None:
-        self._specimen = specimen
-        self._sizes = specimen.sizes
+    def __init__(self, static: StaticModel) -> None:
+        self._static = static
+        self._sizes = static.sizes
         self._kinds: dict[int, Kind] = {}
         self._assumed: dict[int, dict[int, Fit]] = {}
         self._dispatched: dict[int, list[ov.Output]] = {}  # by the node that sums an expert's results in
-        for parameter in specimen.model.get_parameters():
+        for parameter in static.model.get_parameters():
             self._kinds[parameter.get_instance_id()] = Mixed("the cache is also read outside attention")
-        if specimen.padding:
-            self._kinds[specimen.padding.get_instance_id()] = PerStep()
-        for parameter in specimen.token_inputs:
+        if static.padding:
+            self._kinds[static.padding.get_instance_id()] = PerStep()
+        for parameter in static.token_inputs:
             layout = layout_of_shape(shape_of(parameter.output(0)), self._sizes)
             self._kinds[parameter.get_instance_id()] = PerToken(
                 layout, port_name(parameter) != POSITION_INPUT
             )
-        for node in specimen.model.get_ordered_ops():
+        for node in static.model.get_ordered_ops():
             if node.get_type_name() not in ("Parameter", "Constant", "Result"):
                 self._kinds[node.get_instance_id()] = self._classify(node)
 
@@ -96,7 +96,7 @@ class Flow:
 
     def live_nodes(self) -> list[ov.Node]:
         """The per-token nodes that the paged model keeps, in topological order."""
-        layers = {layer.node.get_instance_id(): layer for layer in self._specimen.layers}
+        layers = {layer.node.get_instance_id(): layer for layer in self._static.layers}
 
         def sources(node: ov.Node) -> list[ov.Output]:
             if layer := layers.get(node.get_instance_id()):
@@ -104,7 +104,7 @@ class Flow:
             values = self._dispatched.get(node.get_instance_id()) or node.input_values()
             return [value for value in values if isinstance(self.kind(value), PerToken)]
 
-        return list(upstream((result.input_value(0) for result in self._specimen.results.values()), sources))
+        return list(upstream((result.input_value(0) for result in self._static.results.values()), sources))
 
     def assumptions(self, node: ov.Node) -> list[Assumption]:
         assumed = self._assumed.get(node.get_instance_id(), {})

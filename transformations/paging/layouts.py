@@ -11,7 +11,7 @@ from functools import lru_cache
 import openvino as ov
 
 from pagedcl.transformations.graph import DYNAMIC, RESHAPES, Shape, integers, shape_of
-from pagedcl.transformations.paging.specimen import BATCH, NEW, Sizes
+from pagedcl.transformations.paging.static_model import BATCH, NEW, Sizes
 
 Layout = dict[str, tuple[int, int]]
 

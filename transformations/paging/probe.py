@@ -12,7 +12,7 @@ from pagedcl.transformations.graph import DYNAMIC, kind_of, port_name, shape_of,
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.fits import Fit, MaskFit, OutOfRange, ProbeInputs
 from pagedcl.transformations.paging.flow import Assumption, Flow
-from pagedcl.transformations.paging.specimen import BATCH, NEW, TOTAL, Specimen, with_tokens
+from pagedcl.transformations.paging.static_model import BATCH, NEW, TOTAL, StaticModel, with_tokens
 
 LONGEST = 1 << 20
 LONGEST_WITH_ALIBI = 1 << 16  # such a mask has a row for each head
@@ -29,8 +29,8 @@ class StepProgram:
     Layers spell the same mask and shapes again and again: equal nodes become one instruction.
     """
 
-    def __init__(self, specimen: Specimen, flow: Flow, values: Sequence[ov.Output]) -> None:
-        self._specimen = specimen
+    def __init__(self, static: StaticModel, flow: Flow, values: Sequence[ov.Output]) -> None:
+        self._static = static
         self._flow = flow
         self._instructions: list[tuple[Callable[..., list[np.ndarray]], list[Place] | None]] = []
         self._numbers: dict[int, int] = {}
@@ -77,18 +77,18 @@ class StepProgram:
 
     def _instruction(self, node: ov.Node) -> tuple[Callable[..., list[np.ndarray]], list[Place] | None]:
         """A function, and where its arguments are. Without places, it takes the step."""
-        specimen, dtype = self._specimen, numpy_type(node.get_output_element_type(0))
+        static, dtype = self._static, numpy_type(node.get_output_element_type(0))
         if self._is_size(node):
             if DYNAMIC in (shape := shape_of(node.input_value(0))):
                 raise Declined("a shape depends on the tokens themselves")
-            extents = [specimen.sizes.extent(size) for size in shape]
+            extents = [static.sizes.extent(size) for size in shape]
             return lambda step: [np.array([extent.at(step.sizes) for extent in extents], dtype)], None
         if node.get_type_name() != "Parameter":
             return evaluator(node), [self.place(value) for value in node.input_values()]
-        if node is specimen.padding:
+        if node is static.padding:
             self.reads_padding = True
             return lambda step: [step.kept.astype(dtype)], None
-        shape, axes = shape_of(node.output(0)), specimen.axes[specimen.token_inputs.index(node)]
+        shape, axes = shape_of(node.output(0)), static.axes[static.token_inputs.index(node)]
 
         def position_ids(step: ProbeInputs) -> list[np.ndarray]:
             placed = np.expand_dims(step.position_ids.astype(dtype), tuple(range(2, len(shape))))
@@ -99,9 +99,9 @@ class StepProgram:
 
 
 class Probe:
-    def __init__(self, specimen: Specimen, flow: Flow, assumptions: Sequence[Assumption]) -> None:
-        self._specimen = specimen
-        self._program = StepProgram(specimen, flow, [assumption.value for assumption in assumptions])
+    def __init__(self, static: StaticModel, flow: Flow, assumptions: Sequence[Assumption]) -> None:
+        self._static = static
+        self._program = StepProgram(static, flow, [assumption.value for assumption in assumptions])
         self.reads_padding = self._program.reads_padding
         self._askers = {self._key(assumption): assumption.node for assumption in reversed(assumptions)}
         self._fits = {self._key(assumption): assumption.fit for assumption in assumptions}
@@ -112,7 +112,7 @@ class Probe:
 
     def verify(self) -> int:
         """Refines the fits on ever longer sequences, and returns the longest length at which they hold."""
-        sizes = self._specimen.sizes
+        sizes = self._static.sizes
         self._try([ProbeInputs(self._padded(sizes[BATCH], sizes[TOTAL]), sizes[NEW])])
         for total in (1, 2, 7, sizes[TOTAL]):
             self._try(self._steps(total))
@@ -151,7 +151,7 @@ class Probe:
                 holes[-1, [1, total - 3]] = False
                 steps.append(ProbeInputs(holes, new=4))
         for step in steps:
-            if self._specimen.sizes[BATCH] > 1:
+            if self._static.sizes[BATCH] > 1:
                 yield step
             else:
                 yield from (dataclasses.replace(step, kept=row[None]) for row in step.kept)
@@ -175,7 +175,7 @@ class Probe:
                 try:
                     fits[key] = fit.refined(results[number][index], step)
                 except Declined as declined:
-                    layers = [layer.node for layer in self._specimen.layers]
+                    layers = [layer.node for layer in self._static.layers]
                     declined.layer = layers.index(self._askers[key]) if self._askers[key] in layers else None
                     raise
         self._fits = fits

@@ -14,7 +14,7 @@ from pagedcl.transformations.paging.caches import MASK, SCALE, SINKS, Layer, des
 from pagedcl.transformations.paging.fits import ConstantFit, Fit, MaskFit
 from pagedcl.transformations.paging.flow import Assumption, Flow
 from pagedcl.transformations.paging.probe import Probe
-from pagedcl.transformations.paging.specimen import Specimen
+from pagedcl.transformations.paging.static_model import StaticModel
 from pagedcl.transformations.report import Cache, TokenAxes
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class ProvedLayer:
 
 @dataclass
 class Proof:
-    specimen: Specimen
+    static: StaticModel
     layers: list[ProvedLayer]
     outputs: dict[int, TokenAxes]
     live_nodes: list[ov.Node]
@@ -41,20 +41,20 @@ class Proof:
 
 
 def prove(model: ov.Model, attention_nodes: Sequence[ov.Node]) -> Proof:
-    """Makes the model a specimen and proves that it can be paged, or raises Declined."""
+    """Makes the model static and proves that it can be paged, or raises Declined."""
     layers = _each_layer(find_layer, attention_nodes)
-    specimen = Specimen(model, layers)
-    flow = Flow(specimen)
+    static = StaticModel(model, layers)
+    flow = Flow(static)
     caches = _each_layer(lambda layer: _check_layer(layer, flow), layers)
-    results = specimen.results.items()
+    results = static.results.items()
     outputs = {index: flow.axes(result.input_value(0), f"output {index}") for index, result in results}
 
     live = flow.live_nodes()
-    of_layers = _each_layer(lambda layer: _assume(layer, specimen), layers)
+    of_layers = _each_layer(lambda layer: _assume(layer, static), layers)
     of_values = [assumption for node in live for assumption in flow.assumptions(node)]
     of_tables = [assumption for node in live if (assumption := flow.table_limit(node))]
     try:
-        probe = Probe(specimen, flow, list(chain(*of_layers, of_values, of_tables)))
+        probe = Probe(static, flow, list(chain(*of_layers, of_values, of_tables)))
         context_limit = probe.verify()
     except CannotEvaluate as missing:
         raise Declined(f"a mask or shape uses {missing}, which cannot be probed") from None
@@ -64,7 +64,7 @@ def prove(model: ov.Model, attention_nodes: Sequence[ov.Node]) -> Proof:
         for layer, cache, assumed in zip(layers, caches, of_layers, strict=True)
     ]
     confirmed = [Assumption(each.node, each.index, probe.fit(each)) for each in of_values]
-    return Proof(specimen, proved, outputs, live, confirmed, context_limit, probe.reads_padding)
+    return Proof(static, proved, outputs, live, confirmed, context_limit, probe.reads_padding)
 
 
 def _each_layer(function: Callable[[T], R], layers: Iterable[T]) -> list[R]:
@@ -92,7 +92,7 @@ def _check_layer(layer: Layer, flow: Flow) -> tuple[Cache, Cache]:
     return key, value
 
 
-def _assume(layer: Layer, specimen: Specimen) -> list[Assumption]:
+def _assume(layer: Layer, static: StaticModel) -> list[Assumption]:
     """What the probe must confirm of a layer's mask, scale and sinks."""
     node = layer.node
     if node.get_attributes()["causal"]:
@@ -104,6 +104,6 @@ def _assume(layer: Layer, specimen: Specimen) -> list[Assumption]:
     ]
     for index in range(SCALE, node.get_input_size()):
         shape = shape_of(node.input_value(index))
-        token_axes = tuple(axis for axis, size in enumerate(shape) if specimen.sizes.extent(size).factors)
+        token_axes = tuple(axis for axis, size in enumerate(shape) if static.sizes.extent(size).factors)
         assumptions.append(Assumption(node, index, ConstantFit(token_axes)))
     return assumptions

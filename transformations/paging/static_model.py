@@ -58,7 +58,7 @@ def _extent(size: int, *sizes: tuple[str, int]) -> Extent:
     return Extent(size, tuple(factors))
 
 
-class Specimen:
+class StaticModel:
     """A model without its state and with static shapes, and the role of each of its inputs.
 
     It changes the model that it is given.
