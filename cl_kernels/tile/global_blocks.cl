@@ -17,11 +17,11 @@ static bool is_global_block(global const void *at) { return all_lanes_agree((siz
 #define is_global_block(at) true
 #endif
 
-#define DEFINE_GLOBAL_READ(name, Vector, Element, builtin)               \
+#define DEFINE_GLOBAL_READ(name, Vector, Element, builtin)                \
     Vector __attribute__((overloadable)) builtin(const global Element *); \
-    INLINE Vector name(global const void *at) {                          \
-        Vector loaded = builtin((global const Element *)at);             \
-        return is_global_block(at) ? loaded : (Vector)((Element)-1);     \
+    INLINE Vector name(global const void *at) {                           \
+        Vector loaded = builtin((global const Element *)at);              \
+        return is_global_block(at) ? loaded : (Vector)((Element)-1);      \
     }
 DEFINE_GLOBAL_READ(read_global_shorts1, ushort, ushort, intel_sub_group_block_read_us)
 DEFINE_GLOBAL_READ(read_global_shorts2, ushort2, ushort, intel_sub_group_block_read_us2)
@@ -68,8 +68,8 @@ static void emulate_2d_read(Surface from, int column, int row, int rows, ushort 
 }
 #define READ_2D(rows, from, column, row, to) emulate_2d_read(from, column, row, rows, to)
 #else
-#define READ_2D(rows, from, column, row, to)                 \
-    intel_sub_group_2d_block_read_16b_##rows##r16x2c(        \
+#define READ_2D(rows, from, column, row, to)          \
+    intel_sub_group_2d_block_read_16b_##rows##r16x2c( \
         (global void *)from.base, from.width, from.height, from.pitch, (int2)(column, row), to)
 #endif
 

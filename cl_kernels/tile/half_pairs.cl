@@ -26,12 +26,12 @@ INLINE int8 scale_pairs(uint8 raised, uint zero, uint step, const bool lowered) 
 #endif
 #define HALVES(name, count, alias) ".decl " name " v_type=G type=hf num_elts=" count alias "\n"
 #define ON_REGISTER(instruction, to, a, b) instruction " (M1_NM," REGISTER ") " to "<1> " a "<1;1,0> " b "\n"
-#define SCALE_PAIR(p, zero)                                                         \
+#define SCALE_PAIR(p, zero)                                                            \
     ON_REGISTER("add", "PAIRS(" p ",0)", "RAISED(" p ",0)", "(-)" zero "(0,0)<1;1,0>") \
     ON_REGISTER("mul", "PAIRS(" p ",0)", "PAIRS(" p ",0)", "FACTOR(0,0)<1;1,0>")
-#define SCALE_PAIRS(first, odd_zero)                                                                      \
-    __asm__("{\n" HALVES("PAIRS", TILE, " alias=<%0,0>") HALVES("RAISED", TILE, " alias=<%1,0>")          \
-            HALVES("ZERO", REGISTER, " alias=<%2,0>") HALVES("FACTOR", REGISTER, " alias=<%3,0>") first   \
+#define SCALE_PAIRS(first, odd_zero)                                                                            \
+    __asm__("{\n" HALVES("PAIRS", TILE, " alias=<%0,0>") HALVES("RAISED", TILE, " alias=<%1,0>")                \
+            HALVES("ZERO", REGISTER, " alias=<%2,0>") HALVES("FACTOR", REGISTER, " alias=<%3,0>") first         \
             SCALE_PAIR("0", "ZERO") SCALE_PAIR("1", odd_zero) SCALE_PAIR("2", "ZERO") SCALE_PAIR("3", odd_zero) \
             SCALE_PAIR("4", "ZERO") SCALE_PAIR("5", odd_zero) SCALE_PAIR("6", "ZERO") SCALE_PAIR("7", odd_zero) \
             "}\n" : "=rw"(pairs) : "rw"(raised), "rw"(zero), "rw"(step))

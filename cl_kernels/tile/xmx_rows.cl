@@ -7,20 +7,20 @@
 #endif
 
 #if CHECK_LANES  // the rows do not touch each other, so fewer are the first of eight
-#define DEFINE_XMX_ROWS(count, rows, first)                                                         \
-    typedef XMX_LEFT(rows) XmxLeft##count;                                                          \
-    INLINE float##rows multiply_rows##count(XmxLeft##count a, int8 b, float##rows sums) {           \
-        XMX_LEFT(8) all_a = 0;                                                                      \
-        float8 all_sums = 0;                                                                        \
-        all_a.first = a, all_sums.first = sums;                                                     \
-        return xmx_multiply_add(all_a, b, all_sums).first;                                          \
+#define DEFINE_XMX_ROWS(count, rows, first)                                               \
+    typedef XMX_LEFT(rows) XmxLeft##count;                                                \
+    INLINE float##rows multiply_rows##count(XmxLeft##count a, int8 b, float##rows sums) { \
+        XMX_LEFT(8) all_a = 0;                                                            \
+        float8 all_sums = 0;                                                              \
+        all_a.first = a, all_sums.first = sums;                                           \
+        return xmx_multiply_add(all_a, b, all_sums).first;                                \
     }
 #else
-#define DEFINE_XMX_ROWS(count, rows, first)                                                         \
-    typedef XMX_LEFT(rows) XmxLeft##count;                                                          \
-    float##rows __attribute__((overloadable)) xmx_multiply_add(XmxLeft##count, int8, float##rows);  \
-    INLINE float##rows multiply_rows##count(XmxLeft##count a, int8 b, float##rows sums) {           \
-        return xmx_multiply_add(a, b, sums);                                                        \
+#define DEFINE_XMX_ROWS(count, rows, first)                                                        \
+    typedef XMX_LEFT(rows) XmxLeft##count;                                                         \
+    float##rows __attribute__((overloadable)) xmx_multiply_add(XmxLeft##count, int8, float##rows); \
+    INLINE float##rows multiply_rows##count(XmxLeft##count a, int8 b, float##rows sums) {          \
+        return xmx_multiply_add(a, b, sums);                                                       \
     }
 #endif
 DEFINE_XMX_ROWS(1, , s0)

@@ -14,7 +14,8 @@ TAKES(TILE_ROWS, TILE_ROWS == 8 && STEP * sizeof(X) == CACHE_LINE);
 
 #define ROWS (ROW_TILES * TILE_ROWS)
 
-STRIP_KERNEL void gemm(LAYER_PARAMETERS, int column_subgroups, int depth_subgroups) {
+// WORK_GROUP is the most that a launch may ask for.
+kernel SUBGROUP_ATTRIBUTE void gemm(LAYER_PARAMETERS, int column_subgroups, int depth_subgroups) {
     local Partial partials[WORK_GROUP / LANES];
     const Layer layer = LAYER;
     // Work-groups that run together take the same columns, so that the weights are read once.

@@ -18,15 +18,15 @@ TAKES_FLAG(X_BY_BLOCKS);  // the rows are aligned, and are whole steps
 #define READ_f32 read_global_ints
 #define STEP_VALUES_8 8
 #define STEP_VALUES_16 4
-#define DEFINE_STEP_READER(name, Type)                                                                           \
-    INLINE void name(global const Type *row, uint step, int count, float values[STEP_VALUES]) {                  \
-        if (X_BY_BLOCKS) {                                                                                       \
-            const __auto_type bits = PASTE(PASTE(READ_, Type), PASTE(STEP_VALUES_, LANES))(row + step * STEP);   \
-            EACH(i, STEP_VALUES) values[i] = WIDEN(Type, ((const Type *)&bits)[i]);                              \
-        } else EACH(i, STEP_VALUES) {                                                                            \
-            const int depth = step * STEP + i * LANES + get_sub_group_local_id();                                \
-            values[i] = depth < count ? LOAD(Type, row, depth) : 0;                                              \
-        }                                                                                                        \
+#define DEFINE_STEP_READER(name, Type)                                                                         \
+    INLINE void name(global const Type *row, uint step, int count, float values[STEP_VALUES]) {                \
+        if (X_BY_BLOCKS) {                                                                                     \
+            const __auto_type bits = PASTE(PASTE(READ_, Type), PASTE(STEP_VALUES_, LANES))(row + step * STEP); \
+            EACH(i, STEP_VALUES) values[i] = WIDEN(Type, ((const Type *)&bits)[i]);                            \
+        } else EACH(i, STEP_VALUES) {                                                                          \
+            const int depth = step * STEP + i * LANES + get_sub_group_local_id();                              \
+            values[i] = depth < count ? LOAD(Type, row, depth) : 0;                                            \
+        }                                                                                                      \
     }
 DEFINE_STEP_READER(read_x_step, X)
 DEFINE_STEP_READER(read_norm_step, f32)
@@ -45,11 +45,11 @@ INLINE void fit_f16(float values[STEP_VALUES], float *top, Sums sums[COLUMN_TILE
     *top = new_top;
 }
 
-STRIP_KERNEL void gemv(LAYER_PARAMETERS) {
+TILE_KERNEL void gemv(LAYER_PARAMETERS) {
     local Partial partials[WORK_GROUP / LANES];
     local float partial_squares[WORK_GROUP / LANES][TILE_ROWS];
     const Layer layer = LAYER;
-    const int column = get_group_id(0) * STRIP, depth_subgroups = get_num_sub_groups();
+    const int column = get_group_id(0) * STRIP, depth_subgroups = WORK_GROUP / LANES;
     const Strip strip = strip_at(&layer, column);
     start_prefetching(strip, subgroup(), depth_subgroups);
 

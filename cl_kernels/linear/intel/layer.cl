@@ -4,8 +4,6 @@
 #include "linear/layer.cl"
 #include "linear/intel/layout.cl"
 
-#define STRIP_KERNEL kernel SUBGROUP_ATTRIBUTE
-
 // VECTOR(float, 4) is float4, and VECTOR(float, 1) is float.
 #define VECTOR(type, size) PASTE(type, PASTE(VECTOR_SIZE_, size))
 #define VECTOR_SIZE_1

@@ -15,16 +15,22 @@ _cached = lru_cache(maxsize=512)
 
 @_cached
 def gemv_source(target: Target, variant: Variant, tiling: StripTiling, x_by_blocks: bool) -> Source:
-    defines = {"STEP": 64, "X_BY_BLOCKS": x_by_blocks, **_tiling_defines(target, tiling)}
+    work_group = tiling.subgroups * target.backend.lanes
+    defines = {
+        "STEP": 64,
+        "WORK_GROUP": work_group,
+        "X_BY_BLOCKS": x_by_blocks,
+        **_tiling_defines(target, tiling),
+    }
     return _assemble(target, [_products(target), "gemv"], variant, defines)
 
 
 @_cached
 def gemm_source(target: Target, variant: Variant, tiling: StripTiling, x_by_2d: bool) -> Source:
+    """The shape of a work-group is left to the launch, so that most sizes of step share a program."""
     files = [_products(target), "x_2d" if x_by_2d else "x_tiles", "gemm"]
-    return _assemble(
-        target, files, variant._replace(norm=False), {"STEP": 32, **_tiling_defines(target, tiling)}
-    )
+    defines = {"STEP": 32, "WORK_GROUP": MAX_WORK_GROUP, **_tiling_defines(target, tiling)}
+    return _assemble(target, files, variant._replace(norm=False), defines)
 
 
 @_cached
@@ -49,7 +55,6 @@ def _tiling_defines(target: Target, tiling: StripTiling) -> Defines:
         "ROW_TILES": max(tiling.subgroup_rows // 8, 1),
         "PREFETCH_STEPS": tiling.prefetch_steps,
         "LARGE_REGISTERS": needs_large_registers(target, tiling.subgroup_rows) and not target.caps.is_cpu,
-        "WORK_GROUP": MAX_WORK_GROUP,  # the most that a launch may ask for
     }
 
 

@@ -33,7 +33,9 @@ INLINE Strip strip_at(const Layer *layer, int column) {
 
 INLINE global const uint *step_words(Strip strip, uint step) { return strip.words + step * (STEP_WORDS * LANES); }
 
-INLINE void prefetch_weights(Strip strip, uint step) { prefetch_lines(step_words(strip, step), 4 * STEP_WORDS * LANES); }
+INLINE void prefetch_weights(Strip strip, uint step) {
+    prefetch_lines(step_words(strip, step), 4 * STEP_WORDS * LANES);
+}
 
 // Before its first step, a subgroup asks for what the loop will not: the next few steps, and its share of the scales.
 INLINE void start_prefetching(Strip strip, int turn, int depth_subgroups) {
@@ -75,7 +77,7 @@ typedef union {
 } Partial;
 
 #define ROW_CELLS (STRIP / 8 / BANDS)
-#define EACH_CELL(cell, depth_subgroups)                                                                    \
+#define EACH_CELL(cell, depth_subgroups)                                                                             \
     for (int cell = subgroup() % (depth_subgroups) * LANES + get_sub_group_local_id(); cell < TILE_ROWS * ROW_CELLS; \
          cell += (depth_subgroups) * LANES)
 

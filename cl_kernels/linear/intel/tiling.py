@@ -10,14 +10,13 @@ STRIP = 32  # columns
 DEPTH_MULTIPLE = 64
 MAX_WORK_GROUP = 256
 _LEAST_DEPTH = 256  # of a subgroup's share: a shorter one is mostly its start and its end
-_WORK_GROUP_ROWS, _WORK_GROUP_STRIPS = 128, 8
+_LEAST_GEMV_SUBGROUPS = 4  # a core runs fewer work-groups than threads
+_WORK_GROUP_ROWS = 128
 
 
 @dataclass(frozen=True)
 class StripTiling:
-    """Only the first two are compiled in. No field is named like one of GemmTiling's or GemvTiling's, so
-    what was tuned for those kernels is passed over.
-    """
+    """No field is named like one of GemmTiling's or GemvTiling's: what was tuned for those is passed over."""
 
     subgroup_rows: int
     prefetch_steps: int
@@ -56,13 +55,14 @@ def choose_strips(target: Target, problem: LinearProblem) -> StripTiling:
     row_blocks = ceil_div(rows, subgroup_rows)
     threads = target.caps.compute_units * (4 if needs_large_registers(target, subgroup_rows) else 8)
     room = min(MAX_WORK_GROUP, target.caps.max_work_group) // target.backend.lanes
-    wanted = min(ceil_div(threads, row_blocks * strips), ceil_div(problem.inputs, _LEAST_DEPTH))
-    depth_subgroups = min(_power_of_two(wanted), room)
+    wanted = max(ceil_div(threads, row_blocks * strips), _LEAST_GEMV_SUBGROUPS * (rows <= MAX_GEMV_ROWS))
+    depth_subgroups = min(_power_of_two(min(wanted, ceil_div(problem.inputs, _LEAST_DEPTH))), room)
     if rows <= MAX_GEMV_ROWS:
         return StripTiling(subgroup_rows, 1, depth_subgroups=depth_subgroups)
+    # A smaller work-group would take as much local memory, and so leave threads idle.
     room //= depth_subgroups
     row_subgroups = min(_power_of_two(row_blocks), _WORK_GROUP_ROWS // subgroup_rows, room)
-    column_subgroups = min(_power_of_two(strips), _WORK_GROUP_STRIPS, room // row_subgroups)
+    column_subgroups = min(_power_of_two(strips), room // row_subgroups)
     return StripTiling(subgroup_rows, 3, row_subgroups, column_subgroups, depth_subgroups)
 
 

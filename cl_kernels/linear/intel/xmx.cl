@@ -49,7 +49,8 @@ INLINE void multiply_tiles(Sums sums[COLUMN_TILES][ROW_TILES], const Left left[R
             const uint word = words[c * TILE_WORDS + p / PACK];
             pairs[p] = QUANTISED ? raise_pair(word, p % PACK) : word;
         }
-        const int8 right = QUANTISED ? scale_pairs(pairs, decoders[c].zero, decoders[c].step, PACK == 4) : as_int8(pairs);
+        int8 right = as_int8(pairs);
+        if (QUANTISED) right = scale_pairs(pairs, decoders[c].zero, decoders[c].step, PACK == 4);
         EACH(r, ROW_TILES) sums[c][r] = PASTE(multiply_rows, TILE_ROWS)(left[r], right, sums[c][r]);
     }
 }
