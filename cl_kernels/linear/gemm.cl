@@ -82,7 +82,7 @@ INLINE void write_results(const Layer *layer, local Workspace *space, Sums sums[
     barrier(CLK_LOCAL_MEM_FENCE);  // the sums take the stages' place
     EACH(r, ROW_TILES) EACH(c, COLUMN_TILES) EACH_HELD(i, j) {
         int row = depth_group() * ROWS + own_row() + r * TILE_ROWS + held_row(i);
-        space->sums[row][own_column() + 16 * c + held_column(j)] = SUM_AT(sums[r][c], i, j);
+        space->sums[row][own_column() + 16 * c + held_column(j)] = sums[r][c].at[i][j];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     const int row_cells = COLUMNS / (8 * BANDS);
@@ -103,7 +103,7 @@ TILE_KERNEL void gemm(LAYER_PARAMETERS) {
     local Workspace space;
     const Layer layer = LAYER;
     Sums sums[ROW_TILES][COLUMN_TILES];
-    EACH(r, ROW_TILES) EACH(c, COLUMN_TILES) EACH_HELD(i, j) SUM_AT(sums[r][c], i, j) = 0;
+    EACH(r, ROW_TILES) EACH(c, COLUMN_TILES) EACH_HELD(i, j) sums[r][c].at[i][j] = 0;
 
     EACH(step, STAGES - 1) start_stage(&layer, &space, step);
     for (int step = 0; step * DEPTH < size.inputs; step++) {

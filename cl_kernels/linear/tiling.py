@@ -51,7 +51,6 @@ class GemmTiling:
     depth_tiles: int = 2  # even, since a piece of 4-bit codes is two tiles deep
     stages: int = 1
     asynchronous: bool = False  # gemm_hopper.cl, in which four more subgroups do the copying
-    large_registers: bool = False  # Intel's 256 a thread
 
     @property
     def rows(self) -> int:
@@ -82,11 +81,7 @@ class GemmTiling:
         return {name.upper(): value for name, value in asdict(self).items()}
 
 
-_INTEL_WITHOUT_XMX = (
-    GemmTiling(4, row_groups=2, row_tiles=2, column_groups=4, depth_groups=2),
-    GemmTiling(4, row_groups=4, row_tiles=3, column_groups=4),
-)
-# By family of back ends, from few rows to many.
+# By family of back ends, from few rows to many. Intel's other back ends are in intel/tiling.py.
 GEMM_TILINGS = {
     "mma": (
         GemmTiling(16, column_tiles=2, depth_groups=8, stages=4),
@@ -96,18 +91,10 @@ GEMM_TILINGS = {
         GemmTiling(16, row_tiles=4, column_groups=4, column_tiles=2, depth_groups=2, stages=4),
         GemmTiling(16, row_groups=2, row_tiles=4, column_groups=2, column_tiles=4, depth_tiles=4, stages=3),
     ),
-    "xmx8": (
-        GemmTiling(8, row_tiles=2, column_groups=4, depth_groups=4),
-        GemmTiling(
-            8, row_groups=2, row_tiles=4, column_groups=4, column_tiles=2, depth_tiles=4, large_registers=True
-        ),
+    "subgroups_intel16": (
+        GemmTiling(4, row_groups=2, row_tiles=2, column_groups=4, depth_groups=2),
+        GemmTiling(4, row_groups=4, row_tiles=3, column_groups=4),
     ),
-    "xmx16": (
-        GemmTiling(8, row_tiles=2, column_groups=4, depth_groups=4),
-        GemmTiling(8, row_groups=4, row_tiles=4, column_groups=4, column_tiles=2, depth_tiles=4),
-    ),
-    "subgroups_intel8": _INTEL_WITHOUT_XMX,
-    "subgroups_intel16": _INTEL_WITHOUT_XMX,
     "subgroups": (
         GemmTiling(8, row_tiles=2, column_groups=2, depth_groups=4),
         GemmTiling(8, row_groups=4, row_tiles=2, column_groups=2, column_tiles=2),
@@ -128,6 +115,8 @@ def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) 
     rows = 1 << (rows - 1).bit_length()
     if caps.is_cpu:
         return GemvTiling(rows, 1, 8 * bands, 1)
+    if caps.is_intel_gpu and format.quantised:  # only in f32, where each further piece spills kilobytes
+        return GemvTiling(rows, min(256, caps.max_work_group), 1, 1)
     work_group = min(128 if bands > 1 and not format.quantised else 256, caps.max_work_group)
     return GemvTiling(rows, work_group, 2, 2 if format.quantised else 4)
 

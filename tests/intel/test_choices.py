@@ -64,6 +64,7 @@ def test_tiles_fit_each_generation(caps, dtype):
                 tiling = choose_tiling(caps, backend, geometry, wide)
                 assert tiling.local_bytes(geometry) <= caps.local_memory
                 assert tiling.subgroups * backend.lanes <= 256
+    backend = backend.for_operand("f32")  # the others stage nothing for a linear layer
     for rows in (5, 100, 4096):
         assert choose_gemm(caps, backend, format, rows, 4096).local_bytes(format) <= caps.local_memory
 
