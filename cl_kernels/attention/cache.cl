@@ -21,13 +21,13 @@ kernel void read_cache(global const uchar *keys, global const uchar *values, glo
     if (own.token >= count) return;
     global const uchar *cache = own.is_value ? values : keys;
     global ELEMENT *vector = (own.is_value ? value : key) + (own.token * KV_HEADS + own.head) * own.size;
-    Piece piece = *(global const Piece *)(cache + slot_piece(own.width, slots[own.token], own.head, own.piece));
+    Piece piece = READ_PIECE(own, cache + PIECE_START(own, slots[own.token]));
     Scale scale = {0, 0};
     if (QUANTISED) scale = *(global const Scale *)(cache + slot_scale(own.width, slots[own.token], own.head));
     for (int part = 0; part < PACK; part++) {
         float decoded[8];
         vstore8(decode8(piece, part, scale), 0, decoded);
-        int first = own.piece * PIECE_COLUMNS + 8 * part;
+        int first = FIRST_COLUMN(own, part);
         for (int i = 0; i < min(8, own.size - first); i++) STORE(ELEMENT, vector, first + i, decoded[i]);
     }
 }
@@ -40,8 +40,7 @@ kernel void copy_blocks(global const uchar *from_keys, global const uchar *from_
     global const uchar *from = own.is_value ? from_values : from_keys;
     global uchar *to = own.is_value ? to_values : to_keys;
     int2 slot = pairs[own.token / BLOCK_SIZE] * BLOCK_SIZE + (int)(own.token % BLOCK_SIZE);
-    *(global Piece *)(to + slot_piece(own.width, slot.y, own.head, own.piece)) =
-        *(global const Piece *)(from + slot_piece(own.width, slot.x, own.head, own.piece));
+    WRITE_PIECE(Piece, own, to + PIECE_START(own, slot.y), READ_PIECE(own, from + PIECE_START(own, slot.x)));
     if (QUANTISED && own.piece == 0)
         *(global Scale *)(to + slot_scale(own.width, slot.y, own.head)) =
             *(global const Scale *)(from + slot_scale(own.width, slot.x, own.head));

@@ -4,7 +4,7 @@ import struct
 import weakref
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -19,6 +19,7 @@ from pagedcl.cl_kernels.arrays import (
     whole_number,
 )
 from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.intel.tiling import square_products
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
 from pagedcl.cl_kernels.launch import Argument, Launch, Rows, replay
@@ -29,11 +30,18 @@ _WORK_GROUP = 64
 _alive: "weakref.WeakSet[KVCache]" = weakref.WeakSet()
 
 
+class Layout(NamedTuple):
+    """What decides where a cache keeps each value."""
+
+    geometry: Geometry
+    products: str | None  # that its squares are arranged for, if it has squares
+
+
 @dataclass(frozen=True)
 class SwappedBlocks:
     """Blocks in host memory, as `KVCache.swap_out` gives them and `swap_in` takes them."""
 
-    geometry: Geometry
+    layout: Layout
     count: int
     contents: tuple[np.ndarray, ...]
     copies: tuple[cl.Event, ...]  # the contents are there once these are complete
@@ -45,6 +53,7 @@ class KVCache:
     def __init__(self, device: Device, geometry: Geometry, num_blocks: int) -> None:
         self.device = device
         self.geometry = geometry
+        self.layout = Layout(geometry, square_products(device, geometry))
         self.block_size = geometry.block_size or 1
         self.num_blocks = whole_number(num_blocks, "num_blocks", 0, 2**63)
         self.num_slots = self.num_blocks * self.block_size
@@ -112,11 +121,13 @@ class KVCache:
             cl.enqueue_copy(self.device.queue, content, buffer, is_blocking=False)
             for content, buffer in zip(contents, gathered._buffers, strict=True)
         )
-        return SwappedBlocks(self.geometry, gathered.num_blocks, contents, copies)
+        return SwappedBlocks(self.layout, gathered.num_blocks, contents, copies)
 
     def swap_in(self, swapped: SwappedBlocks, blocks: Any) -> None:
-        if not isinstance(swapped, SwappedBlocks) or swapped.geometry != self.geometry:
-            raise InputError("swap_in needs what swap_out returned, from a cache of the same sizes and types")
+        if not isinstance(swapped, SwappedBlocks) or swapped.layout != self.layout:
+            raise InputError(
+                "swap_in needs what swap_out returned, from a cache of the same sizes, types and back end"
+            )
         blocks = self._blocks(blocks, "blocks", swapped.count)
         gathered = KVCache(self.device, self.geometry, swapped.count)
         for content, buffer, copy in zip(swapped.contents, gathered._buffers, swapped.copies, strict=True):
@@ -193,9 +204,13 @@ class KVCache:
             tokens * geometry.kv_heads * sum(geometry.format.width(size) for size in geometry.stored_sizes)
         )
         size = round_up(max(pieces, 1), _WORK_GROUP)
-        return Launch(_program(self.device, geometry), name, arguments, (size,), (_WORK_GROUP,))
+        return Launch(_program(self.device, self.layout), name, arguments, (size,), (_WORK_GROUP,))
 
 
 @lru_cache(maxsize=256)
-def _program(device: Device, geometry: Geometry) -> cl.Program:
-    return device.build("attention/cache.cl", defines=geometry.defines())
+def _program(device: Device, layout: Layout) -> cl.Program:
+    defines = layout.geometry.defines()
+    if not layout.products:
+        return device.build("attention/cache.cl", defines=defines)
+    defines = {**defines, "ON_XMX": device.backend.family == "xmx"}
+    return device.build("attention/intel/cache_layout.cl", "attention/cache.cl", defines=defines)

@@ -3,6 +3,12 @@
 from typing import NamedTuple
 
 from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.intel.tiling import (
+    SquareTiling,
+    choose_square_tiling,
+    count_square_workers,
+    square_products,
+)
 from pagedcl.cl_kernels.attention.scoring import Switches
 from pagedcl.cl_kernels.attention.tiling import (
     AttentionProblem,
@@ -11,7 +17,7 @@ from pagedcl.cl_kernels.attention.tiling import (
     count_workers,
 )
 from pagedcl.cl_kernels.device import Source, Target
-from pagedcl.cl_kernels.device.source import Defines
+from pagedcl.cl_kernels.device.source import Defines, assemble
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 
 _MAX_FOLDED_BYTES = 288 << 10  # of parts, for one work-group to reduce sooner than a launch would
@@ -37,11 +43,17 @@ class KernelConfig:
         self.wide = wide
         self.name = "paged_attention" if geometry.block_size else "sdpa_opt"
         caps, backend = target.caps, target.backend.for_operand(geometry.format.operand)
+        self.products = square_products(target, geometry)
+        self.problem = AttentionProblem(geometry, wide, bool(self.products))
         hopper = choose_hopper_tiling(caps, geometry) if wide and backend.warpgroups else None
-        built_in = hopper or choose_tiling(caps, backend, geometry, wide)
-        self.tiling = target.tuning.choose(AttentionProblem(geometry, wide), built_in)
+        squares = choose_square_tiling(target, geometry, wide) if self.products else None
+        built_in = hopper or squares or choose_tiling(caps, backend, geometry, wide)
+        self.tiling = target.tuning.choose(self.problem, built_in)
         self.work_group = self.tiling.subgroups * backend.lanes
-        self.workers = count_workers(caps, self.work_group, self.tiling.local_bytes(geometry))
+        if isinstance(self.tiling, SquareTiling):
+            self.workers = count_square_workers(target, geometry, self.tiling)
+        else:
+            self.workers = count_workers(caps, self.work_group, self.tiling.local_bytes(geometry))
         self.part_floats = round_up(self.tiling.rows * (round_up(geometry.v_size, 16) + 2), 32)  # results.cl
         # All heads cost the same, so one job is split among at most a head's share of the workers.
         split_bytes = ceil_div(self.workers, geometry.kv_heads) * geometry.group * geometry.v_size * 4
@@ -68,6 +80,8 @@ class KernelConfig:
     def source(self, variant: Variant) -> Source:
         """The program with the kernel `name`, and `reduce_parts`."""
         defines = {**self.defines(variant.switches, variant.mask_type), "ALIGNED": variant.aligned}
+        if isinstance(self.tiling, SquareTiling):
+            return self._square_source(self.tiling, defines)
         files = [self.name, "workers"]
         if self.tiling.asynchronous:
             files = [f"hopper/{self.name}", "hopper/kernel"]
@@ -79,3 +93,16 @@ class KernelConfig:
             }
         paths = [f"attention/{file}.cl" for file in (*files, "reduce_parts")]
         return self.target.tiled_source(*paths, operand=self.geometry.format.operand, defines=defines)
+
+    def _square_source(self, tiling: SquareTiling, defines: Defines) -> Source:
+        """The back end's instructions, with products by squares in place of its tiles."""
+        caps, backend = self.target.caps, self.target.backend
+        loader = "staged_loader" if tiling.is_staged else "direct_loader"
+        files = [f"intel/{self.name}", f"intel/{loader}", "intel/workers", "reduce_parts"]
+        text = assemble(
+            backend.headers[0],
+            f"tile/{self.products}.cl",
+            *(f"attention/{file}.cl" for file in files),
+            defines={**backend.defines(caps), **defines, "LOCAL_BYTES": tiling.local_bytes(self.geometry)},
+        )
+        return Source(text, backend.options(caps, tiling.large_registers))

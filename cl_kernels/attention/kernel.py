@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from pagedcl.cl_kernels.attention.config import KernelConfig, Variant
 from pagedcl.cl_kernels.attention.geometry import Geometry
-from pagedcl.cl_kernels.attention.planner import Planner
+from pagedcl.cl_kernels.attention.planner import MIN_SHARE, Planner
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch, replay
@@ -58,15 +58,21 @@ class AttentionKernel(KernelConfig):
         if device.caps.is_cpu and not wide:
             self.workers = math.lcm(self.workers, geometry.kv_heads)
         # One work-group on each core keeps the memory busy, if it has this many bytes on their way.
-        streams = self.tiling.stages > 1 and self.tiling.keys * geometry.bytes_per_key >= 32 << 10
+        streams = (
+            self.tiling.stages > 1
+            and not self.products
+            and self.tiling.keys * geometry.bytes_per_key >= 32 << 10
+        )
         self._enough_workers = device.caps.cores if streams else 0
+        # A step of intel/schedule.cl's decode is long, and one sequence must still reach every core.
+        self._min_share = 2 if self.products and not wide else MIN_SHARE
         self._programs: dict[Variant, cl.Program] = {}
 
     def planner(self, causal: bool, window: int, workers: int | None = None) -> Planner:
         geometry, tiling = self.geometry, self.tiling
         return Planner(
             geometry.group, geometry.kv_heads, tiling.rows, tiling.keys, workers or self.workers,
-            self.wide, causal, window, 0 if workers or self.wide else self._enough_workers,
+            self.wide, causal, window, 0 if workers or self.wide else self._enough_workers, self._min_share,
         )  # fmt: skip
 
     def launches(

@@ -13,7 +13,7 @@ from pagedcl.cl_kernels.arrays import (
     whole_number,
 )
 from pagedcl.cl_kernels.attention.block_table import BlockTable
-from pagedcl.cl_kernels.attention.cache import KVCache
+from pagedcl.cl_kernels.attention.cache import KVCache, Layout
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.kernel import Operand, Operands, attention_kernels
 from pagedcl.cl_kernels.attention.plan import NOTHING, Bounds, Pass, Plan, Room, schedule_passes
@@ -72,6 +72,7 @@ class PagedAttention:
         self._passes = [
             Pass(kernel, kernel.planner(True, self._scoring.window, workers)) for kernel in kernels
         ]
+        self._layout = Layout(self.geometry, kernels[0].products)
         self.plan_key = (self.device, self.geometry, self._scoring.window, workers)
         """Layers with equal keys can share a plan."""
 
@@ -204,11 +205,12 @@ class PagedAttention:
         self._check_plan(plan)
         if (
             not isinstance(cache, KVCache)
-            or cache.geometry != self.geometry
+            or cache.layout != self._layout
             or cache.device.id != self.device.id
         ):
             raise InputError(
-                "the cache must come from new_cache of an attention with the same sizes, types and device"
+                "the cache must come from new_cache of an attention with the same sizes, types, device "
+                "and back end"
             )
         if plan.largest_block >= cache.num_blocks:
             raise InputError(

@@ -28,7 +28,7 @@ ORIGIN, PAST, FIRST_BLOCK, FIRST_ROW, ROWS, KV_HEAD, KEY_BEGIN, KEY_END, PART, F
 
 # Costs count in steps of the kernel's loop over keys.
 _ITEM_COST = 1  # staging the queries, and writing the result
-_MIN_SHARE = 3  # a smaller share costs more to start and to merge than it saves
+MIN_SHARE = 3  # a smaller share costs more to start and to merge than it saves
 _SPLIT_COST = {False: 1, True: 5}  # writing and reducing parts, by whether tiles are wide
 _NEARLY_ALL = 0.95  # of the workers: memory is as busy without the rest
 _MIN_DEALT_WORKERS = 16  # fewer have little to gain from sharing keys
@@ -67,6 +67,7 @@ class Planner:
     causal: bool
     window: int
     enough_workers: int = 0  # to keep the memory busy, if that takes fewer than there are
+    min_share: int = MIN_SHARE
 
     @cached_property
     def team_size(self) -> int:
@@ -95,7 +96,7 @@ class Planner:
         steps = self.steps(jobs)
         ends = np.add.accumulate(steps + _ITEM_COST, dtype=np.int64)
         total, longest_job = int(ends[-1]), highest(steps)
-        teams = min(self.teams, max(len(jobs), total // _MIN_SHARE))
+        teams = min(self.teams, max(len(jobs), total // self.min_share))
         # Whole jobs may take a little longer than equal shares: they need no parts, and share their keys.
         tolerable = 1.04 * total / teams + _SPLIT_COST[self.wide]
         if longest_job + _ITEM_COST <= tolerable:

@@ -180,7 +180,6 @@ INLINE void attend(const Tensors *t, const Item *item, local Workspace *space) {
         Panel keys = {stage->keys, stage->key_scales, K_WIDTH, DENSE};
         Panel values = {stage->values, stage->value_scales, V_WIDTH, DENSE};
         if (V_IN_K) values = keys;
-        ARRANGE_VALUES(values, KEYS, V_TILES);
         int key = first_key(item) + step * KEYS;
 
         // output = output * decay + weights(queries x keys^T) x values

@@ -3,6 +3,10 @@
 #include "attention/scoring.cl"
 #include "attention/state.cl"
 
+#ifndef NEXT_MAXIMUM  // a schedule may let it lag behind the scores
+#define NEXT_MAXIMUM(maximum, highest, unit) fmax(maximum, highest)
+#endif
+
 // A lane's view of the HELD_ROWS rows that it has of one tile.
 typedef struct {
     float maximum[HELD_ROWS];
@@ -26,7 +30,7 @@ INLINE void update_maximum(const Tensors *t, Softmax *softmax, const Sums *score
         float highest = scores[0].at[i][0];
         EACH_SCORE(tile, j) if (tile + j) highest = fmax(highest, scores[tile].at[i][j]);
         highest = row_max(ALIBI ? highest + shared_bias(&softmax->scoring, i, first) : highest);
-        const float maximum = fmax(softmax->maximum[i], highest);
+        const float maximum = NEXT_MAXIMUM(softmax->maximum[i], highest, t->settings.unit);
         // decay = 2^((old maximum - new maximum) * unit)
         decay[i] = fast_exp2((softmax->maximum[i] - reference_of(maximum)) * t->settings.unit);
         softmax->maximum[i] = maximum;

@@ -9,6 +9,14 @@ TAKES_FLAG(V_IN_K);
 TAKES_FLAG(INTEGER_CODES);  // else a quantised cache has floats of 8 bits
 TAKES(MANTISSA_BITS, MANTISSA_BITS == 2 || MANTISSA_BITS == 3);  // of those
 
+// A piece's first column, and its place in the cache. intel/cache_layout.cl has its own.
+#ifndef PIECE_START
+#define FIRST_COLUMN(own, part) own.piece * PIECE_COLUMNS + 8 * part
+#define PIECE_START(own, slot) slot_piece(own.width, slot, own.head, own.piece)
+#define READ_PIECE(own, at) *(global const Piece *)(at)
+#define WRITE_PIECE(Type, own, at, bits) *(global Type *)(at) = bits
+#endif
+
 #define WIDTH(size) CEIL_DIV(2 * CEIL_DIV(size, 16), PACK)
 #define K_WIDTH WIDTH(K_HEAD_SIZE)
 #define TOKEN_PIECES (K_WIDTH + (V_IN_K ? 0 : WIDTH(V_HEAD_SIZE)))
@@ -65,19 +73,19 @@ INLINE void write_piece(global uchar *keys, global uchar *values, global const E
     global const ELEMENT *vector =
         own.is_value ? value + strides.w + own.token * strides.y : key + strides.z + own.token * strides.x;
     vector += own.head * own.size;
-    global uchar *piece = cache + slot_piece(own.width, slot, own.head, own.piece);
+    global uchar *piece = cache + PIECE_START(own, slot);
     if (!QUANTISED) {
         // A key that overflowed becomes NaN. As an infinity it could score -inf, and pass for a masked one.
         const float8 eight = LOAD8_RAGGED(ELEMENT, vector, 8 * own.piece, own.size);
-        *(global Piece *)piece = NARROW8(WORD, select(eight, (float8)NAN, isinf(eight)));
+        WRITE_PIECE(Piece, own, piece, NARROW8(WORD, select(eight, (float8)NAN, isinf(eight))));
         return;
     }
     Scale scale = choose_scale(vector, own.size);
     uint8 words = 0;
     UNROLL for (int part = 0; part < PACK; part++) {
-        float8 eight = LOAD8_RAGGED(ELEMENT, vector, own.piece * PIECE_COLUMNS + 8 * part, own.size);
+        float8 eight = LOAD8_RAGGED(ELEMENT, vector, FIRST_COLUMN(own, part), own.size);
         words |= encode8(eight, scale) << (16 / PACK * part);
     }
-    *(global uint4 *)piece = as_uint4(convert_ushort8(words));
+    WRITE_PIECE(uint4, own, piece, as_uint4(convert_ushort8(words)));
     if (own.piece == 0) *(global Scale *)(cache + slot_scale(own.width, slot, own.head)) = scale;
 }

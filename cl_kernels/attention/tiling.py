@@ -63,13 +63,15 @@ class AttentionProblem(NamedTuple):
 
     geometry: Geometry
     wide: bool
+    in_squares: bool = False  # intel/schedule.cl's tilings and schedule.cl's say nothing of each other
 
     def __str__(self) -> str:
         each = self.geometry
         storage = f"blocks of {each.block_size}" if each.block_size else "dense"
         heads = f"{each.heads}/{each.kv_heads} heads of {each.k_size}/{each.v_size}{' latent' * each.v_in_k}"
+        squares = ", in squares" * self.in_squares
         phase = "prefill" if self.wide else "decode"
-        return f"{phase} attention, {heads}, {each.dtype} over {each.format.name}, {storage}"
+        return f"{phase} attention, {heads}, {each.dtype} over {each.format.name}, {storage}{squares}"
 
 
 # By family of back ends: the tiling for a token or two (narrow), and for many (wide).
@@ -93,7 +95,8 @@ _INTEL = {
     "subgroups_intel8": ((Tiling(2, key_groups=4), 16), (Tiling(2, row_groups=32, key_tiles=2), 32)),
     "subgroups_intel16": ((Tiling(2, key_groups=4), 8), (Tiling(2, row_groups=16, key_tiles=2), 16)),
 }
-_MAX_NARROW_TILES = 4
+MAX_NARROW_TILES = 4
+MAX_WORK_GROUP = 256
 
 
 def choose_tiling(caps: Capabilities, backend: Backend, geometry: Geometry, wide: bool) -> Tiling:
@@ -107,7 +110,7 @@ def choose_tiling(caps: Capabilities, backend: Backend, geometry: Geometry, wide
     if family in _OUTPUT_REGISTERS:
         tiling = _fit_registers(tiling, backend.lanes, _OUTPUT_REGISTERS[family], geometry)
     while (
-        tiling.subgroups * backend.lanes > min(caps.max_work_group, 256)
+        tiling.subgroups * backend.lanes > min(caps.max_work_group, MAX_WORK_GROUP)
         and tiling.subgroups > tiling.value_groups
     ):
         tiling = _halve(tiling, "key_groups", "row_groups")
@@ -143,7 +146,7 @@ def count_workers(caps: Capabilities, work_group: int, local_bytes: int) -> int:
 def _choose_for_intel(family: str, lanes: int, geometry: Geometry, wide: bool) -> Tiling:
     tiling, registers = _INTEL[family][wide]
     if not wide:  # the rows of one token's heads, so that their keys are read once
-        tiles = min(ceil_div(geometry.group, tiling.tile_rows), _MAX_NARROW_TILES)
+        tiles = min(ceil_div(geometry.group, tiling.tile_rows), MAX_NARROW_TILES)
         tiling = replace(tiling, row_groups=tiles)
     elif family == "xmx8" and not geometry.block_size:  # strided tensors take more registers to address
         tiling = replace(tiling, key_tiles=2)
@@ -154,7 +157,7 @@ def _cover_group(tiling: Tiling, family: str, geometry: Geometry) -> Tiling:
     """Give a narrow tiling the rows of one token's heads, so that their keys are read once."""
     if family != "mma":  # matrix units cannot use fewer rows
         tiling = replace(tiling, tile_rows=min(tiling.tile_rows, 1 << (geometry.group - 1).bit_length()))
-    tiles = min(ceil_div(geometry.group, tiling.tile_rows), max(_MAX_NARROW_TILES, 16 // tiling.tile_rows))
+    tiles = min(ceil_div(geometry.group, tiling.tile_rows), max(MAX_NARROW_TILES, 16 // tiling.tile_rows))
     if family == "processor":
         return replace(tiling, row_tiles=tiles)
     key_groups = max(1, tiling.key_groups // tiles) if family != "portable" else tiling.key_groups

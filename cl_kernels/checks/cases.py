@@ -13,7 +13,8 @@ from pagedcl.cl_kernels.checks.reference import TOLERANCE, attend, random_tensor
 from pagedcl.cl_kernels.device import Device
 
 # Cached and new tokens: decode, prefill, and prefill over cached blocks. Five workers split the long ones.
-RAGGED = ((599, 1), (0, 35), (150, 19), (16, 1))
+# The last fills a tile of rows, as Intel's loop without masks needs.
+RAGGED = ((599, 1), (0, 35), (150, 19), (16, 1), (70, 100))
 
 
 class Outcome(NamedTuple):
@@ -61,10 +62,13 @@ def output_bounds(device: Device) -> Outcome:
 
 
 _FUSED: dict[str, Any] = {"fused": True, "gate": "silu"}
-# Between them they use every operation of the tile layer, every kernel and loader of a linear layer, and the
-# back end that stands in for f32.
+# Between them they use every operation of the tile layer, every kernel and loader of attention and of a
+# linear layer, and the back end that stands in for f32.
 FIRST_USE: dict[str, Case] = {
     "paged attention, heads of 64/64": partial(paged, sizes=(64, 64)),
+    "paged attention, 8-bit cache": partial(paged, sizes=(64, 64), kv_dtype="i8"),
+    "sdpa, one query": partial(dense, sizes=(192, 128), queries=1),
+    "sdpa, many queries and a mask": partial(dense, sizes=(64, 128), queries=100, masked=True),
     "GEMM, 4-bit weights": partial(linear, rows=21, kind="u4", groups=3),
     "GEMM, 8-bit weights, fused": partial(linear, rows=150, kind="i8", **_FUSED),
     "GEMV, 4-bit weights, fused": partial(linear, rows=3, kind="u4", inputs=576, groups=9, **_FUSED),
@@ -80,7 +84,6 @@ SELFTEST: dict[str, Case] = {
     },
     "paged attention in bf16": partial(paged, sizes=(64, 64), dtype="bf16"),
     "paged attention in f32": partial(paged, sizes=(64, 64), dtype="f32"),
-    "paged attention, 8-bit cache": partial(paged, sizes=(64, 64), kv_dtype="i8"),
     "paged attention, window, ALiBi, cap and sinks": partial(
         paged,
         sizes=(64, 64),
@@ -89,8 +92,6 @@ SELFTEST: dict[str, Case] = {
         softcap=20,
         sinks=[1, 0, -1, 2],
     ),
-    "sdpa, one query": partial(dense, sizes=(192, 128), queries=1),
-    "sdpa, many queries and a mask": partial(dense, sizes=(64, 128), queries=35, masked=True),
     "GEMV, 8-bit weights": partial(linear, rows=2, kind="u8", inputs=576),
     "GEMM of 6 rows, 4-bit weights": partial(linear, rows=6, kind="i4", groups=9),
     "GEMM of 12 rows in bf16": partial(linear, rows=12, kind="bf16", dtype="bf16"),

@@ -2,6 +2,8 @@
 
 #include "tile/tile.cl"
 
+TAKES(TILE_ROWS, TILE_ROWS >= 1);
+
 #define HELD_ROWS TILE_ROWS
 #define HELD_COLUMNS (16 / LANES)
 #define COLUMN_OFFSET(j) (j)

@@ -3,9 +3,6 @@
 #ifndef SUBGROUP_ID  // in a form that the compiler knows to be the same in all lanes
 #define SUBGROUP_ID (work_item() / LANES)
 #endif
-#ifndef ARRANGE_VALUES  // a pass of the work-group over a staged panel that makes load_right cheaper
-#define ARRANGE_VALUES(panel, rows, tiles)
-#endif
 #ifndef RING_SLOT  // the stage that a step uses
 #define RING_SLOT(step) ((step) % STAGES)
 #endif

@@ -2,16 +2,11 @@
 //
 // A left tile lies in one piece of memory (see BLOCK_READS in pieces.cl), so it is one block read. Of a
 // right tile a lane holds whole columns: two vector loads each from keys or weights, but sixteen gathers
-// from values. So where several subgroups use the same values, they first turn them, a tile each.
-
-#if defined(V_IN_K) && !V_IN_K && PACK == 1 && ROW_GROUPS > 1
-#define VALUES_ARE_TURNED (sizeof(OPERAND) == 2)
-#define ARRANGE_VALUES(panel, rows, tiles) if (VALUES_ARE_TURNED) turn_values(panel, rows, tiles)
-#else
-#define VALUES_ARE_TURNED false
-#endif
+// from values.
 
 #include "tile/columns.cl"
+
+TAKES(LANES, LANES == 8 || LANES == 16);
 
 #define STORED_AS_OPERAND (!QUANTISED && sizeof(WORD) == sizeof(OPERAND))
 
@@ -62,7 +57,7 @@ INLINE OPERAND column_value(Panel panel, local const WORD *words, int row, int k
     return NARROW(OPERAND, QUANTISED ? (value - WIDEN(OPERAND, scale.zero)) * WIDEN(OPERAND, scale.step) : value);
 }
 
-INLINE Right gather_right(Panel panel, int row, int column) {
+INLINE Right load_right(Panel panel, int row, int column) {
     const int own = held_column(0), part = (column + own) / 8 % PACK;
     local const Piece *piece = tile_start(panel, row, column) + panel_index(panel, 0, own / PIECE_COLUMNS);
     local const WORD *words = (local const WORD *)piece + own % 8;
@@ -71,28 +66,5 @@ INLINE Right gather_right(Panel panel, int row, int column) {
     EACH(j, HELD_COLUMNS) EACH(h, 2)
         right.halves[j][h] = PASTE(JOIN_, OPERAND)(AT(0), AT(1), AT(2), AT(3), AT(4), AT(5), AT(6), AT(7));
 #undef AT
-    return right;
-}
-
-// A turned tile keeps its place, which is 256 bytes for each eight rows in either kind of panel.
-INLINE local Piece *turned_half(Panel panel, int row, int column, int j, int h) {
-    return (local Piece *)panel.pieces + piece_index(panel.width, row + 8 * h, column / 8 + j);
-}
-
-INLINE void turn_values(Panel panel, int rows, int tiles) {
-    for (int tile = subgroup(); tile < rows / 16 * tiles; tile += WORK_GROUP / LANES) {
-        const int row = tile / tiles * 16, column = tile % tiles * 16;
-        Right right = gather_right(panel, row, column);
-        sub_group_barrier(CLK_LOCAL_MEM_FENCE);
-        EACH(j, HELD_COLUMNS) EACH(h, 2)
-            write_ints4(turned_half(panel, row, column, j, h), *(uint4 *)&right.halves[j][h]);
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-}
-
-INLINE Right load_right(Panel panel, int row, int column) {
-    if (!VALUES_ARE_TURNED) return gather_right(panel, row, column);
-    Right right;
-    EACH(j, HELD_COLUMNS) EACH(h, 2) *(uint4 *)&right.halves[j][h] = read_ints4(turned_half(panel, row, column, j, h));
     return right;
 }

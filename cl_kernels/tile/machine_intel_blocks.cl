@@ -12,7 +12,9 @@
 // before the loop, and spill them.
 #define RING_SLOT(step) (STAGES > 1 ? (step) % STAGES : (step) >> 30)
 
-#include "include/elements.cl"
+#include "include/defines.cl"
+
+TAKES_FLAG(CHECK_LANES);  // whether this is a test on a processor, which checks the rules of a GPU
 
 // Intel's compiler (22.43) loses the unroll pragmas of a function that it reads after its caller, and the
 // tiles then land in memory. It reads annotated functions first, then external ones, and static ones last.
@@ -67,7 +69,10 @@ DEFINE_BLOCK_READ(read_ints2, uint2, uint, intel_sub_group_block_read2)
 DEFINE_BLOCK_READ(read_ints4, uint4, uint, intel_sub_group_block_read4)
 DEFINE_BLOCK_READ(read_ints8, uint8, uint, intel_sub_group_block_read8)
 
-void __attribute__((overloadable)) intel_sub_group_block_write4(local uint *, uint4);
-INLINE void write_ints4(local void *to, uint4 values) {
-    intel_sub_group_block_write4((local uint *)to, is_block(to) ? values : (uint4)((uint)-1));
-}
+#define DEFINE_BLOCK_WRITE(name, Vector, Element, builtin)                           \
+    void __attribute__((overloadable)) builtin(local Element *, Vector);             \
+    INLINE void name(local void *to, Vector values) {                                \
+        builtin((local Element *)to, is_block(to) ? values : (Vector)((Element)-1)); \
+    }
+DEFINE_BLOCK_WRITE(write_shorts8, ushort8, ushort, intel_sub_group_block_write_us8)
+DEFINE_BLOCK_WRITE(write_ints8, uint8, uint, intel_sub_group_block_write8)

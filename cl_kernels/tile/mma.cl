@@ -5,6 +5,8 @@
 
 #include "tile/tile.cl"
 
+TAKES(LANES, LANES == 32);
+
 #define HELD_ROWS 2
 #define HELD_COLUMNS 4
 #define COLUMN_OFFSET(j) ((j) / 2 * 8 + (j) % 2)

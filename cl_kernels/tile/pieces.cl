@@ -17,7 +17,11 @@
 //
 // WORD is the type that words unpack to. OPERAND is the type that products are made in.
 
-#include "include/elements.cl"
+#include "include/defines.cl"
+
+TAKES_TYPE(WORD);
+TAKES_TYPE(OPERAND);
+TAKES(PACK, PACK == 1 || PACK == 2 || PACK == 4);
 
 #define QUANTISED (PACK > 1)
 #define PIECE_COLUMNS (8 * PACK)

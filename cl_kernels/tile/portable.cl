@@ -4,6 +4,9 @@
 #include "tile/machine_standard.cl"
 #include "tile/tile.cl"
 
+TAKES(LANES, LANES == 1);
+TAKES(TILE_ROWS, TILE_ROWS >= 1);
+
 #define SUBGROUP_ATTRIBUTE
 #define HELD_ROWS TILE_ROWS
 #define HELD_COLUMNS 16

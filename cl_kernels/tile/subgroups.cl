@@ -3,6 +3,8 @@
 
 #include "tile/columns.cl"
 
+TAKES(LANES, LANES == 16);
+
 INLINE float row_max(float x) {
     UNROLL for (int mask = 1; mask < LANES; mask *= 2) x = fmax(x, lane_exchange(x, mask));
     return x;

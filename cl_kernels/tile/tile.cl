@@ -22,6 +22,12 @@
 #include "tile/defaults.cl"
 #include "tile/pieces.cl"
 
+TAKES(LANES, IS_POWER_OF_2(LANES));
+TAKES(WORK_GROUP, WORK_GROUP >= 1);
+TAKES_FLAG(UNROLL_TILES);
+TAKES(UNROLL_DEPTH, UNROLL_DEPTH >= 1);
+// A kernel with a ring of stages also has STAGES.
+
 // Tile arrays stay in registers only if every loop over them is unrolled. A processor has too few
 // registers to gain from that, and would spend minutes compiling.
 #if UNROLL_TILES

@@ -3,6 +3,10 @@
 
 #include "tile/machine_intel_blocks.cl"
 
+TAKES(LANES, LANES == 8 || LANES == 16);
+TAKES(OPERAND, sizeof(OPERAND) == 2);
+// LARGE_REGISTERS may be left out.
+
 // Half as many threads, with 256 registers each. Target.tiled_source asks by the build option as well; this
 // way, the text needs no options to build as it is meant to.
 #if LARGE_REGISTERS

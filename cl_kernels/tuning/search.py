@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pyopencl as cl
 
+from pagedcl.cl_kernels.attention.intel import tiling as squares
 from pagedcl.cl_kernels.attention.tiling import AttentionProblem, Tiling
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.device.tuned import with_fields
@@ -28,6 +29,15 @@ _SAMPLE_SECONDS = 0.005
 _MAX_WORK_GROUP = 256
 _DOUBLED = {
     Tiling: ("key_tiles", "key_groups", "row_groups", "row_tiles", "value_groups"),
+    squares.SquareTiling: (
+        "key_tiles",
+        "key_groups",
+        "row_groups",
+        "row_tiles",
+        "held_depth",
+        "local_width",
+        "prefetch_steps",
+    ),
     GemmTiling: ("depth_tiles", "row_tiles", "column_tiles", "row_groups", "column_groups", "depth_groups"),
     GemvTiling: ("in_flight", "work_group", "held"),
     StripTiling: ("depth_subgroups", "subgroup_rows", "prefetch_steps", "column_subgroups", "row_subgroups"),
@@ -143,7 +153,7 @@ def _neighbours(device: Device, problem: Problem, tiling: Any) -> Iterator[AnyTi
     if "stages" in fields:
         options[2:2] = [("stages", tiling.stages + 1), ("stages", tiling.stages - 1)]
     changed = [replace(tiling, **{name: value}) for name, value in options if value]
-    if isinstance(tiling, StripTiling):
+    if "prefetch_steps" in fields:
         changed.append(replace(tiling, prefetch_steps=0 if tiling.prefetch_steps else 1))
     if "large_registers" in fields and device.backend.family == "xmx":
         changed.append(replace(tiling, large_registers=not tiling.large_registers))
@@ -165,5 +175,7 @@ def _fits(device: Device, problem: Any, tiling: AnyTiling) -> bool:
     else:  # a decode tiling's rows also decide which sequences it gets, so they stay
         format, size = problem.geometry.format, tiling.local_bytes(problem.geometry)
         allowed = problem.wide or tiling.rows == device.tuning.asked[problem].rows
+        if isinstance(tiling, squares.SquareTiling):
+            allowed &= squares.is_allowed(device, problem.geometry, tiling)
     lanes = device.backend.for_operand(format.operand).lanes
     return allowed and size <= caps.local_memory and tiling.subgroups * lanes <= most

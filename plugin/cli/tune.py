@@ -5,6 +5,7 @@ import time
 
 from pagedcl.cl_kernels import Device
 from pagedcl.cl_kernels.attention import PagedAttention
+from pagedcl.cl_kernels.attention.kernel import attention_kernels
 from pagedcl.cl_kernels.attention.tiling import AttentionProblem
 from pagedcl.cl_kernels.linear.tiling import LinearProblem
 from pagedcl.cl_kernels.pieces import PieceFormat
@@ -75,7 +76,7 @@ def _typical(arguments: argparse.Namespace, tokens: int) -> tuple[Device, list[P
     dtype, kv_dtype = config.dtype(device), config.kv_dtype(device)
     geometry = PagedAttention(32, 8, 64, 64, dtype=dtype, kv_dtype=kv_dtype, device=device).geometry
     layers = [LinearProblem(PieceFormat("f16", dtype), 0, 2048, 16384, True, rows) for rows in (1, tokens)]
-    return device, [AttentionProblem(geometry, wide=False), AttentionProblem(geometry, wide=True), *layers]
+    return device, [*(kernel.problem for kernel in attention_kernels(device, geometry)), *layers]
 
 
 def _describe(finding: Finding) -> str:

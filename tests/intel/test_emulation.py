@@ -31,6 +31,16 @@ kernel SUBGROUP_ATTRIBUTE void read(global uint4 *out, int first, int per_lane, 
     barrier(CLK_LOCAL_MEM_FENCE);
     if (lane < active) out[lane] = read_ints4(memory + first + lane * per_lane);
 }
+
+kernel SUBGROUP_ATTRIBUTE void write(global uint *out, int first, int shorts) {
+    local uint memory[256] __attribute__((aligned(16)));
+    int lane = get_local_id(0);
+    uint8 values = (uint8)(0, 1, 2, 3, 4, 5, 6, 7) * 100 + lane;
+    if (shorts) write_shorts8(memory + first, convert_ushort8(values));
+    else write_ints8(memory + first, values);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int at = lane; at < (shorts ? 4 : 8) * LANES; at += LANES) out[at] = memory[first + at];
+}
 """
 
 
@@ -76,6 +86,15 @@ def test_a_block_read_deals_elements_out_in_turn(lanes):
 def test_a_block_read_that_a_gpu_forbids_is_nan(lanes, first, per_lane, idle):
     loaded = run(lanes, "read", [np.zeros((lanes, 4), np.float32)], first, per_lane, lanes - idle)
     assert np.isnan(loaded[: lanes - idle]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32])
+def test_a_block_write_gathers_elements_in_turn_and_must_be_aligned(lanes, dtype):
+    def written(first):
+        return run(lanes, "write", [np.zeros((8, lanes), dtype)], first, dtype == np.uint16)
+
+    np.testing.assert_array_equal(written(4), 100 * np.arange(8)[:, None] + np.arange(lanes))
+    assert (written(2) == np.iinfo(dtype).max).all()
 
 
 def test_the_tests_run_with_those_checks(lanes):

@@ -1,0 +1,33 @@
+// A cache tile (attention/cache_layout.cl) as Intel's GPUs multiply it: squares of 16 x 16 words (tile/squares.cl).
+//
+// A square holds 16 * PACK columns of the 16 slots: code `part` of its word c is column 16 * part + c.
+
+#include "attention/intel/orientation.cl"
+#include "tile/pieces.cl"
+
+// A piece is half of a slot's words in a square. These replace store.cl's.
+#define FIRST_COLUMN(own, part) (own.piece / 2 * 16 * PACK + 16 * (part) + own.piece % 2 * 8)
+#define PIECE_START(own, slot) \
+    cache_tile_start(own.width, slot, own.head) + piece_offset(IS_TRANSPOSED(own.is_value), (slot) & 15, own.piece)
+#define READ_PIECE(own, at) gather_piece((global const ushort *)(at), IS_TRANSPOSED(own.is_value))
+#define WRITE_PIECE(Type, own, at, bits) scatter_piece((global ushort *)(at), IS_TRANSPOSED(own.is_value), bits)
+
+INLINE int piece_offset(bool transposed, int slot, int piece) {
+    return transposed ? piece * 256 + slot * 2 : piece / 2 * 512 + slot * 32 + piece % 2 * 16;
+}
+
+INLINE Piece gather_piece(global const ushort *at, bool transposed) {
+    if (!transposed) return *(global const Piece *)at;
+    ushort words[8];
+    UNROLL for (int i = 0; i < 8; i++) words[i] = at[16 * i];
+    return as_uint4(vload8(0, words));
+}
+
+INLINE void scatter_piece(global ushort *at, bool transposed, Piece piece) {
+    ushort words[8];
+    vstore8(as_ushort8(piece), 0, words);
+    if (transposed)
+        UNROLL for (int i = 0; i < 8; i++) at[16 * i] = words[i];
+    else
+        *(global Piece *)at = piece;
+}
