@@ -8,11 +8,9 @@ TAKES(TILE_ROWS, TILE_ROWS >= 1);
 #define HELD_COLUMNS (16 / LANES)
 #define COLUMN_OFFSET(j) (j)
 
-#ifndef OWN_SUMS  // xmx.cl lays out the sums of a GEMM in its own way
 typedef struct {
     float at[HELD_ROWS][HELD_COLUMNS];
 } Sums;
-#endif
 
 #ifndef FIRST_HELD_ROW
 #define FIRST_HELD_ROW 0

@@ -9,9 +9,6 @@
 #ifndef EACH_COPY  // GEMM's loop over a work-item's copies
 #define EACH_COPY EACH
 #endif
-#ifndef SUM_AT  // an element of Sums, as GEMM's last step reads it
-#define SUM_AT(sums, i, j) (sums).at[i][j]
-#endif
 #ifndef PARTS_AT_ONCE  // of split attention, that a work-item loads together
 #define PARTS_AT_ONCE 8
 #endif

@@ -1,28 +1,17 @@
 // The back end for Intel's matrix units (cl_intel_subgroup_matrix_multiply_accumulate), 8 or 16 lanes.
+// It serves the attention that squares_xmx.cl cannot take.
 //
 // The instruction multiplies 8 x 16 by 16 x LANES. With 8 lanes it runs twice, for the even and the odd
 // columns: a lane then holds the same two neighbours in Sums as it must in Left, and to_left moves nothing.
 
-// The instruction takes a column of sums as one vector. GEMM keeps them so: as scalars they would be copied
-// in and out, and take twice the registers. Attention rescales them row by row, and gains nothing.
-#ifdef COLUMN_TILES
-typedef struct {
-    float8 columns[16 / LANES];
-} Sums;
-#define OWN_SUMS
-#define SUM_AT(sums, i, j) (sums).columns[j][i]
-#define COLUMN(sums, j) (sums).columns[j]
-#define SET_COLUMN(sums, j, column) (COLUMN(sums, j) = (column))
-#else
-#define COLUMN(s, j) \
-    (float8)((s).at[0][j], (s).at[1][j], (s).at[2][j], (s).at[3][j], \
-             (s).at[4][j], (s).at[5][j], (s).at[6][j], (s).at[7][j])
-#define SET_COLUMN(sums, j, column) EACH(i, 8) (sums).at[i][j] = (column)[i]
-#endif
-
 #include "tile/intel_operands.cl"
 
 typedef XmxLeft Left;
+
+// The instruction takes a column of sums as one vector.
+#define COLUMN(s, j) \
+    (float8)((s).at[0][j], (s).at[1][j], (s).at[2][j], (s).at[3][j], \
+             (s).at[4][j], (s).at[5][j], (s).at[6][j], (s).at[7][j])
 
 #define NARROW_COLUMN_f16(column) as_uint4(convert_half8(column))
 #define NARROW_COLUMN_bf16 narrow8_bf16
@@ -48,6 +37,6 @@ INLINE void multiply_add(Sums *sums, const Left *left, const Right *right) {
     EACH(j, HELD_COLUMNS) {
         int8 packed = as_int8((uint8)(right->halves[j][0], right->halves[j][1]));
         float8 column = xmx_multiply_add(*left, packed, COLUMN(*sums, j));
-        SET_COLUMN(*sums, j, column);
+        EACH(i, 8) sums->at[i][j] = column[i];
     }
 }

@@ -23,7 +23,7 @@ typedef struct {
 
 INLINE void share_round(const Tensors *t, const Item *item, local Results *results, const Softmax *softmax,
                         Sums output[ROW_TILES][OWN_WIDTH], int first) {
-    const uint column = held_column(0) + OPAQUE_ZERO(item->rows);
+    const uint column = held_column(0) + OPAQUE_ZERO(item->past);
     EACH(r, ROW_TILES) EACH(i, HELD_ROWS) {
         const float sum = row_sum(softmax[r].sum[i]);
         const uint row = r * TILE_ROWS + held_row(i) - first, at = row_group(item) * MERGED_ROWS + row;
@@ -37,7 +37,7 @@ INLINE void share_round(const Tensors *t, const Item *item, local Results *resul
 }
 
 INLINE void merge_round(const Tensors *t, const Item *item, local const Results *results, int first) {
-    const uint own = own_subgroup(item) * LANES + opaque_lane(item->rows);
+    const uint own = own_subgroup(item) * LANES + opaque_lane(item->past);
     _Pragma("nounroll") for (uint cell = own; cell < ROUND_ROWS * ROW_CELLS; cell += WORK_GROUP) {
         const int at = cell / ROW_CELLS, row = at / MERGED_ROWS * OWN_ROWS + first + at % MERGED_ROWS;
         if (row >= item->rows) break;

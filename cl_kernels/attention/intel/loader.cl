@@ -29,7 +29,7 @@ TAKES(VALUE_GROUPS, VALUE_GROUPS * ROW_GROUPS * KEY_GROUPS * LANES == WORK_GROUP
 #define SHARERS (ROW_GROUPS * VALUE_GROUPS)  // subgroups that need the same keys
 #define STEPS_TOGETHER (KEY_GROUPS == 1)     // whether all subgroups take the same steps
 
-INLINE uint own_subgroup(const Item *item) { return subgroup() + OPAQUE_ZERO(item->rows); }
+INLINE uint own_subgroup(const Item *item) { return subgroup() + OPAQUE_ZERO(item->past); }
 INLINE uint key_group(const Item *item) { return own_subgroup(item) % KEY_GROUPS; }
 INLINE uint sharer(const Item *item) { return own_subgroup(item) / KEY_GROUPS % SHARERS; }
 

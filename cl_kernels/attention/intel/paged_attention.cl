@@ -46,7 +46,11 @@ INLINE EightRows fetch_words(const HalfPage *page, bool is_value, int square) {
     return read_global_rows(page->start + square * 2 * HALF_SQUARE_BYTES);
 }
 
-// value = (code - zero) * step = code * step + offset
+// Of a lane's own word, or of the row with a lane's number.
+#define FOR_ROW(each, row, j) (IS_TRANSPOSED(is_value) ? (each)[j] : intel_sub_group_shuffle((each)[0], row))
+
+// value = (code - zero) * step. That is exact in f16 but for one rounding, and shortest there if a lane has one word.
+// With two the compiler would take them apart, so then it is code * step + offset, in f32.
 INLINE EightRowsOfFloats decode(const HalfPage *page, bool is_value, EightRows fetched, int part) {
     float steps[LANE_WORDS], offsets[LANE_WORDS];
     EACH_WORD(j) {
@@ -56,12 +60,13 @@ INLINE EightRowsOfFloats decode(const HalfPage *page, bool is_value, EightRows f
     }
     EightRowsOfFloats values;
     EACH(row, 8) EACH_WORD(j) {
-        const uint words = fetched[row], bits = 16 / PACK;
-        const float code = INTEGER_CODES ? words >> bits * part >> 16 * j & ((1 << bits) - 1)
-                                         : VALUE_OF_f16(UNPACK(words, part), j);
-        const float step = IS_TRANSPOSED(is_value) ? steps[j] : lane_read(steps[0], row);
-        const float offset = IS_TRANSPOSED(is_value) ? offsets[j] : lane_read(offsets[0], row);
-        values[row * LANE_WORDS + j] = fma(code, step, offset);
+        const LaneWords words = fetched[row];
+        const int bits = 16 / PACK;
+        const half unpacked = as_half((ushort)(UNPACK(words, part) >> 16 * j));
+        const float code = INTEGER_CODES ? words >> bits * part >> 16 * j & ((1 << bits) - 1) : (float)unpacked;
+        const half2 scale = as_half2(FOR_ROW(page->scales, row, j));
+        values[row * LANE_WORDS + j] = LANE_WORDS == 1 ? (INTEGER_CODES ? unpacked - scale.y : unpacked) * scale.x
+                                                       : fma(code, FOR_ROW(steps, row, j), FOR_ROW(offsets, row, j));
     }
     return values;
 }

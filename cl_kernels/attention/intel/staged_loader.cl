@@ -9,14 +9,17 @@ TAKES(ROW_GROUPS, SHARERS % (2 * KEY_TILES) == 0);
 
 #define LOADED_TILES 1
 
-// A subgroup has one half page of keys and of values, and every SHARES-th tile of them.
+// A subgroup has one half page of keys and of values, and one of SHARES runs of their tiles.
 #define SHARES (SHARERS / (2 * KEY_TILES))
 #define TILES_OF(is_value) ((is_value) ? WIDTH_TILES : DEPTH_TILES)
-#define EACH_OWN_TILE(is_value, turn) EACH(is_value, 2) EACH(turn, CEIL_DIV(TILES_OF(is_value), SHARES))
+#define RUN_OF(is_value) CEIL_DIV(TILES_OF(is_value), SHARES)
+#define EACH_OWN_TILE(is_value, turn) EACH(is_value, 2) EACH(turn, RUN_OF(is_value))
 
 INLINE int shared_half(const Item *item) { return sharer(item) % 2; }
 INLINE int shared_page(const Item *item) { return sharer(item) / 2 % KEY_TILES; }
-INLINE uint shared_tile(const Item *item, int turn) { return turn * SHARES + sharer(item) / (2 * KEY_TILES); }
+INLINE uint shared_tile(const Item *item, bool is_value, int turn) {
+    return sharer(item) / (2 * KEY_TILES) * RUN_OF(is_value) + turn;
+}
 
 typedef struct {
     uint4 halves[2][HALF_SQUARE_BYTES / 16];
@@ -33,7 +36,7 @@ INLINE local LocalSquare *staged_page(local Stages *stages, int step, int tile, 
 
 typedef struct {
     HalfPage pages[2];
-    EightRows words[2][CEIL_DIV(MAX(DEPTH_TILES, WIDTH_TILES), SHARES)];
+    EightRows words[2][MAX(RUN_OF(false), RUN_OF(true))];
 } Fetched;
 
 INLINE Fetched begin_step(const Tensors *t, const Item *item, int step) {
@@ -42,15 +45,17 @@ INLINE Fetched begin_step(const Tensors *t, const Item *item, int step) {
     Fetched fetched;
     EACH(is_value, 2) fetched.pages[is_value] = open_half(t, item, key, place, is_value, shared_half(item));
     EACH_OWN_TILE(is_value, turn) {
-        const uint tile = min(shared_tile(item, turn), TILES_OF(is_value) - 1u);
-        fetched.words[is_value][turn] = fetch_words(&fetched.pages[is_value], is_value, tile / PACK);
+        const uint tile = min(shared_tile(item, is_value, turn), TILES_OF(is_value) - 1u);
+        const bool is_there = RUN_OF(is_value) % PACK == 0 && turn % PACK;  // among the last tile's codes
+        fetched.words[is_value][turn] =
+            is_there ? fetched.words[is_value][turn - 1] : fetch_words(&fetched.pages[is_value], is_value, tile / PACK);
     }
     return fetched;
 }
 
 INLINE void end_step(const Item *item, local Stages *stages, int step, const Fetched *fetched, bool masked) {
     EACH_OWN_TILE(is_value, turn) {
-        const uint tile = shared_tile(item, turn);
+        const uint tile = shared_tile(item, is_value, turn);
         if (TILES_OF(is_value) % SHARES && tile >= TILES_OF(is_value)) break;
         EightRows words = fetched->words[is_value][turn];
         if (QUANTISED) words = ROWS_IN_F16(decode(&fetched->pages[is_value], is_value, words, tile % PACK));

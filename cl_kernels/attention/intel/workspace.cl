@@ -73,7 +73,7 @@ INLINE Left fetch_query(const Tensors *t, const Item *item, int r, int depth) {
             const int column = 16 * depth + 8 * h;
             vstore8(column < K_HEAD_SIZE ? LOAD8(ELEMENT, vector, column) : 0, h, tile.at[i]);
         } else EACH(j, HELD_COLUMNS) {
-            const int column = 16 * depth + held_column(j) + OPAQUE_ZERO(item->rows);
+            const int column = 16 * depth + held_column(j) + OPAQUE_ZERO(item->past);
             tile.at[i][j] = column < K_HEAD_SIZE ? LOAD(ELEMENT, vector, column) : 0;
         }
     }
