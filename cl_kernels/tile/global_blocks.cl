@@ -24,7 +24,6 @@ static bool is_global_block(global const void *at) { return all_lanes_agree((siz
         return is_global_block(at) ? loaded : (Vector)((Element)-1);      \
     }
 DEFINE_GLOBAL_READ(read_global_shorts1, ushort, ushort, intel_sub_group_block_read_us)
-DEFINE_GLOBAL_READ(read_global_shorts2, ushort2, ushort, intel_sub_group_block_read_us2)
 DEFINE_GLOBAL_READ(read_global_shorts4, ushort4, ushort, intel_sub_group_block_read_us4)
 DEFINE_GLOBAL_READ(read_global_shorts8, ushort8, ushort, intel_sub_group_block_read_us8)
 DEFINE_GLOBAL_READ(read_global_ints1, uint, uint, intel_sub_group_block_read)
