@@ -163,7 +163,9 @@ def test_a_model_that_cannot_fit_is_refused_with_the_sizes(device):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("kind", ["checkpoint", "export"])
-def test_weights_leave_the_hosts_memory_as_they_are_loaded(tmp_path, kind):
+def test_weights_leave_the_hosts_memory_as_they_are_loaded(tmp_path, kind, monkeypatch):
+    for threshold in "_SMALLEST_WEIGHT", "_BYTES_BETWEEN_DROPS":  # which this model is too small to reach
+        monkeypatch.setattr(f"pagedcl.runtime.host_pages.{threshold}", 1)
     if kind == "checkpoint":
         write_checkpoint(tmp_path, config_of("llama"), tensors_of("llama"))
     else:

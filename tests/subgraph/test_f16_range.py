@@ -7,6 +7,8 @@ import pytest
 
 import pagedcl
 from pagedcl.cl_kernels.checks.reference import TOLERANCE
+from pagedcl.cl_kernels.linear.intel.tiling import strip_lanes
+from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.loading import load_model
 from tests.exports import VOCABULARY, model_path
 from tests.models.folders import config_of, tensors_of, write_checkpoint
@@ -107,12 +109,16 @@ def test_a_row_that_reaches_the_proved_bound_fits(kind):
     assert relative_error(on_device(model, "f16")(x)[0], on_cpu(model)(x)[0]) < TOLERANCE["f16"]
 
 
-def test_a_proved_bound_spares_the_second_product_a_pass_over_its_rows():
+def test_a_proved_bound_spares_the_second_product_a_pass_over_its_rows(device):
     weights = random_weights()
     weights["up"][CHANNEL] *= 50_000
     request = on_device(mlp(weights), "f16", PERF_COUNT=True).create_infer_request()
     request.infer(np.ones((9, HIDDEN), np.float32))
-    assert " ".join(each.exec_type for each in request.profiling_info).count("prepare_rows") == 1
+    always_prepares = strip_lanes(device, PieceFormat("f16", "f16")) and not device.backend.reads_2d(
+        device.caps
+    )
+    passes = " ".join(each.exec_type for each in request.profiling_info).count("prepare_rows")
+    assert passes == 1 + bool(always_prepares)
 
 
 def llama_with(folder, change):
