@@ -57,7 +57,7 @@ def test_steps_between_a_windows_edge_and_the_diagonal(backend):
 def test_a_maximum_that_lags_behind_rising_scores(backend):
     rng = np.random.default_rng(0)
     query, key, value = (rng.standard_normal((1, 1, n, 128)).astype(np.float16) for n in (1, 900, 900))
-    query, key[..., 0] = query.repeat(2, axis=1), np.linspace(0, 60, 900)
+    query, key[..., 0] = query.repeat(2, axis=1), np.linspace(0, 85, 900)
     query[:, 0, :, 0], query[:, 1, :, 0] = 11, 1  # one row leaps at each step, and one creeps
     out, lse = pagedcl.sdpa(
         query, key, value, return_lse=True, workers=1, device=pagedcl.get_device(backend=backend)
@@ -137,3 +137,26 @@ def test_a_tiling_that_was_tuned_for_the_general_schedule_is_passed_over():
     assert {staged, *(replace(built_in.tiling, prefetch_steps=steps) for steps in (0, 2))} <= choices
     device.tuning.winners[str(built_in.problem)] = asdict(staged)
     assert KernelConfig(device, geometry, wide=True).tiling == staged
+
+
+@needs_emulation
+@pytest.mark.parametrize(
+    ("backend", "wide", "changes"),
+    [
+        (
+            "xmx16-emulated",
+            True,
+            {"stages": 2, "row_tiles": 2, "row_groups": 4, "key_tiles": 2, "held_depth": 1},
+        ),
+        ("xmx8-emulated", True, {"stages": 1, "row_groups": 3, "prefetch_steps": 2}),
+        ("subgroups-intel8", False, {"key_tiles": 2, "key_groups": 2, "local_width": 2}),
+    ],
+)
+def test_tilings_that_tuning_can_reach(backend, wide, changes, monkeypatch):
+    device, geometry = pagedcl.get_device(backend=backend), Geometry(2, 1, 32, 64, "f16", F16, 16)
+    monkeypatch.setattr(device.tuning, "winners", {str(AttentionProblem(geometry, wide, True)): changes})
+    attention_kernels.cache_clear()
+    assert asdict(attention_kernels(device, geometry)[wide].tiling).items() >= changes.items()
+    step = PagedStep([FULL_TILE if wide else (300, 1)], 2, 1, 32, 64, backend=backend, workers=2)
+    attention_kernels.cache_clear()
+    step.check()

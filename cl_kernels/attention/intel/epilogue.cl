@@ -52,7 +52,9 @@ INLINE void merge_round(const Tensors *t, const Item *item, local const Results 
 
 INLINE void finish(const Tensors *t, const Item *item, local Results *results, const Softmax *softmax,
                    Sums output[ROW_TILES][OWN_WIDTH]) {
-    _Pragma("nounroll") for (int first = 0; first < min(item->rows, OWN_ROWS); first += MERGED_ROWS) {
+    // A compiler that can tell that there is one round frees the output's registers before the merge.
+    const int rows = MERGED_ROWS == OWN_ROWS ? OWN_ROWS : min(item->rows, OWN_ROWS);
+    _Pragma("nounroll") for (int first = 0; first < rows; first += MERGED_ROWS) {
         share_round(t, item, results, softmax, output, first);
         barrier(CLK_LOCAL_MEM_FENCE);
         merge_round(t, item, results, first);
