@@ -4,14 +4,15 @@ from functools import cache
 
 import pytest
 
-from benchmarks.intel.compiler import build
+from benchmarks.intel.compiler import build, current_ocloc
 from pagedcl.cl_kernels.targets import TARGETS
-from pagedcl.cli.programs import MOST_TOKENS, AttentionSizes, typical_programs
+from pagedcl.cli.programs import MOST_TOKENS, AttentionSizes, attention_programs, dry_run_on, typical_programs
 from pagedcl.config import Config
 from tests.models.examples import ROOT, example, shell
 
 pytestmark = pytest.mark.ocloc
 
+CHIPS = {"mtl": "xe-lp", "acm-g10": "xe-hpg", "bmg": "xe2", "ptl": "xe3"}
 OLD_CHIPS = {"tgllp": "xe-lp", "acm-g10": "xe-hpg", "pvc": "xe-hpc"}
 
 
@@ -22,6 +23,27 @@ def programs_of(target):
 
 def uses(kernels, matches):
     return any(matches(instruction) for kernel in kernels for instruction in kernel.code)
+
+
+def spills(programs, chip):
+    """The bytes, by the name of each program that has any. A try that the compiler gave up on counts too."""
+    names = {source: name for name, source in programs.items()}
+    built = {name: build(source, chip, current_ocloc()) for source, name in names.items()}
+    worst = {name: max(kernel.spilled_bytes for kernel in kernels) for name, kernels in built.items()}
+    return {name: size for name, size in worst.items() if size}
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_no_program_of_an_8b_model_spills(chip):
+    """In f16, int8 and int4, with attention at 128/128."""
+    assert spills(programs_of(CHIPS[chip]), chip) == {}
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(("k_size", "v_size"), [(64, 64), (192, 128), (64, 128), (256, 256)])
+def test_attention_does_not_spill(chip, k_size, v_size):
+    sizes = AttentionSizes(k_head_size=k_size, v_head_size=v_size)
+    assert spills(attention_programs(dry_run_on(TARGETS[CHIPS[chip]]), sizes, "f16"), chip) == {}
 
 
 @pytest.mark.parametrize("chip", OLD_CHIPS)
