@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+import signal
 from pathlib import Path
 
 import onnx
@@ -143,6 +144,7 @@ def test_a_failure_leaves_the_earlier_output_whole(capsys, tmp_path, monkeypatch
     arguments = model_path("gpt2"), "-o", tmp_path / "out.xml", "--custom-ops"
     assert transform(capsys, *arguments, "--num-blocks", 7)[0] == 0
 
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)  # as Python starts; a driver's compiler makes it fatal
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)  # as a full disk would, it stops the last bytes
     resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "out.bin").stat().st_size - 1, limits[1]))
     try:
