@@ -18,16 +18,12 @@ INLINE int piece_offset(bool transposed, int slot, int piece) {
 
 INLINE Piece gather_piece(global const ushort *at, bool transposed) {
     if (!transposed) return *(global const Piece *)at;
-    ushort words[8];
-    UNROLL for (int i = 0; i < 8; i++) words[i] = at[16 * i];
-    return as_uint4(vload8(0, words));
+    return as_uint4((ushort8)(at[0], at[16], at[32], at[48], at[64], at[80], at[96], at[112]));
 }
 
 INLINE void scatter_piece(global ushort *at, bool transposed, Piece piece) {
-    ushort words[8];
-    vstore8(as_ushort8(piece), 0, words);
     if (transposed)
-        UNROLL for (int i = 0; i < 8; i++) at[16 * i] = words[i];
+        UNROLL for (int i = 0; i < 8; i++) at[16 * i] = piece[i / 2] >> i % 2 * 16;
     else
         *(global Piece *)at = piece;
 }
