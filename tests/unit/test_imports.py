@@ -25,7 +25,8 @@ LAYERS = [
     "cl_kernels.selection",
     "cl_kernels.tuning",
     "cl_kernels.checks",
-    "cl_kernels.attention cl_kernels.linear cl_kernels.sampling",
+    "cl_kernels.experts",
+    "cl_kernels.attention cl_kernels.linear cl_kernels.recurrent cl_kernels.sampling",
     "cl_kernels",  # device/, launch.py and their helpers
     "",  # the errors, and the description of a weight
 ]

@@ -1,0 +1,1 @@
+"""Finds mixtures of experts, and proves which op each one is."""

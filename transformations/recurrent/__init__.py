@@ -1,0 +1,1 @@
+"""Finds recurrences over tokens, and proves which op each one is."""
