@@ -1,25 +1,36 @@
 """The description of a weight that the graph passes and the kernels share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+
+from pagedcl.errors import InputError
 
 CODE_TYPES = {"u8": 8, "i8": 8, "u4": 4, "i4": 4}  # the bits of each, by OpenVINO's name
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A matrix [outputs, inputs] in host memory, as it is stored. Axes are counted from the end.
+    """A matrix [outputs, inputs] in host memory, as it is stored, or a stack [experts, outputs, inputs].
 
     Without a `code_type`, `values` holds floats. With one it holds bytes, each a code or two (the low
     nibble first), and an element is (code - zero point) * scale. A row is divided into equal groups,
-    and `scales` and `zero_points` broadcast to [outputs, groups]. Any array may have any strides.
+    and `scales` and `zero_points` broadcast to [..., outputs, groups]. Any array may have any strides.
     """
 
     values: np.ndarray
     code_type: str | None = None
     scales: np.ndarray | float = 1
     zero_points: np.ndarray | float = 0
+
+    @staticmethod
+    def stack(experts: Sequence["Weight"]) -> "Weight":
+        """Copies matrices of one shape and format into a stack."""
+        if len({(each.shape, each.format) for each in experts}) != 1:
+            raise InputError("only weights of one shape and format can be stacked")
+        values, scales, zero_points = map(np.stack, zip(*(each._arrays() for each in experts), strict=True))
+        return replace(experts[0], values=values, scales=scales, zero_points=zero_points)
 
     @property
     def bits(self) -> int:
@@ -54,12 +65,14 @@ class Weight:
 
     def select(self, outputs: slice | np.ndarray) -> "Weight":
         """Some of the rows. A slice makes no copy."""
-        arrays = (self.values, self._by_group(self.scales), self._by_group(self.zero_points))
-        values, scales, zero_points = (array[..., outputs, :] for array in arrays)
-        return replace(self, values=values, scales=scales, zero_points=zero_points)
+        return self._take((..., outputs, slice(None)))
+
+    def expert(self, index: int) -> "Weight":
+        """One matrix of a stack, without a copy."""
+        return self._take(index)
 
     def unsigned_scaling(self) -> tuple[np.ndarray, np.ndarray]:
-        """The scales and zero points as f32 [outputs, groups], for codes whose `sign_bit` is flipped."""
+        """The scales and zero points as f32 [..., outputs, groups], with the codes' `sign_bit` flipped."""
         scales, zero_points = (self._by_group(a).astype(np.float32) for a in (self.scales, self.zero_points))
         return scales, zero_points + self.sign_bit
 
@@ -71,6 +84,13 @@ class Weight:
         scales, zero_points = self.unsigned_scaling()
         grouped = (codes ^ np.uint8(self.sign_bit)).reshape(*scales.shape, -1)
         return ((grouped - zero_points[..., None]) * scales[..., None]).reshape(self.shape)
+
+    def _take(self, index: int | tuple) -> "Weight":
+        values, scales, zero_points = (array[index] for array in self._arrays())
+        return replace(self, values=values, scales=scales, zero_points=zero_points)
+
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.values, self._by_group(self.scales), self._by_group(self.zero_points)
 
     def _by_group(self, factors: np.ndarray | float) -> np.ndarray:
         return np.broadcast_to(factors, (*self.values.shape[:-1], self.groups))
