@@ -5,19 +5,25 @@ from pagedcl.transformations.lifetime import release
 from pagedcl.transformations.logit_rows import LOGIT_ROWS, select_logit_rows
 from pagedcl.transformations.ops import (
     FORMAT_VERSION,
+    CausalConv,
+    GatedDeltaRule,
     Linear,
     PagedAttention,
+    RecurrentOp,
     RMSNorm,
     RoPE,
+    SelectiveScan,
     register_ops,
 )
 from pagedcl.transformations.pipeline import fuse, page_attention, sdpa_to_paged_attention
 from pagedcl.transformations.report import (
     PADDED_POSITIONS,
+    STATE_SLOTS,
     TOKEN_POSITIONS,
     Cache,
     LayerReport,
     Rewrite,
+    StateReport,
     TokenAxes,
 )
 from pagedcl.transformations.weights import describe_weight
@@ -26,14 +32,20 @@ __all__ = [
     "FORMAT_VERSION",
     "LOGIT_ROWS",
     "PADDED_POSITIONS",
+    "STATE_SLOTS",
     "TOKEN_POSITIONS",
     "Cache",
+    "CausalConv",
+    "GatedDeltaRule",
     "LayerReport",
     "Linear",
     "PagedAttention",
     "RMSNorm",
+    "RecurrentOp",
     "Rewrite",
     "RoPE",
+    "SelectiveScan",
+    "StateReport",
     "TokenAxes",
     "constant_value",
     "describe_weight",

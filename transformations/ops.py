@@ -1,4 +1,4 @@
-"""Our ops. PagedAttention is saved with a model; the others exist only while one is compiled."""
+"""Our ops. A VersionedOp is saved with a model; the others exist only while one is compiled."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -137,6 +137,169 @@ class PagedAttention(VersionedOp):
         return values.astype(np.float32).ravel() if values.size else None
 
 
+class RecurrentOp(VersionedOp):
+    """Runs over each sequence's new tokens in order, from the f32 state in its slot, which it updates.
+
+    The last four inputs are `state`, which is opaque, and three i32 tables: `state_slots` and `past_lens`
+    [sequences], and `subsequence_begins` [sequences + 1]. A sequence with a past of 0 starts from zeros.
+    """
+
+    STATE_INPUTS = ("state", "state_slots", "past_lens", "subsequence_begins")
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        """What one slot holds."""
+        raise NotImplementedError
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The second axis of each input that is [tokens, width]. Those come first."""
+        raise NotImplementedError
+
+    @property
+    def state(self) -> ov.Output:
+        return self.input_value(self.INPUTS.index("state"))
+
+    def _check(self, *sizes: str) -> None:
+        self.check_format()
+        name = type(self).__name__
+        for size in sizes:
+            if self.attributes[size] < 1:
+                raise ModelError(f"{name}'s {size} must be positive, not {self.attributes[size]}")
+        for index, width in enumerate(self.widths):
+            shape = self.get_input_partial_shape(index)
+            if not shape.compatible(ov.PartialShape([-1, width])):
+                raise ModelError(f"{name}'s {self.INPUTS[index]} is {shape}, not [tokens,{width}]")
+
+    def _require_multiple(self, heads: str, groups: str) -> None:
+        if self.attributes[heads] % self.attributes[groups]:
+            raise ModelError(f"{type(self).__name__}'s {heads} must be a multiple of {groups}")
+
+    def _constant(self, name: str, *shapes: tuple[int, ...]) -> np.ndarray:
+        values = constant_value(self.input_value(self.INPUTS.index(name)))
+        if values is None or values.shape not in shapes:
+            raise ModelError(f"{type(self).__name__}'s {name} must be a constant of shape {list(shapes[0])}")
+        return values.astype(np.float32)
+
+
+class CausalConv(RecurrentOp):
+    """A short convolution along the sequence, of each channel by itself.
+
+        out[t] = activation(bias + sum over j of weight[:, j] * x[t - (taps - 1) + j])
+
+    x is [tokens, channels], weight f32 [channels, taps], and bias f32 [channels] or empty. The activation is
+    "silu" or "". The state is the last `history` rows of x, oldest first: taps - 1 of them, or more.
+    """
+
+    INPUTS = ("x", "weight", "bias", *RecurrentOp.STATE_INPUTS)
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "format_version": 0,
+        "channels": 0,
+        "taps": 0,
+        "history": 0,
+        "activation": "",
+    }
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.attributes["history"], self.attributes["channels"]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.attributes["channels"],)
+
+    @property
+    def weight(self) -> np.ndarray:
+        return self._constant("weight", (self.attributes["channels"], self.attributes["taps"]))
+
+    @property
+    def bias(self) -> np.ndarray | None:
+        values = self._constant("bias", (self.attributes["channels"],), (0,))
+        return values if values.size else None
+
+    def validate_and_infer_types(self) -> None:
+        self._check("channels", "taps", "history")
+        if self.attributes["history"] < self.attributes["taps"] - 1:
+            raise ModelError("CausalConv's history must be at least taps - 1")
+        if (activation := self.attributes["activation"]) not in ("", "silu"):
+            raise ModelError(f"CausalConv's activation must be 'silu' or empty, not {activation!r}")
+        self._set_output_width(self.attributes["channels"])
+
+
+class GatedDeltaRule(RecurrentOp):
+    """Linear attention. Each value head has a state S [k_head_size, v_head_size], and for each token:
+
+        S *= exp(log_decay);  S += outer(k, beta * (v - k @ S));  out = scale * q @ S
+
+    query, key, value and the output are [tokens, heads * size]; log_decay and beta are [tokens, num_v_heads].
+    Consecutive value heads share a head of query and key. With `normalize`, those heads are first divided
+    by sqrt(sum of their squares + epsilon).
+    """
+
+    INPUTS = ("query", "key", "value", "log_decay", "beta", *RecurrentOp.STATE_INPUTS)
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "format_version": 0,
+        "num_k_heads": 0,
+        "num_v_heads": 0,
+        "k_head_size": 0,
+        "v_head_size": 0,
+        "scale": 1.0,
+        "normalize": False,
+        "epsilon": 0.0,
+    }
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return tuple(self.attributes[name] for name in ("num_v_heads", "k_head_size", "v_head_size"))
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        heads, k_size, v_size = self.state_shape
+        keys = self.attributes["num_k_heads"] * k_size
+        return keys, keys, heads * v_size, heads, heads
+
+    def validate_and_infer_types(self) -> None:
+        self._check("num_k_heads", "num_v_heads", "k_head_size", "v_head_size")
+        self._require_multiple("num_v_heads", "num_k_heads")
+        if not (epsilon := self.attributes["epsilon"]) >= 0:
+            raise ModelError(f"GatedDeltaRule's epsilon must be 0 or more, not {epsilon}")
+        self._set_output_width(self.widths[2])
+
+
+class SelectiveScan(RecurrentOp):
+    """Mamba-2's scan. Each head has a state S [head_size, state_size], and for each token:
+
+        S = exp(log_decay) * S + dt * outer(x, b);  out = S @ c
+
+    x and the output are [tokens, num_heads * head_size], b and c [tokens, num_groups * state_size], and
+    log_decay and dt [tokens, num_heads]. Consecutive heads share a group.
+    """
+
+    INPUTS = ("x", "b", "c", "log_decay", "dt", *RecurrentOp.STATE_INPUTS)
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "format_version": 0,
+        "num_heads": 0,
+        "num_groups": 0,
+        "head_size": 0,
+        "state_size": 0,
+    }
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return tuple(self.attributes[name] for name in ("num_heads", "head_size", "state_size"))
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        heads, head_size, state_size = self.state_shape
+        grouped = self.attributes["num_groups"] * state_size
+        return heads * head_size, grouped, grouped, heads, heads
+
+    def validate_and_infer_types(self) -> None:
+        self._check("num_heads", "num_groups", "head_size", "state_size")
+        self._require_multiple("num_heads", "num_groups")
+        self._set_output_width(self.widths[0])
+
+
 class RMSNorm(CustomOp):
     """x / sqrt(mean(x * x) + epsilon) * weight over the last axis. Inputs: x, weight (f32 [size])."""
 
@@ -216,8 +379,9 @@ class Linear(CustomOp):
 
 
 def register_ops(core: ov.Core) -> None:
-    """Lets the core read saved models that hold PagedAttention."""
-    core.add_extension(extension_of(PagedAttention))
+    """Lets the core read saved models that hold PagedAttention and the recurrent ops."""
+    for op in (PagedAttention, CausalConv, GatedDeltaRule, SelectiveScan):
+        core.add_extension(extension_of(op))
 
 
 extension_of: Callable[[type], ov.OpExtension] = cache(ov.OpExtension)  # each makes an op that is never freed

@@ -8,8 +8,8 @@ import openvino as ov
 
 from pagedcl.errors import ModelError
 from pagedcl.transformations.graph import DYNAMIC, constant, new_input
-from pagedcl.transformations.ops import PagedAttention
-from pagedcl.transformations.report import LayerReport
+from pagedcl.transformations.ops import PagedAttention, RecurrentOp
+from pagedcl.transformations.report import LayerReport, StateReport
 
 BLOCK_TABLE_INPUTS = PagedAttention.INPUTS[5:9]
 _CONTEXT_LIMIT = ["pagedcl", "context_limit"]
@@ -19,6 +19,10 @@ def cache_inputs(layer: int) -> list[ov.Node]:
     return [
         new_input(f"{name}.{layer}", ov.Type.f32, [DYNAMIC, DYNAMIC]) for name in PagedAttention.INPUTS[3:5]
     ]
+
+
+def state_input(number: int) -> ov.Node:
+    return new_input(f"state.{number}", ov.Type.f32, [DYNAMIC, DYNAMIC])
 
 
 def paged_attention(
@@ -43,6 +47,10 @@ def report_paged_layer(node: PagedAttention) -> LayerReport:
         sinks=node.sinks is not None,
         **{name: node.attributes[name] for name in shown},
     )
+
+
+def report_state(node: RecurrentOp) -> StateReport:
+    return StateReport(node.get_friendly_name(), type(node).__name__, node.state_shape)
 
 
 def store_context_limit(model: ov.Model, limit: int) -> None:

@@ -13,8 +13,8 @@ from pagedcl.transformations.fusions.rope import FuseRoPE, MergeRoPE
 from pagedcl.transformations.fusions.simplify import Simplify
 from pagedcl.transformations.graph import require_model, run_passes
 from pagedcl.transformations.lifetime import own_ops
-from pagedcl.transformations.ops import PagedAttention
-from pagedcl.transformations.paged_interface import report_paged_layer, stored_context_limit
+from pagedcl.transformations.ops import PagedAttention, RecurrentOp
+from pagedcl.transformations.paged_interface import report_paged_layer, report_state, stored_context_limit
 from pagedcl.transformations.report import Rewrite
 from pagedcl.transformations.sdpa_to_paged import SDPAToPagedAttention
 from pagedcl.transformations.table_lookups import SliceToLookup
@@ -27,8 +27,10 @@ def page_attention(model: ov.Model) -> Rewrite:
     kinds = {node.get_type_name() for node in paged.get_ops()}
     if kinds.intersection(PAGED_TYPES):
         run_passes(paged, AdoptPagedAttention())
-        nodes = [node for node in paged.get_ordered_ops() if isinstance(node, PagedAttention)]
-        return Rewrite(paged, tuple(map(report_paged_layer, nodes)), stored_context_limit(model))
+        nodes = paged.get_ordered_ops()
+        layers = tuple(report_paged_layer(node) for node in nodes if isinstance(node, PagedAttention))
+        states = tuple(report_state(node) for node in nodes if isinstance(node, RecurrentOp))
+        return Rewrite(paged, layers, stored_context_limit(model), states=states)
     if "Softmax" in kinds:
         run_passes(paged, Simplify(), FuseAttention(for_paging=True))
     rewriting = SDPAToPagedAttention()

@@ -8,6 +8,7 @@ import openvino as ov
 # Inputs that the rewrite adds, both i64 [tokens], where a model works out positions for itself.
 TOKEN_POSITIONS = "token_positions"  # how many unpadded tokens come before each in its sequence
 PADDED_POSITIONS = "padded_positions"  # the same, counting padding too
+STATE_SLOTS = "state_slots"  # i32 [sequences], in a model with recurrent ops: where each one's state is
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,23 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class StateReport:
+    """One recurrent op, and the state of fixed size that it keeps for each sequence."""
+
+    name: str
+    op: str  # CausalConv, GatedDeltaRule or SelectiveScan
+    shape: tuple[int, ...]  # of one slot, in f32
+    variable: str | None = None  # the id of the original's variable, unless the model was paged already
+    axes: tuple[int, ...] = ()  # variable.transpose(axes) is [batch, *shape]
+
+
+@dataclass(frozen=True)
 class Rewrite:
     """A new model and its report. Either every layer is paged or none is.
 
-    layers[N] is the PagedAttention node that reads key_cache.N and value_cache.N. The fields from
-    `inputs` on describe the original's interface, and are empty if it was paged already.
+    layers[N] is the PagedAttention node that reads key_cache.N and value_cache.N, and states[N] the
+    op that reads state.N. The fields from `inputs` to `beam_input` describe the original's interface, and
+    are empty if it was paged already.
     """
 
     model: ov.Model
@@ -63,6 +76,7 @@ class Rewrite:
     outputs: dict[int, TokenAxes] = field(default_factory=dict)  # by the original's index, in order
     padding_input: str | None = None  # [batch, past + new], 0 at the tokens to drop
     beam_input: str | None = None
+    states: tuple[StateReport, ...] = ()
 
     @property
     def paged(self) -> bool:
@@ -79,7 +93,7 @@ class Rewrite:
 def has_holes(kept: np.ndarray) -> bool:
     """Whether padding lies between two tokens of a row of this boolean [batch, length].
 
-    Dropping it would change their distance, so a layer with a window or ALiBi is not proved for that.
+    Dropping it would change their distance, so a window, ALiBi or a recurrence is not proved for that.
     """
     runs = kept[:, 0] + np.count_nonzero(kept[:, 1:] & ~kept[:, :-1], axis=1)
     return bool((runs > 1).any())
