@@ -24,12 +24,6 @@ typedef union {
     float sums[DEPTH_GROUPS * ROWS][COLUMNS + 8];  // the padding spreads a column over the banks
 } Workspace;
 
-// Work-groups that run together take the same columns, so that the weights are read once.
-INLINE int first_row(const Layer *layer) { return (uint)get_group_id(0) % CEIL_DIV(layer->size.rows, ROWS) * ROWS; }
-INLINE int first_column(const Layer *layer) {
-    return (uint)get_group_id(0) / CEIL_DIV(layer->size.rows, ROWS) * COLUMNS;
-}
-
 // This subgroup's share.
 INLINE int depth_group(void) { return subgroup() % DEPTH_GROUPS; }
 INLINE int own_column(void) { return subgroup() / DEPTH_GROUPS % COLUMN_GROUPS * COLUMN_TILES * 16; }
@@ -41,23 +35,23 @@ INLINE int own_row(void) { return subgroup() / (DEPTH_GROUPS * COLUMN_GROUPS) % 
         for (int at = turn * WORK_GROUP + work_item(), once = 1;                                                     \
              once && ((count) % WORK_GROUP == 0 || at < (count)); once = 0)
 
-INLINE void start_stage(const Layer *layer, local Workspace *space, int step) {
+INLINE void start_stage(const Layer *layer, local Workspace *space, Corner first, int step) {
     const Sizes size = layer->size;
     local Stage *stage = &space->stages[RING_SLOT(step)];
     if (step * DEPTH < size.inputs) {
         EACH_IN_PANEL(at, COLUMNS * WEIGHT_WIDTH) {
-            int column = min(first_column(layer) + at / (8 * WEIGHT_WIDTH) * 8 + (at & 7), size.columns - 1);
+            int column = min(first.column + at / (8 * WEIGHT_WIDTH) * 8 + (at & 7), size.columns - 1);
             int piece = step * WEIGHT_WIDTH + (at >> 3) % WEIGHT_WIDTH;
             copy_piece(stage->weights + at, weight_piece(layer, column, piece), piece < size.width);
         }
         EACH_IN_PANEL(at, ROWS * DEPTH / 8) {
-            int row = first_row(layer) + at / (DEPTH / 8), depth = step * DEPTH + at % (DEPTH / 8) * 8;
+            int row = first.row + at / (DEPTH / 8), depth = step * DEPTH + at % (DEPTH / 8) * 8;
             global const X *from = layer->x + size.x.offset + min(row, size.rows - 1) * size.x.stride + depth;
             local OperandPiece *to = stage->x + swizzled_index(X_WIDTH, at / (DEPTH / 8), at % (DEPTH / 8));
             copy_operand_piece(to, (global const OperandPiece *)from, row < size.rows && depth < size.inputs);
         }
         EACH_IN_PANEL(at, STAGE_SCALES) {
-            int column = min(first_column(layer) + at % COLUMNS, size.columns - 1);
+            int column = min(first.column + at % COLUMNS, size.columns - 1);
             int depth = step * DEPTH + at / COLUMNS * SCALE_DEPTH;
             copy_scale(stage->scales + at, weight_scale(layer, column, depth), depth < size.inputs);
         }
@@ -78,7 +72,8 @@ INLINE void multiply_stage(Sums sums[ROW_TILES][COLUMN_TILES], local const Stage
     }
 }
 
-INLINE void write_results(const Layer *layer, local Workspace *space, Sums sums[ROW_TILES][COLUMN_TILES]) {
+INLINE void write_results(const Layer *layer, local Workspace *space, Corner first,
+                          Sums sums[ROW_TILES][COLUMN_TILES]) {
     barrier(CLK_LOCAL_MEM_FENCE);  // the sums take the stages' place
     EACH(r, ROW_TILES) EACH(c, COLUMN_TILES) EACH_HELD(i, j) {
         int row = depth_group() * ROWS + own_row() + r * TILE_ROWS + held_row(i);
@@ -94,21 +89,19 @@ INLINE void write_results(const Layer *layer, local Workspace *space, Sums sums[
             EACH(group, DEPTH_GROUPS)
                 bands[band] += *(local const float8 *)&space->sums[group * ROWS + row][column + 8 * band];
         }
-        row += first_row(layer);
-        write_band(layer, row, first_column(layer) + column, bands, prepared_factor(layer, row));
+        row += first.row;
+        write_band(layer, row, first.column + column, bands, prepared_factor(layer, row));
     }
 }
 
-TILE_KERNEL void gemm(LAYER_PARAMETERS) {
-    local Workspace space;
-    const Layer layer = LAYER;
+INLINE void multiply_block(const Layer *layer, local Workspace *space, Corner first) {
     Sums sums[ROW_TILES][COLUMN_TILES];
     EACH(r, ROW_TILES) EACH(c, COLUMN_TILES) EACH_HELD(i, j) sums[r][c].at[i][j] = 0;
 
-    EACH(step, STAGES - 1) start_stage(&layer, &space, step);
-    for (int step = 0; step * DEPTH < size.inputs; step++) {
-        ADVANCE_RING(start_stage(&layer, &space, step + STAGES - 1));
-        multiply_stage(sums, &space.stages[RING_SLOT(step)]);
+    EACH(step, STAGES - 1) start_stage(layer, space, first, step);
+    for (int step = 0; step * DEPTH < layer->size.inputs; step++) {
+        ADVANCE_RING(start_stage(layer, space, first, step + STAGES - 1));
+        multiply_stage(sums, &space->stages[RING_SLOT(step)]);
     }
-    write_results(&layer, &space, sums);
+    write_results(layer, space, first, sums);
 }

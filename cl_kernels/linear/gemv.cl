@@ -47,11 +47,16 @@ INLINE void add_piece(const Layer *layer, int first_column, int piece, const Pie
     }
 }
 
-kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) GEMV_ATTRIBUTE void gemv(LAYER_PARAMETERS) {
-    // One more column holds the sums of squares.
-    local float partial_sums[DEPTH_GROUPS][ROWS][COLUMNS + 1], totals[ROWS][COLUMNS + 1];
-    const Layer layer = LAYER;
-    const int first_column = get_group_id(0) * COLUMNS, depth_group = work_item() / COLUMN_GROUPS;
+#define GEMV_KERNEL kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) GEMV_ATTRIBUTE
+
+// One more column holds the sums of squares.
+typedef struct {
+    float partial_sums[DEPTH_GROUPS][ROWS][COLUMNS + 1], totals[ROWS][COLUMNS + 1];
+} Workspace;
+
+INLINE void multiply_columns(const Layer *layer, local Workspace *space, int first_column) {
+    const Sizes size = layer->size;
+    const int depth_group = work_item() / COLUMN_GROUPS;
 
     float8 sums[ROWS][HELD], squares[ROWS];
     UNROLL for (int row = 0; row < ROWS; row++) {
@@ -63,29 +68,29 @@ kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) GEMV_ATTRIBUTE vo
         UNROLL for (int turn = 0; turn < IN_FLIGHT; turn++) UNROLL for (int held = 0; held < HELD; held++) {
             int piece = first + turn * DEPTH_GROUPS;
             if (piece >= size.width) piece = first;
-            pieces[turn][held] = stream_piece(weight_piece(&layer, first_column + own_column(held), piece));
+            pieces[turn][held] = stream_piece(weight_piece(layer, first_column + own_column(held), piece));
         }
         UNROLL for (int turn = 0; turn < IN_FLIGHT; turn++)
-            add_piece(&layer, first_column, first + turn * DEPTH_GROUPS, pieces[turn], sums, squares);
+            add_piece(layer, first_column, first + turn * DEPTH_GROUPS, pieces[turn], sums, squares);
     }
 
     UNROLL for (int row = 0; row < ROWS; row++) {
         UNROLL for (int held = 0; held < HELD; held++)
-            partial_sums[depth_group][row][own_column(held)] = sum_of(sums[row][held]);
-        if (own_column(0) == 0) partial_sums[depth_group][row][COLUMNS] = sum_of(squares[row]);
+            space->partial_sums[depth_group][row][own_column(held)] = sum_of(sums[row][held]);
+        if (own_column(0) == 0) space->partial_sums[depth_group][row][COLUMNS] = sum_of(squares[row]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED(cell, ROWS * (COLUMNS + 1)) {
         int row = cell / (COLUMNS + 1), column = cell % (COLUMNS + 1);
         float total = 0;
-        UNROLL for (int group = 0; group < DEPTH_GROUPS; group++) total += partial_sums[group][row][column];
-        totals[row][column] = total;
+        UNROLL for (int group = 0; group < DEPTH_GROUPS; group++) total += space->partial_sums[group][row][column];
+        space->totals[row][column] = total;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED(row, ROWS) {
-        float factor = NORM ? row_multiplier(size, totals[row][COLUMNS]) : 1;
+        float factor = NORM ? row_multiplier(size, space->totals[row][COLUMNS]) : 1;
         float8 bands[BANDS];
-        UNROLL for (int band = 0; band < BANDS; band++) bands[band] = vload8(band, totals[row]);
-        write_band(&layer, row, first_column, bands, factor);
+        UNROLL for (int band = 0; band < BANDS; band++) bands[band] = vload8(band, space->totals[row]);
+        write_band(layer, row, first_column, bands, factor);
     }
 }

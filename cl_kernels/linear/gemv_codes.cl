@@ -8,6 +8,7 @@
 
 #include "linear/layer.cl"
 
+#define COLUMNS 16
 #define SUBGROUPS (WORK_GROUP / LANES)
 #define X_PIECES (ROUND_UP(WIDTH, 4) * PACK)
 #define FETCHED_PIECES (IN_FLIGHT * SUBGROUPS * 4)
@@ -22,10 +23,10 @@ INLINE int own_piece(int first, int turn) { return first + (turn * SUBGROUPS + s
 // Four lanes read the same part of their pieces at once, so those lie side by side.
 INLINE int x_index(int piece, int part) { return (piece & ~3) * PACK + 4 * part + (piece & 3); }
 
-INLINE Fetched fetch_weights(const Layer *layer, int first) {
+INLINE Fetched fetch_weights(const Layer *layer, int first_column, int first) {
     Fetched fetched;
     EACH(turn, IN_FLIGHT) EACH(band, 2) {
-        int column = get_group_id(0) * 16 + 8 * band + (lane() >> 2), piece = min(own_piece(first, turn), WIDTH - 1);
+        int column = first_column + 8 * band + (lane() >> 2), piece = min(own_piece(first, turn), WIDTH - 1);
         fetched.pieces[turn][band] = stream_piece(weight_piece(layer, column, piece));
         fetched.scales[turn][band] = *(global const uint *)weight_scale(layer, column, piece * PIECE_COLUMNS);
     }
@@ -75,15 +76,18 @@ INLINE void multiply_weights(const Fetched *fetched, int first, local const Oper
     }
 }
 
-TILE_KERNEL void gemv(LAYER_PARAMETERS) {
-    local OperandPiece rows[ROWS][X_PIECES];
-    local float terms[ROWS][SUBGROUPS], factors[ROWS], partial_sums[SUBGROUPS][ROWS][16];
-    const Layer layer = LAYER;
+#define GEMV_KERNEL TILE_KERNEL
 
-    Fetched fetched = fetch_weights(&layer, 0);  // it arrives while x is staged
+typedef struct {
+    OperandPiece rows[ROWS][X_PIECES];
+    float partial_sums[SUBGROUPS][ROWS][COLUMNS], terms[ROWS][SUBGROUPS], factors[ROWS];
+} Workspace;
+
+INLINE void multiply_columns(const Layer *layer, local Workspace *space, int first_column) {
+    Fetched fetched = fetch_weights(layer, first_column, 0);  // it arrives while x is staged
     EACH(row, ROWS) {
-        float multiplier = stage_row(&layer, row, rows[row], terms[row]);
-        if (SCALED_ROWS && work_item() == 0) factors[row] = 1 / multiplier;
+        float multiplier = stage_row(layer, row, space->rows[row], space->terms[row]);
+        if (SCALED_ROWS && work_item() == 0) space->factors[row] = 1 / multiplier;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -91,23 +95,23 @@ TILE_KERNEL void gemv(LAYER_PARAMETERS) {
     EACH_HELD(i, j) sums.at[i][j] = 0;
     for (int first = 0; first < WIDTH; first += FETCHED_PIECES) {
         Fetched next = fetched;
-        if (first + FETCHED_PIECES < WIDTH) next = fetch_weights(&layer, first + FETCHED_PIECES);
-        multiply_weights(&fetched, first, rows, &sums);
+        if (first + FETCHED_PIECES < WIDTH) next = fetch_weights(layer, first_column, first + FETCHED_PIECES);
+        multiply_weights(&fetched, first, space->rows, &sums);
         fetched = next;
     }
 
     // The product is transposed: its rows are the layer's columns.
     EACH(i, HELD_ROWS) EACH(j, 2)
         if (held_column(j) < ROWS)
-            partial_sums[subgroup()][held_column(j)][held_row(i)] = sums.at[i][j] + sums.at[i][j + 2];
+            space->partial_sums[subgroup()][held_column(j)][held_row(i)] = sums.at[i][j] + sums.at[i][j + 2];
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED(cell, ROWS * 2 / BANDS) {
         int row = cell % ROWS, first_band = cell / ROWS;
         float8 bands[BANDS];
         EACH(band, BANDS) {
             bands[band] = 0;
-            EACH(group, SUBGROUPS) bands[band] += vload8(first_band + band, partial_sums[group][row]);
+            EACH(group, SUBGROUPS) bands[band] += vload8(first_band + band, space->partial_sums[group][row]);
         }
-        write_band(&layer, row, get_group_id(0) * 16 + 8 * first_band, bands, SCALED_ROWS ? factors[row] : 1);
+        write_band(layer, row, first_column + 8 * first_band, bands, SCALED_ROWS ? space->factors[row] : 1);
     }
 }

@@ -10,6 +10,8 @@
 //
 // Operands are stored divided by powers of two, to fit f16 (scaling.py). So the sums are multiplied by `factor`,
 // by their row's factor if SCALED_ROWS and by their column's if SCALED_COLUMNS, and the results by `out_multiplier`.
+//
+// GEMV, GEMM and prepare are functions that do one work-group's share. The kernels that call them are in dense/.
 
 #include "tile/tile.cl"
 
@@ -31,11 +33,17 @@ typedef struct {
     global const Piece *weights;
     global const Scale *scales;
     global const float *bias, *norm;  // may be null
-    global const float *column_factors, *row_factors;
+    global const float *column_factors;
+    global float *row_factors;
     global const RESIDUAL *residual;  // may be null
     global OUT *out;
     Sizes size;
 } Layer;
+
+// Where a work-group's block of sums starts.
+typedef struct {
+    int row, column;
+} Corner;
 
 #define LAYER_PARAMETERS                                                                                  \
     global const X *x, global const Piece *weights, global const Scale *scales, global const float *bias, \
@@ -86,6 +94,14 @@ INLINE float8 activate_gelu_tanh(float8 x) {
     return 0.5f * x * (1 + tanh(0.7978845608f * (x + 0.044715f * x * x * x)));
 }
 
+// programs.py's ClampedGate. Unlike fmin, the comparisons let NaN through.
+INLINE float8 at_most_limit(float8 x) { return x > GATE_LIMIT ? (float8)GATE_LIMIT : x; }
+INLINE float8 activate_clamped(float8 x) {
+    x = at_most_limit(x);
+    return x / (1 + exp(fmin(-GATE_ALPHA * x, 80)));
+}
+INLINE float8 gated_factor(float8 x) { return CLAMPED ? GATE_OFFSET - at_most_limit(-at_most_limit(x)) : x; }
+
 INLINE float8 unscale_and_add_bias(const Layer *layer, int column, float8 sums, float row_factor) {
     sums *= row_factor * layer->size.factor;
     if (SCALED_COLUMNS) sums *= LOAD8(f32, layer->column_factors, column);
@@ -98,7 +114,8 @@ INLINE void write_band(const Layer *layer, int row, int column, const float8 *su
     if (row >= layer->size.rows || first >= outputs) return;
     float8 result = unscale_and_add_bias(layer, column, sums[0], row_factor);
     if (GATED)
-        result = PASTE(activate_, GATE)(result) * unscale_and_add_bias(layer, column + 8, sums[BANDS - 1], row_factor);
+        result = PASTE(activate_, GATE)(result) *
+                 gated_factor(unscale_and_add_bias(layer, column + 8, sums[BANDS - 1], row_factor));
     if (layer->residual) result += read_residual(layer->residual, layer->size.residual, row, first, outputs);
     result *= layer->size.out_multiplier;
 

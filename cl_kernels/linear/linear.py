@@ -16,6 +16,7 @@ from pagedcl.cl_kernels.linear.intel import launches as strip_launches
 from pagedcl.cl_kernels.linear.intel import programs as strip_programs
 from pagedcl.cl_kernels.linear.intel.tiling import DEPTH_MULTIPLE
 from pagedcl.cl_kernels.linear.programs import (
+    ClampedGate,
     Variant,
     codes_gemv_source,
     column_norms_source,
@@ -40,7 +41,7 @@ GATES = ("silu", "gelu", "gelu_tanh", "relu")
 _SIZES = struct.Struct("6q6i3f4x")  # layer.cl's Sizes
 
 
-class _Tensors(NamedTuple):
+class Tensors(NamedTuple):
     """What one launch reads and writes, beside the weights."""
 
     rows: int
@@ -54,7 +55,7 @@ class _Tensors(NamedTuple):
     first_row: int = 0
     x_is_prepared: bool = False
 
-    def part(self, row: int, rows: int, column: int) -> "_Tensors":
+    def part(self, row: int, rows: int, column: int) -> "Tensors":
         """Up to `rows` rows from `row` on, with the outputs from `column` on."""
         return self._replace(
             rows=min(rows, self.rows - row),
@@ -79,9 +80,9 @@ class Linear:
         dtype: str,
         bias: np.ndarray | None = None,
         norm: tuple[np.ndarray, float] | None = None,
-        gate: str | None = None,
+        gate: str | ClampedGate | None = None,
     ) -> None:
-        if gate is not None and gate not in GATES:
+        if not isinstance(gate, ClampedGate | None) and gate not in GATES:
             raise InputError(f"gate must be one of {', '.join(GATES)}, not {gate!r}")
         self._device = device
         self._gate = gate
@@ -90,9 +91,9 @@ class Linear:
         self.inputs = slabs[0].inputs
         self.outputs = sum(slab.outputs for slab in slabs)
         self.nbytes = sum(slab.nbytes for slab in slabs)
-        self._slabs = slabs
+        self.slabs = slabs
         self._in_strips = bool(slabs[0].strip_lanes)
-        self._prepared_stride = round_up(self.inputs, DEPTH_MULTIPLE if self._in_strips else 8)
+        self.prepared_stride = round_up(self.inputs, DEPTH_MULTIPLE if self._in_strips else 8)
         self._bias = (
             None if bias is None else _vector(bias, sum(slab.stacked for slab in slabs), "bias").copy()
         )
@@ -111,10 +112,10 @@ class Linear:
 
         A normalised row is at most sqrt(inputs) long, and no activation is larger than its argument.
         """
-        if self._norm is None or self._format.operand != "f16":
+        if self._norm is None or self._format.operand != "f16" or isinstance(self._gate, ClampedGate):
             return None
-        bounds = np.empty(sum(slab.stacked for slab in self._slabs))
-        for slab in self._slabs:
+        bounds = np.empty(sum(slab.stacked for slab in self.slabs))
+        for slab in self.slabs:
             bounds[np.r_[slab.rows]] = self._column_norms(slab) * math.sqrt(self.inputs)
         if self._bias is not None:
             bounds += np.abs(self._bias)
@@ -124,7 +125,7 @@ class Linear:
         if rows <= MAX_GEMV_ROWS:
             return 0
         prepared_rows = round_up(rows, 8) if self._in_strips else rows
-        return _row_factor_bytes(rows) + prepared_rows * self._prepared_stride * self._format.operand_bytes
+        return _row_factor_bytes(rows) + prepared_rows * self.prepared_stride * self._format.operand_bytes
 
     def bind(
         self,
@@ -144,14 +145,14 @@ class Linear:
             return []
         launches, operand = [], self._format.operand
         scaled_rows = operand == "f16" and x.dtype != "f16" and self._norm is None
-        tensors = _Tensors(rows, x, out, residual, x_factor, out_factor, scaled_rows, scratch)
+        tensors = Tensors(rows, x, out, residual, x_factor, out_factor, scaled_rows, scratch)
         if rows > MAX_GEMV_ROWS and (self._norm or x.dtype != operand or not self._gemm_can_read(x)):
             offset = _row_factor_bytes(rows) // self._format.operand_bytes
-            prepared = Rows(scratch, operand, self._prepared_stride, offset)
+            prepared = Rows(scratch, operand, self.prepared_stride, offset)
             launches.append(self._bind_prepare(tensors._replace(out=prepared, residual=None)))
             tensors = tensors._replace(x=prepared, x_is_prepared=True)
         bind = self._bind_gemv if rows <= MAX_GEMV_ROWS else self._bind_gemm
-        for slab in self._slabs:
+        for slab in self.slabs:
             most = rows_per_launch(self._device, operand, 2 * slab.inputs * slab.stacked)
             launches += [
                 bind(slab, tensors.part(row, most, slab.first_output)) for row in range(0, rows, most)
@@ -163,8 +164,8 @@ class Linear:
             return strip_launches.allows_2d_reads(self._device, x, self.inputs)
         return not (self.inputs | x.offset | x.stride) % 8
 
-    def _bind_prepare(self, tensors: _Tensors) -> Launch:
-        variant, arguments = self._describe(self._slabs[0], tensors)
+    def _bind_prepare(self, tensors: Tensors) -> Launch:
+        variant, arguments = self.describe(self.slabs[0], tensors)
         if self._in_strips:
             return strip_launches.prepare(self._device, variant, arguments, tensors.rows)
         caps = self._device.caps
@@ -172,9 +173,9 @@ class Linear:
         program = self._device.compile(prepare_source(self._device, variant, work_group))
         return Launch(program, "prepare_rows", arguments, (tensors.rows * work_group,), (work_group,))
 
-    def _bind_gemv(self, slab: PackedWeights, tensors: _Tensors) -> Launch:
-        device, problem = self._device, self._problem(slab, tensors.rows)
-        variant, arguments = self._describe(slab, tensors)
+    def _bind_gemv(self, slab: PackedWeights, tensors: Tensors) -> Launch:
+        device, problem = self._device, self.problem(slab, tensors.rows)
+        variant, arguments = self.describe(slab, tensors)
         if self._in_strips:
             return strip_launches.gemv(device, problem, variant, arguments, slab.columns)
         for_codes = choose_codes_gemv(device.backend.for_operand(slab.format.operand), problem)
@@ -187,9 +188,9 @@ class Linear:
         program, work_group = device.compile(source), tiling.work_group
         return Launch(program, "gemv", arguments, (work_groups * work_group,), (work_group,))
 
-    def _bind_gemm(self, slab: PackedWeights, tensors: _Tensors) -> Launch:
-        device, rows, problem = self._device, tensors.rows, self._problem(slab, tensors.rows)
-        variant, arguments = self._describe(slab, tensors)
+    def _bind_gemm(self, slab: PackedWeights, tensors: Tensors) -> Launch:
+        device, rows, problem = self._device, tensors.rows, self.problem(slab, tensors.rows)
+        variant, arguments = self.describe(slab, tensors)
         if self._in_strips:
             x_by_2d = not tensors.x_is_prepared
             return strip_launches.gemm(device, problem, variant, arguments, slab.columns, x_by_2d)
@@ -209,15 +210,15 @@ class Linear:
         norms = Rows(device.allocate(4 * slab.columns), "f32", slab.columns)
         source = strip_programs.column_norms_source if self._in_strips else column_norms_source
         program = device.compile(source(device, slab.format, slab.group_size))
-        _, arguments = self._describe(slab, _Tensors(1, norms, norms))
+        _, arguments = self.describe(slab, Tensors(1, norms, norms))
         replay(device.queue, [Launch(program, "column_norms", arguments, (slab.columns,), (16,))])
         stored = device.download(norms.buffer, (slab.columns,), np.float32)[slab.packed_columns]
         return stored.astype(np.float64) * slab.factors * self._norm_factor
 
-    def _problem(self, slab: PackedWeights, rows: int) -> LinearProblem:
+    def problem(self, slab: PackedWeights, rows: int) -> LinearProblem:
         return LinearProblem(slab.format, slab.group_size, slab.inputs, slab.stacked, bool(self._gate), rows)
 
-    def _describe(self, slab: PackedWeights, tensors: _Tensors) -> tuple[Variant, list[Argument]]:
+    def describe(self, slab: PackedWeights, tensors: Tensors) -> tuple[Variant, list[Argument]]:
         """What a kernel is compiled for, and layer.cl's LAYER_PARAMETERS."""
         rows, x, out, residual, x_factor, out_factor, scaled_rows, row_factors, first_row, _ = tensors
         added = residual or out

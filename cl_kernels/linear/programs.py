@@ -12,6 +12,14 @@ from pagedcl.cl_kernels.pieces import PieceFormat
 _cached = lru_cache(maxsize=512)  # spares each layer of a model the assembling of the same text
 
 
+class ClampedGate(NamedTuple):
+    """g * sigmoid(alpha * g) * (clip(up, -limit, limit) + offset), where g = min(gate, limit)."""
+
+    limit: float = 7.0
+    alpha: float = 1.702
+    offset: float = 1.0
+
+
 class Variant(NamedTuple):
     """What layer.cl is compiled for."""
 
@@ -22,11 +30,14 @@ class Variant(NamedTuple):
     residual: str
     aligned: bool
     norm: bool = False
-    gate: str | None = None
+    gate: str | ClampedGate | None = None
     scaled_rows: bool = False
     scaled_columns: bool = False
+    kernel_file: str | None = None  # that takes the place of dense/'s
 
     def defines(self) -> Defines:
+        clamped = isinstance(self.gate, ClampedGate)
+        clamp = self.gate if isinstance(self.gate, ClampedGate) else ClampedGate()
         return {
             **self.format.defines(),
             "X": self.x,
@@ -38,24 +49,27 @@ class Variant(NamedTuple):
             "SCALED_ROWS": self.scaled_rows,
             "SCALED_COLUMNS": self.scaled_columns,
             "GATED": self.gate is not None,
-            "GATE": self.gate or "none",
+            "GATE": "clamped" if clamped else str(self.gate or "none"),
+            "CLAMPED": clamped,
+            **{f"GATE_{name.upper()}": float(value) for name, value in clamp._asdict().items()},
         }
 
 
 @_cached
 def gemv_source(target: Target, variant: Variant, tiling: GemvTiling) -> Source:
-    return _assemble(target, "gemv", variant, tiling.defines())
+    return _assemble(target, "gemv", variant, tiling.defines(), "gemv")
 
 
 @_cached
 def codes_gemv_source(target: Target, variant: Variant, tiling: GemvTiling, width: int) -> Source:
     """This one holds x in local memory, so it is compiled for its width."""
-    return _assemble(target, "gemv_codes", variant, {**tiling.defines(), "WIDTH": width})
+    return _assemble(target, "gemv_codes", variant, {**tiling.defines(), "WIDTH": width}, "gemv")
 
 
 @_cached
 def prepare_source(target: Target, variant: Variant, work_group: int) -> Source:
-    return _assemble(target, "prepare", variant._replace(scaled_columns=False), {"WORK_GROUP": work_group})
+    plain = variant._replace(scaled_columns=False)
+    return _assemble(target, "prepare", plain, {"WORK_GROUP": work_group}, "prepare")
 
 
 @_cached
@@ -71,11 +85,19 @@ def gemm_source(target: Target, variant: Variant, tiling: GemmTiling) -> Source:
         "WORK_GROUP": tiling.subgroups * target.backend.for_operand(variant.format.operand).lanes,
         "SCALE_DEPTH": math.gcd(variant.group_size, tiling.depth),
     }
-    return _assemble(
-        target, "gemm_hopper" if tiling.asynchronous else "gemm", variant._replace(norm=False), defines
-    )
+    if tiling.asynchronous:
+        return _assemble(target, "gemm_hopper", variant._replace(norm=False), defines)
+    return _assemble(target, "gemm", variant._replace(norm=False), defines, "gemm")
 
 
-def _assemble(target: Target, file: str, variant: Variant, tiling: Defines) -> Source:
+def kernel_files(variant: Variant, dense: str | None) -> list[str]:
+    """The file with the kernel, after one that only has a work-group's function."""
+    return [variant.kernel_file or f"linear/dense/{dense}.cl"] if dense else []
+
+
+def _assemble(
+    target: Target, file: str, variant: Variant, tiling: Defines, dense: str | None = None
+) -> Source:
     defines = {**variant.defines(), "TILE_ROWS": 8, **tiling}
-    return target.tiled_source(f"linear/{file}.cl", operand=variant.format.operand, defines=defines)
+    files = [f"linear/{file}.cl", *kernel_files(variant, dense)]
+    return target.tiled_source(*files, operand=variant.format.operand, defines=defines)

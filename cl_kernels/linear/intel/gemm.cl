@@ -15,15 +15,18 @@ TAKES(TILE_ROWS, TILE_ROWS == 8 && STEP * sizeof(X) == CACHE_LINE);
 #define ROWS (ROW_TILES * TILE_ROWS)
 
 // WORK_GROUP is the most that a launch may ask for.
-kernel SUBGROUP_ATTRIBUTE void gemm(LAYER_PARAMETERS, int column_subgroups, int depth_subgroups) {
-    local Partial partials[WORK_GROUP / LANES];
-    const Layer layer = LAYER;
-    // Work-groups that run together take the same columns, so that the weights are read once.
-    const uint row_subgroups = get_num_sub_groups() / (column_subgroups * depth_subgroups);
+typedef struct {
+    Partial partials[WORK_GROUP / LANES];
+} Workspace;
+
+INLINE void multiply_block(const Layer *layer, local Workspace *space, Corner first, int column_subgroups,
+                           int depth_subgroups) {
+    const Sizes size = layer->size;
+    local Partial *partials = space->partials;
     const uint turn = subgroup() % depth_subgroups, place = subgroup() / depth_subgroups;
-    const int row = (get_group_id(0) * row_subgroups + place / column_subgroups) * ROWS;
-    const int column = (get_group_id(1) * column_subgroups + place % column_subgroups) * STRIP;
-    const Strip strip = strip_at(&layer, column);
+    const int row = first.row + place / column_subgroups * ROWS;
+    const int column = first.column + place % column_subgroups * STRIP;
+    const Strip strip = strip_at(layer, column);
     const int steps = row < size.rows && column < size.columns ? strip.steps : 0;
     if (steps) start_prefetching(strip, turn, depth_subgroups);
     // The subgroups that have the same rows share the prefetching of them.
@@ -35,10 +38,10 @@ kernel SUBGROUP_ATTRIBUTE void gemm(LAYER_PARAMETERS, int column_subgroups, int 
         const int ahead = step + PREFETCH_STEPS * depth_subgroups;
         if (PREFETCH_STEPS && ahead < steps) {
             prefetch_weights(strip, ahead);
-            prefetch((global const uint *)x_line(&layer, prefetched_row, ahead), 1);
+            prefetch((global const uint *)x_line(layer, prefetched_row, ahead), 1);
         }
         Left left[STEP_TILES][ROW_TILES];
-        read_left(&layer, row, step, left);
+        read_left(layer, row, step, left);
         multiply_step(sums, left, strip, step);
     }
 
@@ -48,7 +51,7 @@ kernel SUBGROUP_ATTRIBUTE void gemm(LAYER_PARAMETERS, int column_subgroups, int 
         barrier(CLK_LOCAL_MEM_FENCE);
         const int first_row = row + tile * TILE_ROWS;
         EACH_CELL(cell, depth_subgroups)
-            write_cell(&layer, partials + subgroup() - turn, depth_subgroups, cell, first_row, column,
-                       prepared_factor(&layer, first_row + cell / ROW_CELLS));
+            write_cell(layer, partials + subgroup() - turn, depth_subgroups, cell, first_row, column,
+                       prepared_factor(layer, first_row + cell / ROW_CELLS));
     }
 }

@@ -45,12 +45,18 @@ INLINE void fit_f16(float values[STEP_VALUES], float *top, Sums sums[COLUMN_TILE
     *top = new_top;
 }
 
-TILE_KERNEL void gemv(LAYER_PARAMETERS) {
-    local Partial partials[WORK_GROUP / LANES];
-    local float partial_squares[WORK_GROUP / LANES][TILE_ROWS];
-    const Layer layer = LAYER;
-    const int column = get_group_id(0) * STRIP, depth_subgroups = WORK_GROUP / LANES;
-    const Strip strip = strip_at(&layer, column);
+#define GEMV_KERNEL TILE_KERNEL
+#define COLUMNS STRIP
+
+typedef struct {
+    Partial partials[WORK_GROUP / LANES];
+    float squares[WORK_GROUP / LANES][TILE_ROWS];
+} Workspace;
+
+INLINE void multiply_columns(const Layer *layer, local Workspace *space, int column) {
+    const Sizes size = layer->size;
+    const int depth_subgroups = WORK_GROUP / LANES;
+    const Strip strip = strip_at(layer, column);
     start_prefetching(strip, subgroup(), depth_subgroups);
 
     Sums sums[COLUMN_TILES][1];
@@ -64,9 +70,10 @@ TILE_KERNEL void gemv(LAYER_PARAMETERS) {
         if (PREFETCH_STEPS && ahead < strip.steps) prefetch_weights(strip, ahead);
         Left left[STEP_TILES][1];
         float norm_weights[STEP_VALUES], values[STEP_VALUES];
-        if (NORM) read_norm_step(norm, step, size.inputs, norm_weights);
+        if (NORM) read_norm_step(layer->norm, step, size.inputs, norm_weights);
         EACH(row, TILE_ROWS) {
-            read_x_step(x + size.x.offset + min(row, size.rows - 1) * size.x.stride, step, size.inputs, values);
+            global const X *x = layer->x + size.x.offset + min(row, size.rows - 1) * size.x.stride;
+            read_x_step(x, step, size.inputs, values);
             if (NORM) EACH(i, STEP_VALUES) {
                 squares[row] += values[i] * values[i];
                 values[i] *= norm_weights[i];
@@ -80,13 +87,13 @@ TILE_KERNEL void gemv(LAYER_PARAMETERS) {
     EACH(row, TILE_ROWS) {
         if (RESCALES) EACH(c, COLUMN_TILES) ROW_OF(sums[c][0], row) *= top[row] * 0x1p-14f;
         if (NORM) squares[row] = sub_group_reduce_add(squares[row]);
-        if (NORM && get_sub_group_local_id() == 0) partial_squares[subgroup()][row] = squares[row];
+        if (NORM && get_sub_group_local_id() == 0) space->squares[subgroup()][row] = squares[row];
     }
-    EACH(c, COLUMN_TILES) share_sums(&partials[subgroup()], c, sums[c][0]);
+    EACH(c, COLUMN_TILES) share_sums(&space->partials[subgroup()], c, sums[c][0]);
     barrier(CLK_LOCAL_MEM_FENCE);
     EACH_CELL(cell, depth_subgroups) {
         float total = 0;
-        if (NORM) for (int each = 0; each < depth_subgroups; each++) total += partial_squares[each][cell / ROW_CELLS];
-        write_cell(&layer, partials, depth_subgroups, cell, 0, column, NORM ? row_multiplier(size, total) : 1);
+        if (NORM) for (int each = 0; each < depth_subgroups; each++) total += space->squares[each][cell / ROW_CELLS];
+        write_cell(layer, space->partials, depth_subgroups, cell, 0, column, NORM ? row_multiplier(size, total) : 1);
     }
 }

@@ -5,7 +5,7 @@ from functools import lru_cache
 from pagedcl.cl_kernels.device import Source, Target
 from pagedcl.cl_kernels.device.source import Defines, assemble
 from pagedcl.cl_kernels.linear.intel.tiling import MAX_WORK_GROUP, StripTiling, needs_large_registers
-from pagedcl.cl_kernels.linear.programs import Variant
+from pagedcl.cl_kernels.linear.programs import Variant, kernel_files
 from pagedcl.cl_kernels.pieces import PieceFormat
 
 PREPARE_WORK_GROUP = 128
@@ -22,7 +22,7 @@ def gemv_source(target: Target, variant: Variant, tiling: StripTiling, x_by_bloc
         "X_BY_BLOCKS": x_by_blocks,
         **_tiling_defines(target, tiling),
     }
-    return _assemble(target, [_products(target), "gemv"], variant, defines)
+    return _assemble(target, [_products(target), "gemv"], variant, defines, "gemv")
 
 
 @_cached
@@ -30,13 +30,13 @@ def gemm_source(target: Target, variant: Variant, tiling: StripTiling, x_by_2d: 
     """The shape of a work-group is left to the launch, so that most sizes of step share a program."""
     files = [_products(target), "x_2d" if x_by_2d else "x_tiles", "gemm"]
     defines = {"STEP": 32, "WORK_GROUP": MAX_WORK_GROUP, **_tiling_defines(target, tiling)}
-    return _assemble(target, files, variant._replace(norm=False), defines)
+    return _assemble(target, files, variant._replace(norm=False), defines, "strip_gemm")
 
 
 @_cached
 def prepare_source(target: Target, variant: Variant) -> Source:
     plain = variant._replace(group_size=0, gate=None, scaled_columns=False)
-    return _assemble(target, ["prepare"], plain, {"WORK_GROUP": PREPARE_WORK_GROUP})
+    return _assemble(target, ["prepare"], plain, {"WORK_GROUP": PREPARE_WORK_GROUP}, "prepare")
 
 
 @_cached
@@ -58,9 +58,12 @@ def _tiling_defines(target: Target, tiling: StripTiling) -> Defines:
     }
 
 
-def _assemble(target: Target, files: list[str], variant: Variant, own: Defines) -> Source:
+def _assemble(
+    target: Target, files: list[str], variant: Variant, own: Defines, dense: str | None = None
+) -> Source:
     """These kernels take a back end's instructions, but not its tiles."""
     backend, caps = target.backend, target.caps
     parts = [f"tile/{backend.machine}.cl", *(f"linear/intel/{file}.cl" for file in files)]
+    parts += kernel_files(variant, dense)
     text = assemble(*parts, defines={**backend.defines(caps), **variant.defines(), **own})
     return Source(text, backend.options(caps, bool(own.get("LARGE_REGISTERS"))))
