@@ -17,6 +17,8 @@ from pagedcl.transformations.ops import (
 )
 from pagedcl.transformations.pipeline import fuse, page_attention, sdpa_to_paged_attention
 from pagedcl.transformations.report import (
+    FURTHEST_POSITIONS,
+    LEADING_MASK,
     PADDED_POSITIONS,
     STATE_SLOTS,
     TOKEN_POSITIONS,
@@ -30,6 +32,8 @@ from pagedcl.transformations.weights import describe_weight
 
 __all__ = [
     "FORMAT_VERSION",
+    "FURTHEST_POSITIONS",
+    "LEADING_MASK",
     "LOGIT_ROWS",
     "PADDED_POSITIONS",
     "STATE_SLOTS",

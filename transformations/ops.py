@@ -74,6 +74,7 @@ class PagedAttention(VersionedOp):
 
     query, key and value are [tokens, heads * size], and so is the output. The caches are opaque.
     alibi_slopes and sinks are f32 [num_heads], or empty. A window or soft cap of 0 means none.
+    Without `write_kv_cache` it appends nothing: an earlier node has put the step into the same caches.
     """
 
     INPUTS = (
@@ -98,6 +99,7 @@ class PagedAttention(VersionedOp):
         "scale": 0.0,
         "sliding_window": 0,
         "softcap": 0.0,
+        "write_kv_cache": True,
     }
 
     @property

@@ -8,6 +8,9 @@ import openvino as ov
 # Inputs that the rewrite adds, both i64 [tokens], where a model works out positions for itself.
 TOKEN_POSITIONS = "token_positions"  # how many unpadded tokens come before each in its sequence
 PADDED_POSITIONS = "padded_positions"  # the same, counting padding too
+# i64 [tokens], where RoPE changes with the length: the furthest position that is read with each token.
+FURTHEST_POSITIONS = "furthest_positions"
+LEADING_MASK = "leading_mask"  # i64 [tokens], only in a model paged for padded batches: see leading_mask
 STATE_SLOTS = "state_slots"  # i32 [sequences], in a model with recurrent ops: where each one's state is
 
 
@@ -77,6 +80,10 @@ class Rewrite:
     padding_input: str | None = None  # [batch, past + new], 0 at the tokens to drop
     beam_input: str | None = None
     states: tuple[StateReport, ...] = ()
+    padding_reaches_state: bool = False  # the original does not hide padding from its recurrent layers
+    zero_inputs: tuple[str, ...] = ()  # left out of the paged model, which is right only while they are 0
+    position_switch: int | None = None  # the model changes where FURTHEST_POSITIONS is this or more
+    limit_reason: str | None = None  # what cannot be paged past context_limit; None if the model ends there
 
     @property
     def paged(self) -> bool:
@@ -85,9 +92,34 @@ class Rewrite:
     @property
     def reason(self) -> str | None:
         """Why the model is not paged, or None if it is."""
+        if not self.layers and self.model.get_variables():
+            return "the model has no attention that pagedcl recognises, and a state is paged only beside some"
         if not self.layers:
             return "the model has no attention in a form that pagedcl recognises"
         return next((layer.reason for layer in self.layers if layer.reason), None)
+
+    def padding_problem(self, kept: np.ndarray, new: int) -> str | None:
+        """Why the padding of this boolean [batch, past + new] cannot be dropped, or None if it can."""
+        if any(layer.sliding_window or layer.alibi for layer in self.layers) and has_holes(kept):
+            return "has padding between tokens, and the model has a window or ALiBi"
+        if not self.states:
+            return None
+        if has_holes(kept):
+            return "has padding between tokens, and the model has recurrent layers"
+        if self.padding_reaches_state and not kept[:, 0].all():
+            return "starts with padding, which this export lets into its recurrent layers"
+        starts_alone = new == 1 and not kept.any(axis=1).all()
+        if starts_alone and any(LEADING_MASK in port.get_names() for port in self.model.inputs):
+            return "has padding in a step of one token, which this export lets into its recurrent layers"
+        return None
+
+
+def leading_mask(kept: np.ndarray, new: int) -> np.ndarray:
+    """[batch, new]: what some exports multiply the new tokens by, given `kept` of [batch, past + new].
+
+    They take the start of the padding mask, whatever the past is, and nothing in a step of one token.
+    """
+    return (kept[:, :new] | (new == 1)).astype(np.int64)
 
 
 def has_holes(kept: np.ndarray) -> bool:
