@@ -1,6 +1,16 @@
 """The rules, a family of ops to a module. Importing a module enters its rules in the table."""
 
-from pagedcl.lowering.ops import attention, elementwise, indexing, linear, ordering, reductions, shapes, state
+from pagedcl.lowering.ops import (
+    attention,
+    elementwise,
+    indexing,
+    linear,
+    ordering,
+    recurrent,
+    reductions,
+    shapes,
+    state,
+)
 from pagedcl.lowering.ops.coded import DECODE
 from pagedcl.lowering.ops.fallback import FALLBACK
 
@@ -12,6 +22,7 @@ __all__ = [
     "indexing",
     "linear",
     "ordering",
+    "recurrent",
     "reductions",
     "shapes",
     "state",
