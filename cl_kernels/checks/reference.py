@@ -13,11 +13,15 @@ from pagedcl.weight import Weight
 TOLERANCE = {"f32": 1e-4, "f16": 1e-2, "bf16": 2e-2}
 
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "silu": lambda x: x / (1 + np.exp(-x)),
+    "silu": lambda x: x * sigmoid(x),
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
 }
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
 
 
 def row_error(result: np.ndarray, exact: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-"""Every hand-written attention and linear kernel, on shapes small enough for Oclgrind.
+"""Every hand-written attention, linear and experts' kernel, on shapes small enough for Oclgrind.
 
 Under it, any race or stray access fails .ci/run.
 """
@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import pagedcl
+from pagedcl.cl_kernels.checks.experts import RandomExperts
+from tests.single_layer import test_experts as experts
 from tests.single_layer.attention_reference import PagedStep, check_sdpa
 from tests.single_layer.test_linear import check_linear
 
@@ -48,3 +50,10 @@ def test_merging_and_the_block_table(device):
 @pytest.mark.parametrize(("kind", "inputs"), [("f16", 21), ("u4", 32)])
 def test_linear(kind, inputs):
     check_linear([1, 5], inputs, [10, 10], kind, fused=True, gate="silu")
+
+
+def test_experts(device):
+    experts.check_routing(device, experts.GROUPED, tokens=2)
+    random = RandomExperts(device, 2, 2, (32, 6, 10), "f16", fused=True)
+    for ids in ([[1, -1]], [[1, 0], [1, 1], [2, 1]]):
+        experts.check_experts(random, np.array(ids), np.full((len(ids), 2), 0.5))
