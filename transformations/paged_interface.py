@@ -9,10 +9,10 @@ import openvino as ov
 from pagedcl.errors import ModelError
 from pagedcl.transformations.graph import DYNAMIC, constant, new_input
 from pagedcl.transformations.ops import PagedAttention, RecurrentOp
-from pagedcl.transformations.report import LayerReport, StateReport
+from pagedcl.transformations.report import LayerReport, Rewrite, StateReport
 
 BLOCK_TABLE_INPUTS = PagedAttention.INPUTS[5:9]
-_CONTEXT_LIMIT = ["pagedcl", "context_limit"]
+_NOTES = "pagedcl"  # our part of a model's rt_info
 
 
 def cache_inputs(layer: int) -> list[ov.Node]:
@@ -53,14 +53,40 @@ def report_state(node: RecurrentOp) -> StateReport:
     return StateReport(node.get_friendly_name(), type(node).__name__, node.state_shape)
 
 
-def store_context_limit(model: ov.Model, limit: int) -> None:
-    model.set_rt_info(str(limit), _CONTEXT_LIMIT)
+def store_limits(rewrite: Rewrite) -> None:
+    """Notes in the model how far it was proved, so that this is saved with it."""
+    for name in ("context_limit", "limit_reason", "position_switch"):
+        if (value := getattr(rewrite, name)) is not None:
+            rewrite.model.set_rt_info(str(value), [_NOTES, name])
+
+
+def report_paged_model(model: ov.Model) -> Rewrite:
+    """Of a model that has our ops already."""
+    nodes, inputs = model.get_ordered_ops(), [parameter.output(0) for parameter in model.get_parameters()]
+    recurrent = [node for node in nodes if isinstance(node, RecurrentOp)]
+    for node in recurrent:
+        if node.state not in inputs:
+            raise ModelError(f"the state of {node.get_friendly_name()!r} is not an input of the model")
+    return Rewrite(
+        model,
+        tuple(report_paged_layer(node) for node in nodes if isinstance(node, PagedAttention)),
+        stored_context_limit(model),
+        states=tuple(map(report_state, sorted(recurrent, key=lambda node: inputs.index(node.state)))),
+        position_switch=_stored_length(model, "position_switch"),
+        limit_reason=_stored(model, "limit_reason"),
+    )
 
 
 def stored_context_limit(model: ov.Model) -> int | None:
-    if not model.has_rt_info(_CONTEXT_LIMIT):
-        return None
-    text = model.get_rt_info(_CONTEXT_LIMIT).astype(str)
-    if not text.isdecimal():
-        raise ModelError(f"the model's context limit is {text!r}, not a number of tokens")
-    return int(text)
+    return _stored_length(model, "context_limit")
+
+
+def _stored(model: ov.Model, name: str) -> str | None:
+    return model.get_rt_info([_NOTES, name]).astype(str) if model.has_rt_info([_NOTES, name]) else None
+
+
+def _stored_length(model: ov.Model, name: str) -> int | None:
+    text = _stored(model, name)
+    if text is not None and not text.isdecimal():
+        raise ModelError(f"the model's {name.replace('_', ' ')} is {text!r}, not a number of tokens")
+    return None if text is None else int(text)

@@ -13,27 +13,26 @@ from pagedcl.transformations.fusions.rope import FuseRoPE, MergeRoPE
 from pagedcl.transformations.fusions.simplify import Simplify
 from pagedcl.transformations.graph import require_model, run_passes
 from pagedcl.transformations.lifetime import own_ops
-from pagedcl.transformations.ops import PagedAttention, RecurrentOp
-from pagedcl.transformations.paged_interface import report_paged_layer, report_state, stored_context_limit
+from pagedcl.transformations.paged_interface import report_paged_model
 from pagedcl.transformations.report import Rewrite
 from pagedcl.transformations.sdpa_to_paged import SDPAToPagedAttention
 from pagedcl.transformations.table_lookups import SliceToLookup
 
 
-def page_attention(model: ov.Model) -> Rewrite:
-    """A copy of the model with its attention paged, or else unchanged, and the report that says which."""
+def page_attention(model: ov.Model, *, padded_batches: bool = False) -> Rewrite:
+    """A copy of the model with its attention paged, or else unchanged, and the report that says which.
+
+    With `padded_batches`, the paged model takes LEADING_MASK if the original's results depend on that.
+    """
     require_model(model)
     paged = model.clone()
     kinds = {node.get_type_name() for node in paged.get_ops()}
     if kinds.intersection(PAGED_TYPES):
         run_passes(paged, AdoptPagedAttention())
-        nodes = paged.get_ordered_ops()
-        layers = tuple(report_paged_layer(node) for node in nodes if isinstance(node, PagedAttention))
-        states = tuple(report_state(node) for node in nodes if isinstance(node, RecurrentOp))
-        return Rewrite(paged, layers, stored_context_limit(model), states=states)
+        return report_paged_model(paged)
     if "Softmax" in kinds:
         run_passes(paged, Simplify(), FuseAttention(for_paging=True))
-    rewriting = SDPAToPagedAttention()
+    rewriting = SDPAToPagedAttention(padded_batches)
     run_passes(paged, AlignCausalMask(), SliceToLookup(), rewriting)
     return dataclasses.replace(
         rewriting.rewrite, model=paged if rewriting.rewrite.paged else own_ops(model.clone())

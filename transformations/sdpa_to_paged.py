@@ -11,6 +11,7 @@ from openvino.passes import ModelPass
 from pagedcl.transformations.graph import (
     DYNAMIC,
     SDPA,
+    constant,
     convert,
     new_input,
     port_name,
@@ -19,19 +20,23 @@ from pagedcl.transformations.graph import (
     shape_of,
     transpose,
 )
+from pagedcl.transformations.ops import RecurrentOp
 from pagedcl.transformations.paged_interface import (
     BLOCK_TABLE_INPUTS,
     cache_inputs,
     paged_attention,
     report_paged_layer,
-    store_context_limit,
+    report_state,
+    state_input,
+    store_limits,
 )
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.caches import MASK, SCALE, SINKS
 from pagedcl.transformations.paging.fits import ConstantFit, MaskFit
 from pagedcl.transformations.paging.flatten import Flattener, to_rows
 from pagedcl.transformations.paging.proof import Proof, ProvedLayer, prove
-from pagedcl.transformations.report import LayerReport, Rewrite
+from pagedcl.transformations.recurrent.recurrence import Recurrence
+from pagedcl.transformations.report import STATE_SLOTS, LayerReport, Rewrite, StateReport
 
 
 class SDPAToPagedAttention(ModelPass):
@@ -39,11 +44,17 @@ class SDPAToPagedAttention(ModelPass):
 
     rewrite: Rewrite
 
+    def __init__(self, padded_batches: bool) -> None:
+        super().__init__()
+        self._padded_batches = padded_batches
+
     def run_on_model(self, model: ov.Model) -> bool:
         nodes = [node for node in model.get_ordered_ops() if node.get_type_name() == SDPA]
         layers = [_report_sdpa(node) for node in nodes]
         try:
-            self.rewrite = _page(model, prove(model, nodes)) if nodes else Rewrite(model, ())
+            self.rewrite = (
+                _page(model, prove(model, nodes), self._padded_batches) if nodes else Rewrite(model, ())
+            )
         except Declined as declined:
             self.rewrite = Rewrite(model, _left(layers, declined))
         except RuntimeError as error:  # the model may still run as it is
@@ -61,32 +72,71 @@ def _left(layers: list[LayerReport], declined: Declined) -> tuple[LayerReport, .
     return tuple(dataclasses.replace(layer, reason=reason(index)) for index, layer in enumerate(layers))
 
 
-def _page(model: ov.Model, proof: Proof) -> Rewrite:
+def _page(model: ov.Model, proof: Proof, padded_batches: bool) -> Rewrite:
     static = proof.static
     inputs = {port_name(node): axes for node, axes in zip(static.token_inputs, static.axes, strict=True)}
-    flattener = Flattener(static)
+    block_table = {name: new_input(name, ov.Type.i32, [DYNAMIC]) for name in BLOCK_TABLE_INPUTS}
+    states = [state_input(index) for index in range(len(proof.recurrences))]
+    slots = {STATE_SLOTS: new_input(STATE_SLOTS, ov.Type.i32, [DYNAMIC])} if states else {}
+    recurrent_ops = [
+        _recurrent_op(recurrence, {"state": state} | slots | block_table)
+        for recurrence, state in zip(proof.recurrences, states, strict=True)
+    ]
+
+    flattener = Flattener(static, padded_batches)
     for assumption in proof.confirmed:
         flattener.substitute(assumption)
     for node in proof.live_nodes:
         flattener.respell(node)
+    flattener.add_switches(proof.confirmed)
     for index, axes in proof.outputs.items():
         flattener.flatten_output(static.results[index], axes)
 
-    block_table = [new_input(name, ov.Type.i32, [DYNAMIC]) for name in BLOCK_TABLE_INPUTS]
     caches = [cache_inputs(index) for index in range(len(proof.layers))]
     reports = tuple(
-        _replace_layer(layer, pair + block_table) for layer, pair in zip(proof.layers, caches, strict=True)
+        _replace_layer(layer, [*pair, *block_table.values()])
+        for layer, pair in zip(proof.layers, caches, strict=True)
     )
+    state_reports = tuple(map(_replace_recurrence, proof.recurrences, recurrent_ops))
     flattener.connect_inputs()
     for parameter in model.get_parameters():
         model.remove_parameter(parameter)
-    model.add_parameters(list(chain(flattener.inputs.values(), block_table, *caches)))
+    model.add_parameters(
+        list(chain(flattener.inputs.values(), block_table.values(), *caches, slots.values(), states))
+    )
     model.validate_nodes_and_infer_types()
-    store_context_limit(model, proof.context_limit)
 
-    padding = port_name(static.padding) if proof.drops_padding else None
-    beam = port_name(static.beam) if static.beam else None
-    return Rewrite(model, reports, proof.context_limit, inputs, proof.outputs, padding, beam)
+    rewrite = Rewrite(
+        model,
+        reports,
+        proof.context_limit,
+        inputs,
+        proof.outputs,
+        padding_input=port_name(static.padding) if proof.drops_padding else None,
+        beam_input=port_name(static.beam) if static.beam else None,
+        states=state_reports,
+        padding_reaches_state=proof.padding_reaches_state,
+        position_switch=proof.position_switch,
+        limit_reason=proof.limit_reason,
+    )
+    store_limits(rewrite)
+    return rewrite
+
+
+def _recurrent_op(recurrence: Recurrence, paging: dict[str, ov.Node]) -> RecurrentOp:
+    form = recurrence.form
+    inputs = [convert(to_rows(each.value, each.order), ov.Type.f32) for each in recurrence.inputs]
+    inputs += [constant(values, np.float32) for values in form.constants]
+    node = form.op(inputs + [paging[name].output(0) for name in form.op.STATE_INPUTS], **form.attributes)
+    node.set_friendly_name(recurrence.output.value.get_node().get_friendly_name())
+    return node
+
+
+def _replace_recurrence(recurrence: Recurrence, node: RecurrentOp) -> StateReport:
+    old = recurrence.output
+    rows = reshape(convert(node.output(0), old.value.get_element_type()), [1, DYNAMIC, *old.token_shape])
+    replace(old.value, transpose(rows, np.argsort(old.order).tolist()))
+    return dataclasses.replace(report_state(node), variable=recurrence.state.name, axes=recurrence.form.axes)
 
 
 def _replace_layer(proved: ProvedLayer, paging: list[ov.Node]) -> LayerReport:

@@ -6,6 +6,9 @@ import openvino as ov
 from pagedcl import transformations
 from pagedcl.cl_kernels.checks.reference import ACTIVATIONS
 from pagedcl.transformations.evaluate import evaluator
+from pagedcl.transformations.recurrent.convolution import causal_conv
+from pagedcl.transformations.recurrent.loops import gated_delta_rule, selective_scan
+from pagedcl.transformations.report import leading_mask
 from tests.subgraph.graphs import oracle, step_inputs
 
 
@@ -60,7 +63,28 @@ def paged_attention(node, query, key, value, key_cache, value_cache, past_lens, 
     return np.concatenate(results)
 
 
+def recurrent(maths):
+    """Here a state is a list with each sequence's slot, which is None at first."""
+
+    def run_op(node, *arguments):
+        *inputs, states, _, past_lens, begins = arguments
+        tokens, constants = inputs[: len(node.widths)], inputs[len(node.widths) :]
+        results = []
+        for index, rows in enumerate(map(slice, begins[:-1], begins[1:])):
+            if rows.start < rows.stop:
+                state = states[index] if past_lens[index] else np.zeros((1, *node.state_shape))
+                own = [each[None, rows].astype(np.float64) for each in tokens]
+                output, states[index] = maths(node.attributes, state, *own, *constants)
+                results.append(output.reshape(rows.stop - rows.start, -1))
+        return np.concatenate(results)
+
+    return run_op
+
+
 OURS = {
+    "CausalConv": recurrent(causal_conv),
+    "GatedDeltaRule": recurrent(gated_delta_rule),
+    "SelectiveScan": recurrent(selective_scan),
     "Linear": linear,
     "PagedAttention": paged_attention,
     "RMSNorm": lambda node, x, weight: rms_norm(x, weight, node.attributes["epsilon"]),
@@ -98,6 +122,7 @@ class PagedRunner:
         self.rewrite = rewrite
         names = [port.any_name for port in rewrite.model.inputs if "_cache." in port.any_name]
         self.caches = {name: [[] for _ in range(batch)] for name in names}
+        self.caches |= {f"state.{number}": [None] * batch for number in range(len(rewrite.states))}
 
     def step(self, inputs, kept, new, order, **extra):
         new_kept = kept[:, -new:].astype(bool)
@@ -108,6 +133,9 @@ class PagedRunner:
         }
         flat[transformations.TOKEN_POSITIONS] = (kept.cumsum(1) - 1)[:, -new:][new_kept]
         flat[transformations.PADDED_POSITIONS] = np.nonzero(new_kept)[1] + kept.shape[1] - new
+        flat[transformations.LEADING_MASK] = leading_mask(kept.astype(bool), new)[new_kept]
+        furthest = np.max(inputs.get("position_ids", 0))
+        flat[transformations.FURTHEST_POSITIONS] = np.full(new_kept.sum(), furthest)
         flat["past_lens"] = kept[:, :-new].sum(1)
         flat["subsequence_begins"] = np.append(0, new_kept.sum(1).cumsum())
         return run(self.rewrite.model, flat | self.caches | extra)
@@ -128,7 +156,7 @@ def assert_matches_original(model, rewrite, batch=3, last_rows_only=False):
         reorders = step == 2 and rewrite.beam_input
         order = np.maximum(np.arange(batch)[::-1], batch // 2) if reorders else np.arange(batch)
         kept = np.pad(kept[order], ((0, 0), (0, new)), constant_values=1)
-        if step == 0 and rewrite.padding_input:
+        if step == 0 and rewrite.padding_input and not rewrite.padding_reaches_state:
             kept[np.arange(new) < 3 * np.arange(batch)[:, None]] = 0
         inputs = step_inputs(model, rng, kept, new, order)
         expected = request.infer(inputs | pasts)
@@ -139,3 +167,7 @@ def assert_matches_original(model, rewrite, batch=3, last_rows_only=False):
             wanted = np.moveaxis(expected[index], (axes.batch, axes.sequence), (0, 1))[kept[:, -new:] == 1]
             wanted = wanted if index else wanted[rows]
             np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max())
+    variables = {state.name: state.state.data for state in request.query_state()} if rewrite.states else {}
+    for number, state in enumerate(rewrite.states):
+        got, wanted = np.concatenate(runner.caches[f"state.{number}"]), variables[state.variable]
+        np.testing.assert_allclose(got, wanted.transpose(state.axes), atol=1e-4 * np.abs(wanted).max())

@@ -138,17 +138,17 @@ def _moved_from(node: ov.Node) -> ov.Output | None:
     """The source of a node that only moves, repeats or converts its elements."""
     kind = node.get_type_name()
     if kind == "Multiply":
-        return next((source for source, factor in either_order(node) if _is_ones(factor)), None)
+        return next((source for source, factor in either_order(node) if is_filled_with(factor, 1)), None)
     if kind == "Broadcast" and node.get_attributes()["mode"] == "explicit":
         return None
     return node.input_value(0) if kind in _MOVES and node.get_element_type().is_real() else None
 
 
-def _is_ones(value: ov.Output) -> bool:
-    while kind_of(value) == "Broadcast":
+def is_filled_with(value: ov.Output, number: float) -> bool:
+    while kind_of(value) in ("Broadcast", "Convert"):
         value = value.get_node().input_value(0)
     values = constant_value(value)
-    return values is not None and bool((values == 1).all())
+    return values is not None and bool((values == number).all())
 
 
 def _before_converts(value: ov.Output) -> ov.Node:

@@ -13,6 +13,7 @@ from pagedcl.transformations.report import PADDED_POSITIONS, TOKEN_POSITIONS, ha
 # A score this far below its row's counts as masked. The mildest fill in use is -10,000.
 _MASKED = -5000.0
 _LARGEST_BIAS = 1e6
+DEPENDS_ON_LENGTH = "a value outside attention depends on the length of the sequence or the batch"
 
 
 class OutOfRange(Declined):
@@ -26,6 +27,7 @@ class ProbeInputs:
     kept: np.ndarray  # [batch, past + new], False at padding
     new: int
     scrambled: bool = False  # position_ids that count nothing, as a caller is free to pass
+    given_positions: np.ndarray | None = None  # or these, [batch, new]
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -40,10 +42,11 @@ class ProbeInputs:
         unpadded = padded - padding - np.cumsum(~self.new_kept, axis=1)
         return {TOKEN_POSITIONS: np.maximum(unpadded, 0), PADDED_POSITIONS: padded}
 
-    @property
-    def position_ids(self) -> np.ndarray:
-        positions = self.positions[TOKEN_POSITIONS]
-        return (positions**2 + 1) % self.sizes[TOTAL] if self.scrambled else positions
+    def position_ids(self, axes: int) -> np.ndarray:
+        """[batch, new, axes]. Text has the same position on every axis, and an image has not."""
+        counted = self.positions[TOKEN_POSITIONS] if self.given_positions is None else self.given_positions
+        positions = counted[..., None].repeat(axes, axis=2)
+        return (positions**2 + 1 + np.arange(axes)) % self.sizes[TOTAL] if self.scrambled else positions
 
     @property
     def new_kept(self) -> np.ndarray:
@@ -79,36 +82,19 @@ class ConstantFit:
     value: np.ndarray | None = field(default=None, compare=False)
 
     def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
-        one = value
-        for axis in self.token_axes:
-            one = one.take([0], axis)
-        if not (value == one).all() or (self.value is not None and not np.array_equal(one, self.value)):
-            raise Declined("a value outside attention depends on the length of the sequence or the batch")
+        one = same_for_each_token(value, self.token_axes)
+        if self.value is not None and not np.array_equal(one, self.value):
+            raise Declined(DEPENDS_ON_LENGTH)
         return replace(self, value=one)
 
 
-@dataclass(frozen=True)
-class PositionFit:
-    """There is one value a token: slope * position + offset, by either way of counting."""
-
-    lines: tuple[tuple[str, float, float], ...] | None = None  # (input name, slope, offset)
-
-    def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
-        kept, lines = step.new_kept, self.lines
-        if value.size in (step.new, kept.size):
-            values = np.broadcast_to(value.reshape(-1, step.new), kept.shape)[kept].astype(np.float64)
-            positions = {name: counted[kept] for name, counted in step.positions.items()}
-            if lines is None:
-                slope = values[1] - values[0]
-                lines = tuple((name, slope, values[0] - slope * at[0]) for name, at in positions.items())
-            lines = tuple(
-                (name, slope, offset)
-                for name, slope, offset in lines
-                if np.allclose(values, slope * positions[name] + offset, rtol=2e-7, atol=0)
-            )
-            if lines:
-                return replace(self, lines=lines)
-        raise Declined("a value outside attention depends on the step, and is not each token's position")
+def same_for_each_token(value: np.ndarray, token_axes: tuple[int, ...]) -> np.ndarray:
+    one = value
+    for axis in token_axes:
+        one = one.take([0], axis)
+    if not (value == one).all():
+        raise Declined(DEPENDS_ON_LENGTH)
+    return one
 
 
 @dataclass(frozen=True)

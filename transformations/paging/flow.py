@@ -1,4 +1,4 @@
-"""Follows the tokens through a static model, to prove that only attention lets one affect another.
+"""Follows the tokens through a static model, to prove that only attention and recurrences mix them.
 
 Each value is one of four things. A constant. PerToken: a function of one token's inputs. PerStep:
 made from lengths, padding or all the positions, like a mask. Or Mixed: made from several tokens'
@@ -7,23 +7,25 @@ simple form, such as a constant or a position; that is assumed here, and probed 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import openvino as ov
 
-from pagedcl.transformations.graph import DYNAMIC, SDPA, integers, port_name, shape_of, upstream
+from pagedcl.transformations.graph import DYNAMIC, SDPA, Shape, integers, port_name, shape_of, upstream
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.experts import dispatch_inputs
-from pagedcl.transformations.paging.fits import ConstantFit, Fit, IndexFit, PositionFit, ShapeFit
+from pagedcl.transformations.paging.fits import Fit, IndexFit, ShapeFit
 from pagedcl.transformations.paging.layouts import (
     Layout,
     MixesTokens,
     is_shape_input,
     layout_after,
     layout_of_shape,
-    token_axes,
 )
 from pagedcl.transformations.paging.static_model import BATCH, NEW, POSITION_INPUT, StaticModel
+from pagedcl.transformations.paging.token_fits import AnglesFit, BranchFit, PositionFit
+from pagedcl.transformations.recurrent.recurrence import Recurrence
 from pagedcl.transformations.report import TokenAxes
 
 
@@ -60,8 +62,10 @@ class Assumption:
 
 
 class Flow:
-    def __init__(self, static: StaticModel) -> None:
+    def __init__(self, static: StaticModel, recurrences: Sequence[Recurrence]) -> None:
         self._static = static
+        self._position_axes = static.position_axes
+        self._recurrences = {each.output.value.get_node().get_instance_id(): each for each in recurrences}
         self._sizes = static.sizes
         self._kinds: dict[int, Kind] = {}
         self._assumed: dict[int, dict[int, Fit]] = {}
@@ -101,6 +105,8 @@ class Flow:
         def sources(node: ov.Node) -> list[ov.Output]:
             if layer := layers.get(node.get_instance_id()):
                 return [layer.query, layer.key.new, layer.value.new]
+            if recurrence := self._recurrences.get(node.get_instance_id()):
+                return [each.value for each in recurrence.inputs]
             values = self._dispatched.get(node.get_instance_id()) or node.input_values()
             return [value for value in values if isinstance(self.kind(value), PerToken)]
 
@@ -125,7 +131,9 @@ class Flow:
             return None
         if name == "ShapeOf":
             return PerStep()
-        if name == SDPA and DYNAMIC not in shape_of(node.output(0)):
+        if (name == SDPA or node.get_instance_id() in self._recurrences) and DYNAMIC not in shape_of(
+            node.output(0)
+        ):
             return PerToken(layout_of_shape(shape_of(node.output(0)), self._sizes), content=True)
         if (inputs := dispatch_inputs(node)) and all(map(self._has_a_token_a_row, inputs)):
             self._dispatched[node.get_instance_id()] = inputs
@@ -155,10 +163,7 @@ class Flow:
                 continue
             shape = shape_of(node.input_value(index))
             layouts[index] = layout_of_shape(shape, self._sizes)
-            if NEW in layouts[index]:
-                assumed[index] = PositionFit()
-            else:
-                assumed[index] = ConstantFit(tuple(token_axes(layouts[index])))
+            assumed[index] = self._simple_form(shape, layouts[index])
         layout = layout_after(node, layouts, self._sizes)
         if not any(isinstance(kind, PerToken) for kind in kinds) and not self._starts_tokens(
             node, layout, assumed
@@ -166,6 +171,14 @@ class Flow:
             raise MixesTokens
         self._assumed[node.get_instance_id()] = assumed
         return layout
+
+    def _simple_form(self, shape: Shape, layout: Layout) -> Fit:
+        axes = tuple(dict.fromkeys(layout[factor][0] for factor in (BATCH, NEW) if factor in layout))
+        if NEW not in layout:
+            return BranchFit(axes, self._position_axes * 0)
+        if math.prod(shape) == math.prod(self._sizes[factor] for factor in layout):
+            return PositionFit()
+        return AnglesFit(axes, self._position_axes)
 
     def _starts_tokens(self, node: ov.Node, layout: Layout, assumed: dict[int, Fit]) -> bool:
         """Whether a node turns per-step values into per-token ones.

@@ -12,7 +12,8 @@ from pagedcl.transformations.graph import DYNAMIC, kind_of, port_name, shape_of,
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.fits import Fit, MaskFit, OutOfRange, ProbeInputs
 from pagedcl.transformations.paging.flow import Assumption, Flow
-from pagedcl.transformations.paging.static_model import BATCH, NEW, TOTAL, StaticModel, with_tokens
+from pagedcl.transformations.paging.static_model import BATCH, NEW, TOTAL, StaticModel
+from pagedcl.transformations.paging.token_fits import BranchFit
 
 LONGEST = 1 << 20
 LONGEST_WITH_ALIBI = 1 << 16  # such a mask has a row for each head
@@ -21,6 +22,7 @@ SHORTEST_USEFUL = 2048
 _LONGEST_PREFILL = 300  # longer sequences are probed with a few queries over a pretended past
 
 Place = tuple[int, int]  # an instruction, and which of its outputs
+Fits = dict[tuple[Place, Fit], Fit]  # by the value and what was first assumed of it
 
 
 class StepProgram:
@@ -89,11 +91,11 @@ class StepProgram:
             self.reads_padding = True
             return lambda step: [step.kept.astype(dtype)], None
         shape, axes = shape_of(node.output(0)), static.axes[static.token_inputs.index(node)]
+        others = [size for axis, size in enumerate(shape) if axis not in (axes.batch, axes.sequence)]
 
         def position_ids(step: ProbeInputs) -> list[np.ndarray]:
-            placed = np.expand_dims(step.position_ids.astype(dtype), tuple(range(2, len(shape))))
-            placed = np.moveaxis(placed, (0, 1), (axes.batch, axes.sequence))
-            return [np.broadcast_to(placed, with_tokens(shape, axes, step.sizes))]
+            placed = step.position_ids(math.prod(others)).astype(dtype).reshape(-1, step.new, *others)
+            return [np.moveaxis(placed, (0, 1), (axes.batch, axes.sequence))]
 
         return position_ids, None
 
@@ -101,6 +103,7 @@ class StepProgram:
 class Probe:
     def __init__(self, static: StaticModel, flow: Flow, assumptions: Sequence[Assumption]) -> None:
         self._static = static
+        self.limit_reason: str | None = None  # why the fits end before the model does
         self._program = StepProgram(static, flow, [assumption.value for assumption in assumptions])
         self.reads_padding = self._program.reads_padding
         self._askers = {self._key(assumption): assumption.node for assumption in reversed(assumptions)}
@@ -132,6 +135,8 @@ class Probe:
         # Little is lost where the model itself stops soon after the fit does.
         if failure and good < SHORTEST_USEFUL and rejected > 2 * good:
             raise Declined(f"beyond {good} tokens, {failure[0]}", failure[1])
+        if good < longest and rejected > 2 * good:
+            self.limit_reason = failure and failure[0]
         return good
 
     def _key(self, assumption: Assumption) -> tuple[Place, Fit]:
@@ -144,6 +149,9 @@ class Probe:
             return
         kept = self._padded(3, total)
         steps = [ProbeInputs(kept, new=total), ProbeInputs(kept[:2], new=1, scrambled=True)]
+        steps.append(ProbeInputs(kept[:1], new=1))
+        if self._static.states and self.reads_padding and self._static.sizes[BATCH] > 1:
+            steps.append(ProbeInputs(kept[:2] & [[True], [False]], new=1))
         if total > 6:
             steps.append(ProbeInputs(kept, new=4, scrambled=True))
             if self.reads_padding:
@@ -167,7 +175,40 @@ class Probe:
 
     def _try(self, steps: Iterable[ProbeInputs]) -> None:
         """Refines every fit on every step, or raises and changes nothing."""
-        fits = dict(self._fits)
+        fits = self._refined(self._fits, steps)
+        for key in fits:
+            fit, before = fits[key], self._fits[key]
+            if (
+                isinstance(fit, BranchFit)
+                and isinstance(before, BranchFit)
+                and fit.switch
+                and not before.switch
+            ):
+                fits = self._with_exact_switch(fits, key)
+        self._fits = fits
+
+    def _with_exact_switch(self, fits: Fits, key: tuple[Place, Fit]) -> Fits:
+        """Finds where a value switches, and checks that the furthest position alone decides it."""
+
+        def at(total: int, *positions: list[int]) -> ProbeInputs:
+            given = np.array(positions[-self._static.sizes[BATCH] :])
+            return ProbeInputs(np.ones((len(given), total), bool), new=2, given_positions=given)
+
+        while isinstance(fit := fits[key], BranchFit):
+            low, high = fit.stretches[0].last, fit.stretches[1].first
+            if low + 1 == high:
+                break
+            fits = self._refined(fits, [at(2, [0, (low + high) // 2])])
+        steps = [
+            at(2, [0, 1], [high, 0]),
+            at(2, [0, high], [0, 1]),
+            at(high + 2, [0, low]),
+            at(2, [0, 2 * high]),
+        ]
+        return self._refined(fits, steps)
+
+    def _refined(self, fits: Fits, steps: Iterable[ProbeInputs]) -> Fits:
+        fits = dict(fits)
         for step in steps:
             results = self._program.run(step)
             for key, fit in fits.items():
@@ -178,4 +219,4 @@ class Probe:
                     layers = [layer.node for layer in self._static.layers]
                     declined.layer = layers.index(self._askers[key]) if self._askers[key] in layers else None
                     raise
-        self._fits = fits
+        return fits

@@ -15,6 +15,10 @@ from pagedcl.transformations.paging.fits import ConstantFit, Fit, MaskFit
 from pagedcl.transformations.paging.flow import Assumption, Flow
 from pagedcl.transformations.paging.probe import Probe
 from pagedcl.transformations.paging.static_model import StaticModel
+from pagedcl.transformations.paging.token_fits import BranchFit, PositionFit
+from pagedcl.transformations.recurrent.find import find_recurrences
+from pagedcl.transformations.recurrent.padding import padding_reaches_state
+from pagedcl.transformations.recurrent.recurrence import Recurrence
 from pagedcl.transformations.report import Cache, TokenAxes
 
 T = TypeVar("T")
@@ -37,14 +41,22 @@ class Proof:
     live_nodes: list[ov.Node]
     confirmed: list[Assumption]  # each per-step value that a live node reads, with its refined fit
     context_limit: int
+    limit_reason: str | None
     drops_padding: bool
+    recurrences: list[Recurrence]
+    padding_reaches_state: bool
+    position_switch: int | None
 
 
 def prove(model: ov.Model, attention_nodes: Sequence[ov.Node]) -> Proof:
     """Makes the model static and proves that it can be paged, or raises Declined."""
     layers = _each_layer(find_layer, attention_nodes)
     static = StaticModel(model, layers)
-    flow = Flow(static)
+    recurrences = find_recurrences(static)
+    flow = Flow(static, recurrences)
+    for recurrence in recurrences:
+        for each in recurrence.inputs:
+            flow.axes(each.value, f"what is added to the state {recurrence.state.name!r}")
     caches = _each_layer(lambda layer: _check_layer(layer, flow), layers)
     results = static.results.items()
     outputs = {index: flow.axes(result.input_value(0), f"output {index}") for index, result in results}
@@ -64,7 +76,23 @@ def prove(model: ov.Model, attention_nodes: Sequence[ov.Node]) -> Proof:
         for layer, cache, assumed in zip(layers, caches, of_layers, strict=True)
     ]
     confirmed = [Assumption(each.node, each.index, probe.fit(each)) for each in of_values]
-    return Proof(static, proved, outputs, live, confirmed, context_limit, probe.reads_padding)
+    masks = [each.value for each in confirmed if isinstance(each.fit, PositionFit) and each.fit.masks]
+    switches = {each.fit.switch for each in confirmed if isinstance(each.fit, BranchFit)} - {None}
+    if len(switches) > 1:
+        raise Declined("the model changes at more than one length")
+    return Proof(
+        static,
+        proved,
+        outputs,
+        live,
+        confirmed,
+        context_limit,
+        probe.limit_reason,
+        probe.reads_padding,
+        recurrences,
+        probe.reads_padding and padding_reaches_state(recurrences, live, masks),
+        next(iter(switches), None),
+    )
 
 
 def _each_layer(function: Callable[[T], R], layers: Iterable[T]) -> list[R]:

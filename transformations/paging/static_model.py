@@ -21,6 +21,7 @@ from pagedcl.transformations.graph import (
 )
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.caches import MASK, CachedTensor, Layer
+from pagedcl.transformations.recurrent.states import find_states
 from pagedcl.transformations.report import TokenAxes
 
 BATCH, NEW, PAST, TOTAL = "batch", "new", "past", "total"
@@ -68,8 +69,10 @@ class StaticModel:
         self.model = model
         self.layers = layers
         self.caches = [cached for layer in layers for cached in (layer.key, layer.value)]
+        self.states = find_states(model, {cached.name for cached in self.caches})
         self.beam = self._find_beam()
-        self._check_all_state_is_cache()
+        if len({cached.is_variable for cached in self.caches} | {True for _ in self.states}) > 1:
+            raise Declined("some caches are states and others are inputs")
         presents = {writer.get_instance_id() for cached in self.caches for writer in cached.writers}
         self.results = {
             index: result
@@ -81,24 +84,28 @@ class StaticModel:
         self.axes = [_token_axes(parameter) for parameter in self.token_inputs]
         self.sizes = self._choose_sizes()
         self._remove_state()
+        updates = [ov.op.Result(state.updated) for state in self.states]  # they need static shapes too
+        model.add_results(updates)
         self._fix_shapes()
+        for update in updates:
+            model.remove_result(update)
+
+    @property
+    def position_axes(self) -> int:
+        """How many numbers of position_ids each token has: 0 without that input."""
+        for parameter in self.token_inputs:
+            if port_name(parameter) == POSITION_INPUT:
+                return math.prod(shape_of(parameter.output(0))) // (self.sizes[BATCH] * self.sizes[NEW])
+        return 0
 
     def _find_beam(self) -> ov.Node | None:
-        beams = {cached.reorder and cached.reorder.input_value(1) for cached in self.caches}
+        beams = {each.reorder and each.reorder.input_value(1) for each in (*self.caches, *self.states)}
         beam = beams.pop()
         while beam and kind_of(beam) == "Convert":
             beam = beam.get_node().input_value(0)
         if beams or (beam and kind_of(beam) != "Parameter"):
             raise Declined("the caches are not all reordered by one input")
         return beam and beam.get_node()
-
-    def _check_all_state_is_cache(self) -> None:
-        if len({cached.is_variable for cached in self.caches}) > 1:
-            raise Declined("some caches are states and others are inputs")
-        names = {cached.name for cached in self.caches}
-        for variable in self.model.get_variables():
-            if variable.get_info().variable_id not in names:
-                raise Declined(f"the state {variable.get_info().variable_id!r} is not a cache of attention")
 
     def _sort_inputs(self) -> tuple[ov.Node | None, list[ov.Node]]:
         """The padding mask, and the inputs that hold tokens."""
@@ -151,10 +158,11 @@ class StaticModel:
     def _remove_state(self) -> None:
         """Makes each past an input of a static shape."""
         for cached in self.caches:
-            past = cached.past.output(0)
-            stand_in = ov.op.Parameter(past.get_element_type(), ov.PartialShape(self._past_shape(cached)))
-            replace(past, stand_in.output(0))
-            self.model.add_parameters([stand_in])
+            self._stand_in(cached.past, self._past_shape(cached))
+        for state in self.states:
+            is_unchanged = state.updated == state.past.output(0)
+            state.past = self._stand_in(state.past, state.shape_for(self.sizes[BATCH]))
+            state.updated = state.past.output(0) if is_unchanged else state.updated
         for sink in self.model.get_sinks():
             self.model.remove_sink(sink)
         for variable in self.model.get_variables():
@@ -162,6 +170,12 @@ class StaticModel:
         for index, result in enumerate(self.model.get_results()):
             if index not in self.results:
                 self.model.remove_result(result)
+
+    def _stand_in(self, past: ov.Node, shape: list[int]) -> ov.Node:
+        stand_in = ov.op.Parameter(past.get_element_type(), ov.PartialShape(shape))
+        replace(past.output(0), stand_in.output(0))
+        self.model.add_parameters([stand_in])
+        return stand_in
 
     def _past_shape(self, cached: CachedTensor) -> list[int]:
         shape = list(shape_of(cached.concat.output(0)))

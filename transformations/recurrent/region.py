@@ -1,0 +1,195 @@
+"""Runs the nodes between some values of a static model on numpy arrays, for a batch of any size."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from numpy.lib.stride_tricks import sliding_window_view
+from openvino.op.util import ConcatOutputDescription, MergedInputDescription, SliceInputDescription
+
+from pagedcl.transformations.evaluate import CannotEvaluate, evaluator, numpy_type
+from pagedcl.transformations.graph import DYNAMIC, shape_of, upstream
+from pagedcl.transformations.paging.static_model import Extent, Sizes
+
+LOOPS = ("Loop", "TensorIterator")
+_THRESHOLDS = frozenset(
+    "Clamp Equal FloorMod Greater GreaterEqual Less LessEqual Maximum Minimum Mod NotEqual".split()  # noqa: SIM905
+)
+
+Function = Callable[..., list[np.ndarray]]
+
+
+class OpenRegion(Exception):
+    """The outputs depend on more than the leaves and the sizes of the step."""
+
+
+class Region:
+    """Computes `outputs` from `leaves`. Regions with equal signatures compute the same."""
+
+    def __init__(
+        self, leaves: Sequence[ov.Output], outputs: Sequence[ov.Output], sizes: Sizes | None = None
+    ) -> None:
+        places = {_key(leaf): place for place, leaf in enumerate(leaves)}
+        self._steps: list[tuple[Function, list[int] | None]] = []
+        signature: list[Hashable] = [(shape_of(leaf), leaf.get_element_type().to_string()) for leaf in leaves]
+        count = len(leaves)
+        for node, is_size in _nodes_between(set(places), outputs):
+            arguments = None if is_size else [places[_key(value)] for value in node.input_values()]
+            function, details = _size(node, sizes) if is_size else _function(node)
+            self._steps.append((function, arguments))
+            element_type = node.get_output_element_type(0).to_string()
+            signature.append((node.get_type_name(), element_type, details, *(arguments or ())))
+            for value in node.outputs():
+                places.setdefault(_key(value), count)
+                count += 1
+        self._outputs = [places[_key(value)] for value in outputs]
+        self.signature = (*signature, *self._outputs)
+
+    def run(self, leaves: Sequence[np.ndarray], sizes: Sizes | None = None) -> list[np.ndarray]:
+        """Raises ValueError or IndexError if the shapes do not fit."""
+        values = list(leaves)
+        for function, arguments in self._steps:
+            values += function(sizes) if arguments is None else function(*(values[at] for at in arguments))
+        return [values[at] for at in self._outputs]
+
+
+def _key(value: ov.Output) -> tuple[int, int]:
+    return value.get_node().get_instance_id(), value.get_index()
+
+
+def _nodes_between(leaves: set[tuple[int, int]], outputs: Sequence[ov.Output]) -> list[tuple[ov.Node, bool]]:
+    """In order, each with whether it is the shape of a value that is not computed here."""
+    computed = set(leaves)
+
+    def is_size(node: ov.Node) -> bool:
+        return node.get_type_name() == "ShapeOf" and _key(node.input_value(0)) not in computed
+
+    def sources(node: ov.Node) -> list[ov.Output]:
+        if node.get_type_name() == "Parameter":
+            raise OpenRegion
+        return [] if is_size(node) else [value for value in node.input_values() if _key(value) not in leaves]
+
+    ends = [value for value in outputs if _key(value) not in leaves]
+    computed |= {_key(value) for node in upstream(ends, sources) for value in node.outputs()}
+    return [(node, is_size(node)) for node in upstream(ends, sources)]
+
+
+def _size(node: ov.Node, sizes: Sizes | None) -> tuple[Function, Hashable]:
+    shape = shape_of(node.input_value(0))
+    if sizes is None or DYNAMIC in shape:
+        raise OpenRegion
+    extents = [sizes.extent(size) for size in shape]
+    return partial(_shape_at, extents, numpy_type(node.get_element_type())), shape
+
+
+def _shape_at(extents: list[Extent], dtype: np.dtype, sizes: Sizes) -> list[np.ndarray]:
+    return [np.array([extent.at(sizes) for extent in extents], dtype)]
+
+
+def _function(node: ov.Node) -> tuple[Function, Hashable]:
+    kind = node.get_type_name()
+    if kind in LOOPS:
+        loop = _Loop(node)
+        return loop.run, loop.signature
+    if kind == "Constant":
+        data = node.data
+        return evaluator(node), (
+            shape_of(node.output(0)),
+            data.tobytes() if data.nbytes < 4096 else data.ctypes.data,
+        )
+    if kind == "If" or isinstance(node, ov.Op):
+        raise CannotEvaluate(kind)
+    attributes = node.get_attributes()
+    if kind == "GroupConvolution" and _is_depthwise(node, attributes):
+        return partial(_depthwise, attributes), str(attributes)
+    if kind in _THRESHOLDS and not node.get_input_element_type(0).is_real():
+        return partial(_with_low_threshold, evaluator(node)), str(attributes)
+    return evaluator(node), str(attributes)
+
+
+def _with_low_threshold(function: Function, *arguments: np.ndarray) -> list[np.ndarray]:
+    """Probes are short. They see a branch between prefill and decode, but none that a longer step takes."""
+    if min(np.abs(argument).max(initial=0) for argument in arguments) > 2:
+        raise CannotEvaluate("a test of the step's length")
+    return function(*arguments)
+
+
+def _is_depthwise(node: ov.Node, attributes: dict[str, Any]) -> bool:
+    is_plain = attributes["strides"] == [1] and attributes["auto_pad"] in ("explicit", "valid")
+    return is_plain and shape_of(node.input_value(1))[1:3] == (1, 1)
+
+
+def _depthwise(attributes: dict[str, Any], x: np.ndarray, weight: np.ndarray) -> list[np.ndarray]:
+    """OpenVINO has no reference code for it here, and its CPU plugin would compile it for every probe."""
+    (dilation,), taps = attributes["dilations"], weight[:, 0, 0]
+    padded = np.pad(x, [(0, 0), (0, 0), (*attributes["pads_begin"], *attributes["pads_end"])])
+    windows = sliding_window_view(padded, (taps.shape[1] - 1) * dilation + 1, axis=2)[..., ::dilation]
+    return [np.einsum("bctj,cj->bct", windows, taps)]
+
+
+class _Loop:
+    """A Loop or a TensorIterator that goes forwards along its sliced inputs, one element at a time."""
+
+    def __init__(self, node: ov.Node) -> None:
+        body = node.get_function()
+        parameters = [parameter.output(0) for parameter in body.get_parameters()]
+        self._body = Region(parameters, [result.input_value(0) for result in body.get_results()])
+        self._is_counted = node.get_type_name() == "Loop"
+        self._counter, self._condition = node.get_special_body_ports() if self._is_counted else (-1, -1)
+        self._counter_like = parameters[self._counter]
+        inputs = node.get_input_descriptions()
+        self._initial = {each.body_parameter_index: each.input_index for each in inputs}
+        self._sliced = {
+            each.body_parameter_index: _axis(each)
+            for each in inputs
+            if isinstance(each, SliceInputDescription)
+        }
+        self._carried = {
+            each.body_parameter_index: each.body_value_index
+            for each in inputs
+            if isinstance(each, MergedInputDescription)
+        }
+        self._outputs = [
+            (each.body_value_index, _axis(each) if isinstance(each, ConcatOutputDescription) else _last(each))
+            for each in sorted(node.get_output_descriptions(), key=lambda each: each.output_index)
+        ]
+        wiring = self._counter, self._condition, self._initial, self._sliced, self._carried, self._outputs
+        self.signature = self._body.signature, str(wiring)
+
+    def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        initial = {place: inputs[index] for place, index in self._initial.items()}
+        lengths = {initial[place].shape[axis] for place, axis in self._sliced.items()}
+        if len(lengths) != 1:
+            raise ValueError("the loop's inputs differ in length")
+        (length,) = lengths
+        if self._is_counted and not (inputs[0].item() in (-1, length) and inputs[1].item()):
+            raise ValueError("the loop does not run once for each token")
+        current, kept = dict(initial), [list[np.ndarray]() for _ in self._outputs]
+        for turn in range(length):
+            current |= {place: initial[place].take([turn], axis) for place, axis in self._sliced.items()}
+            if self._counter >= 0:
+                like = self._counter_like
+                current[self._counter] = np.full(shape_of(like), turn, numpy_type(like.get_element_type()))
+            results = self._body.run([current[place] for place in sorted(current)])
+            if self._condition >= 0 and not results[self._condition].item() and turn + 1 < length:
+                raise ValueError("the loop stops early")
+            current |= {place: results[index] for place, index in self._carried.items()}
+            for parts, (index, axis) in zip(kept, self._outputs, strict=True):
+                parts[0 if axis is None else turn :] = [results[index]]
+        return [
+            parts[0] if axis is None else np.concatenate(parts, axis)
+            for parts, (_, axis) in zip(kept, self._outputs, strict=True)
+        ]
+
+
+def _axis(description: Any) -> int:
+    if (description.start, description.stride, description.part_size, description.end) != (0, 1, 1, -1):
+        raise CannotEvaluate("a loop that does not go forwards one token at a time")
+    return description.axis
+
+
+def _last(description: Any) -> None:
+    if description.iteration != -1:
+        raise CannotEvaluate("an early turn of a loop")
