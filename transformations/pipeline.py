@@ -16,6 +16,7 @@ from pagedcl.transformations.lifetime import own_ops
 from pagedcl.transformations.paged_interface import report_paged_model
 from pagedcl.transformations.report import Rewrite
 from pagedcl.transformations.sdpa_to_paged import SDPAToPagedAttention
+from pagedcl.transformations.sink_transposes import SinkTransposes
 from pagedcl.transformations.table_lookups import SliceToLookup
 
 
@@ -49,6 +50,8 @@ def fuse(model: ov.Model) -> None:
     require_model(model)
     run_passes(
         model,
+        Simplify(),
+        SinkTransposes(),
         Simplify(),
         FuseAttention(),
         AlignCausalMask(),
