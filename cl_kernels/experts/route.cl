@@ -24,7 +24,6 @@ typedef struct {
 // Lists are read eight values at a time, so each is padded with a value that changes nothing.
 #define SHARED(index, count) for (int index = get_local_id(0); index < (count); index += WORK_GROUP)
 #define EACH_EIGHT(eight, count) for (int eight = 0; 8 * eight < (count); eight++)
-#define ADD_UP(x) ((x).s0 + (x).s1 + (x).s2 + (x).s3 + (x).s4 + (x).s5 + (x).s6 + (x).s7)
 
 INLINE float largest(local const float *list, int count) {
     float8 eights = -INFINITY;
@@ -36,18 +35,19 @@ INLINE float largest(local const float *list, int count) {
 INLINE float total(local const float *list, int count) {
     float8 sums = 0;
     EACH_EIGHT(eight, count) sums += vload8(eight, list);
-    return ADD_UP(sums);
+    const float4 fours = sums.lo + sums.hi;
+    return (fours.x + fours.y) + (fours.z + fours.w);
 }
 
 // Of equal keys the first wins, as in OpenVINO's TopK.
 INLINE int place_of(local const float *keys, int count, int index) {
     const float key = keys[index];
-    int8 better = 0;
-    EACH_EIGHT(eight, count) {
-        const float8 others = vload8(eight, keys);
-        better -= (others > key) | ((others == key) & (8 * eight + (int8)(0, 1, 2, 3, 4, 5, 6, 7) < index));
+    int better = 0;
+    EACH_EIGHT(eight, count) UNROLL for (int i = 0; i < 8; i++) {
+        const int other = 8 * eight + i;
+        better += other < index ? keys[other] >= key : keys[other] > key;
     }
-    return ADD_UP(better);
+    return better;
 }
 
 INLINE float comparable(float key) { return isnan(key) ? -INFINITY : key; }
