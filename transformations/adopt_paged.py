@@ -12,6 +12,8 @@ from pagedcl.transformations.graph import kind_of, replace, shape_of
 from pagedcl.transformations.paged_interface import paged_attention
 
 EXTENSION = "PagedAttentionExtension"
+# Their states are paged through tables of their own, with snapshots, and ours have one slot a sequence.
+_RECURRENT_TYPES = ("PagedCausalConv1D", "PagedGatedDeltaNet", "PagedSelectiveSSM")
 PAGED_TYPES = ("PagedAttention", EXTENSION)
 _SHARED_INPUTS = 9  # from the query to the block table, the two ops agree
 _SCALE, _WINDOW, _ALIBI, _MAX_CONTEXT_LEN, _SINKS = 9, 10, 11, 12, 20
@@ -34,6 +36,12 @@ _LACKING_OUTPUTS = {1: "scores", 2: "diversity"}
 
 class AdoptPagedAttention(ModelPass):
     def run_on_model(self, model: ov.Model) -> bool:
+        kinds = {node.get_type_name() for node in model.get_ops()}
+        if lacking := [kind for kind in _RECURRENT_TYPES if kind in kinds]:
+            raise ModelError(
+                f"the model uses {' and '.join(lacking)}, which pagedcl does not implement: "
+                "give it the model as it was before OpenVINO's paged_attention_transformation"
+            )
         nodes = [node for node in model.get_ordered_ops() if node.get_type_name() == EXTENSION]
         for node in nodes:
             _refuse_lacking_options(node)

@@ -45,6 +45,7 @@ def report_paged_layer(node: PagedAttention) -> LayerReport:
         node.get_friendly_name(),
         alibi=node.alibi_slopes is not None,
         sinks=node.sinks is not None,
+        shares_cache=not node.attributes["write_kv_cache"],
         **{name: node.attributes[name] for name in shown},
     )
 

@@ -49,6 +49,7 @@ class LayerReport:
     sinks: bool = False
     key_cache: Cache | None = None
     value_cache: Cache | None = None
+    shares_cache: bool = False  # it reads an earlier layer's keys and values, and has none of its own
     reason: str | None = None
 
 
@@ -67,7 +68,7 @@ class StateReport:
 class Rewrite:
     """A new model and its report. Either every layer is paged or none is.
 
-    layers[N] is the PagedAttention node that reads key_cache.N and value_cache.N, and states[N] the
+    Of the layers with a cache of their own, the Nth writes key_cache.N and value_cache.N. states[N] is the
     op that reads state.N. The fields from `inputs` to `beam_input` describe the original's interface, and
     are empty if it was paged already.
     """
@@ -120,6 +121,14 @@ def leading_mask(kept: np.ndarray, new: int) -> np.ndarray:
     They take the start of the padding mask, whatever the past is, and nothing in a step of one token.
     """
     return (kept[:, :new] | (new == 1)).astype(np.int64)
+
+
+def furthest_in_sequence(position_ids: np.ndarray, subsequence_begins: np.ndarray) -> np.ndarray:
+    """FURTHEST_POSITIONS for a step that holds whole prompts: each sequence's greatest position."""
+    furthest = position_ids.reshape(len(position_ids), -1).max(axis=1)
+    for tokens in np.split(furthest, subsequence_begins):
+        tokens[:] = tokens.max(initial=0)
+    return furthest
 
 
 def has_holes(kept: np.ndarray) -> bool:

@@ -20,7 +20,7 @@ from pagedcl.transformations.graph import (
     shape_of,
     transpose,
 )
-from pagedcl.transformations.ops import RecurrentOp
+from pagedcl.transformations.ops import PagedAttention, RecurrentOp
 from pagedcl.transformations.paged_interface import (
     BLOCK_TABLE_INPUTS,
     cache_inputs,
@@ -31,8 +31,8 @@ from pagedcl.transformations.paged_interface import (
     store_limits,
 )
 from pagedcl.transformations.paging import Declined
-from pagedcl.transformations.paging.caches import MASK, SCALE, SINKS
-from pagedcl.transformations.paging.fits import ConstantFit, MaskFit
+from pagedcl.transformations.paging.caches import SCALE, SINKS
+from pagedcl.transformations.paging.fits import ConstantFit
 from pagedcl.transformations.paging.flatten import Flattener, to_rows
 from pagedcl.transformations.paging.proof import Proof, ProvedLayer, prove
 from pagedcl.transformations.recurrent.recurrence import Recurrence
@@ -92,11 +92,16 @@ def _page(model: ov.Model, proof: Proof, padded_batches: bool) -> Rewrite:
     for index, axes in proof.outputs.items():
         flattener.flatten_output(static.results[index], axes)
 
-    caches = [cache_inputs(index) for index in range(len(proof.layers))]
-    reports = tuple(
-        _replace_layer(layer, [*pair, *block_table.values()])
-        for layer, pair in zip(proof.layers, caches, strict=True)
-    )
+    caches: list[list[ov.Node]] = []
+    layers: list[PagedAttention] = []
+    for proved in proof.layers:
+        if (writer := proved.layer.writer) is None:
+            caches.append(cache_inputs(len(caches)))
+            paging = [parameter.output(0) for parameter in (*caches[-1], *block_table.values())]
+            layers.append(_replace_layer(proved, [*_new_rows(proved), *paging]))
+        else:
+            layers.append(_replace_layer(proved, layers[writer].input_values()[1:9]))
+    reports = tuple(map(_report_layer, proof.layers, layers))
     state_reports = tuple(map(_replace_recurrence, proof.recurrences, recurrent_ops))
     flattener.connect_inputs()
     for parameter in model.get_parameters():
@@ -116,6 +121,7 @@ def _page(model: ov.Model, proof: Proof, padded_batches: bool) -> Rewrite:
         beam_input=port_name(static.beam) if static.beam else None,
         states=state_reports,
         padding_reaches_state=proof.padding_reaches_state,
+        zero_inputs=tuple(map(port_name, static.zero_inputs)),
         position_switch=proof.position_switch,
         limit_reason=proof.limit_reason,
     )
@@ -139,33 +145,45 @@ def _replace_recurrence(recurrence: Recurrence, node: RecurrentOp) -> StateRepor
     return dataclasses.replace(report_state(node), variable=recurrence.state.name, axes=recurrence.form.axes)
 
 
-def _replace_layer(proved: ProvedLayer, paging: list[ov.Node]) -> LayerReport:
-    layer, fits, caches = proved.layer, proved.fits, (proved.key_cache, proved.value_cache)
-    _, heads, _, k_size = shape_of(layer.query)
-    v_size = shape_of(layer.node.output(0))[3]
-    rows = [to_rows(layer.query, (0, 2, 1, 3))]
-    for cached, cache in zip((layer.key, layer.value), caches, strict=True):
+def _new_rows(proved: ProvedLayer) -> list[ov.Output]:
+    """The step's keys and values, as [tokens, heads * size]."""
+    layer, rows = proved.layer, []
+    for cached, cache in ((layer.key, proved.key_cache), (layer.value, proved.value_cache)):
         batch, head, length, size = cache.axes
         rows.append(convert(to_rows(cached.new, (batch, length, head, size)), layer.query.get_element_type()))
-    mask = fits[MASK]
-    assert isinstance(mask, MaskFit)
+    return rows
+
+
+def _replace_layer(proved: ProvedLayer, inputs: list[ov.Output]) -> PagedAttention:
+    """`inputs` are the new node's, from the key to the block table."""
+    layer, fits, mask = proved.layer, proved.fits, proved.mask
+    _, heads, _, k_size = shape_of(layer.query)
+    v_size = shape_of(layer.node.output(0))[3]
     constants = {index: fit.value for index, fit in fits.items() if isinstance(fit, ConstantFit)}
     scale, sinks = constants.get(SCALE), constants.get(SINKS)
     node = paged_attention(
         layer.node.get_friendly_name(),
-        rows + [parameter.output(0) for parameter in paging],
+        [to_rows(layer.query, (0, 2, 1, 3)), *inputs],
         alibi_slopes=mask.alibi_slopes,
         sinks=None if sinks is None else np.broadcast_to(sinks.ravel(), heads),
         num_heads=heads,
-        num_kv_heads=shape_of(rows[1])[1] // k_size,
+        num_kv_heads=shape_of(inputs[0])[1] // k_size,
         k_head_size=k_size,
         v_head_size=v_size,
         scale=1 / math.sqrt(k_size) if scale is None else scale.item(),
         sliding_window=mask.window,
+        write_kv_cache=layer.writer is None,
     )
     by_head = reshape(node.output(0), [1, DYNAMIC, heads, v_size])
     replace(layer.node.output(0), transpose(by_head, (0, 2, 1, 3)))
-    return dataclasses.replace(report_paged_layer(node), key_cache=caches[0], value_cache=caches[1])
+    return node
+
+
+def _report_layer(proved: ProvedLayer, node: PagedAttention) -> LayerReport:
+    report = report_paged_layer(node)
+    if report.shares_cache:
+        return report
+    return dataclasses.replace(report, key_cache=proved.key_cache, value_cache=proved.value_cache)
 
 
 def _report_sdpa(node: ov.Node) -> LayerReport:

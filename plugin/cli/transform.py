@@ -63,6 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
     rewrite = page_attention(Core().read_model(arguments.model))
     for index, layer in enumerate(rewrite.layers):
         print(escaped(f"layer {index}: {_describe(layer)}"))
+    for index, state in enumerate(rewrite.states):
+        print(f"state {index}: {state.op}, {' x '.join(map(str, state.shape))} floats a sequence")
     print(escaped(_summary(rewrite)))
     if not target:
         return
@@ -117,6 +119,7 @@ def _describe(layer: LayerReport) -> str:
         f"window {layer.sliding_window}": layer.sliding_window,
         "ALiBi": layer.alibi,
         "sinks": layer.sinks,
+        "an earlier layer's cache": layer.shares_cache,
         f"soft cap {layer.softcap:g}": layer.softcap,
     }
     facts += [name for name, used in options.items() if used]
@@ -127,7 +130,9 @@ def _summary(rewrite: Rewrite) -> str:
     if not rewrite.paged:
         return "no layer is paged" if rewrite.layers else f"nothing to page: {rewrite.reason}"
     limit = f", verified up to {rewrite.context_limit:,} tokens" if rewrite.context_limit else ""
-    return f"every layer is paged{limit}"
+    notes = [f"for text only: {name} is taken to be 0" for name in rewrite.zero_inputs]
+    notes += [f"pagedcl cannot page it past that: {rewrite.limit_reason}"] if rewrite.limit_reason else []
+    return "; ".join([f"every layer is paged{limit}", *notes])
 
 
 def _save(model: ov.Model, draft: Path, target: Path) -> None:

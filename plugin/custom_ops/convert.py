@@ -13,7 +13,7 @@ from pagedcl.custom_ops.paged import Capacities, PagedConverter
 from pagedcl.custom_ops.target import choose_target
 from pagedcl.custom_ops.widen import widen_f16
 from pagedcl.errors import Error, InputError, ModelError
-from pagedcl.transformations import PagedAttention
+from pagedcl.transformations import PagedAttention, RecurrentOp
 from pagedcl.transformations.adopt_paged import AdoptPagedAttention
 from pagedcl.transformations.align_causal import AlignCausalMask
 from pagedcl.transformations.graph import SDPA, convert, replace, require_model, run_passes
@@ -71,6 +71,8 @@ def to_custom_gpu_ops(
 
 def _replace_attention(model: ov.Model, paged: PagedConverter, layers: Layers) -> None:
     for node in model.get_ordered_ops():
+        if isinstance(node, RecurrentOp):
+            raise ModelError(f"{node.get_type_name()} has no custom op: run this model on the OCL device")
         if isinstance(node, PagedAttention) or node.get_type_name() == SDPA:
             try:
                 out = paged.convert(node) if isinstance(node, PagedAttention) else convert_sdpa(node, layers)

@@ -46,6 +46,8 @@ class PagedConverter:
 
     def convert(self, node: PagedAttention) -> ov.Output:
         layers, room, values = self.layers, self.capacities, node.attributes
+        if not values["write_kv_cache"]:
+            raise ModelError("it reads another layer's cache (write_kv_cache=false), as only OCL can")
         query, key, value, keys, cached_values, *block_table = node.input_values()[:9]
         heads, kv_heads = values["num_heads"], values["num_kv_heads"]
         k_size, v_size = values["k_head_size"], values["v_head_size"]

@@ -14,6 +14,7 @@ from pagedcl.errors import CapacityError, DeviceError, InputError, ModelError
 from pagedcl.transformations.gpu_ops import PagedclCheckTable, PagedclWriteCache
 from pagedcl.transformations.graph import DYNAMIC, port_name, require_model, shape_of, upstream
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, stored_context_limit
+from pagedcl.transformations.report import FURTHEST_POSITIONS, furthest_in_sequence
 
 _UNWRITTEN = -1  # the bits of a NaN that arithmetic does not produce
 
@@ -70,9 +71,11 @@ class PagedRequest:
 
         Rows past the end of subsequence_begins are padding. Each new number of rows compiles the ops again.
         """
-        if set(inputs) != (expected := self._other_inputs.keys() | self._table.keys()):
+        expected = self._other_inputs.keys() | self._table.keys()
+        lacks_furthest = FURTHEST_POSITIONS in expected - set(inputs)
+        if set(inputs) != (expected - {FURTHEST_POSITIONS} if lacks_furthest else expected):
             raise InputError(f"the inputs must be {sorted(expected)}, not {sorted(map(str, inputs))}")
-        tokens = {name: np.asarray(inputs[name]) for name in self._other_inputs}
+        tokens = {name: np.asarray(inputs[name]) for name in self._other_inputs if name in inputs}
         for name, values in tokens.items():
             wanted = self._other_inputs[name].get_partial_shape()
             if not wanted.compatible(ov.PartialShape(list(values.shape))):
@@ -82,6 +85,8 @@ class PagedRequest:
             raise InputError(f"{sorted(self._row_inputs)} must have one length, above 0, not {sorted(rows)}")
         table = [integers(inputs[name], name) for name in self._table]
         self._check_table(table, min(rows))
+        if lacks_furthest:
+            tokens[FURTHEST_POSITIONS] = furthest_in_sequence(tokens["position_ids"], table[1])
         return self.request.infer(tokens | self._padded(table))
 
     def _check_table(self, table: list[np.ndarray], rows: int) -> None:

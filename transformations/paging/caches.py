@@ -1,7 +1,8 @@
 """Finds the cache behind each SDPA: past -> Gather(beam) -> Concat(new) -> head repetition -> SDPA."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import permutations
 
 import numpy as np
@@ -17,6 +18,7 @@ from pagedcl.transformations.graph import (
     kind_of,
     port_name,
     shape_of,
+    upstream,
 )
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.report import Cache
@@ -59,16 +61,30 @@ class Layer:
     node: ov.Node
     key: CachedTensor
     value: CachedTensor
+    writer: int | None = None  # the earlier layer whose cache it reads
 
     @property
     def query(self) -> ov.Output:
         return self.node.input_value(0)
 
 
-def find_layer(sdpa: ov.Node) -> Layer:
+def find_layer(sdpa: ov.Node, earlier: Sequence[Layer]) -> Layer:
     if any(len(shape_of(value)) != 4 for value in sdpa.input_values()[:3]):
         raise Declined("its query, key and value are not all [batch, heads, length, size]")
-    return Layer(sdpa, trace_cache(sdpa.input_value(1), "keys"), trace_cache(sdpa.input_value(2), "values"))
+    layer = Layer(sdpa, trace_cache(sdpa.input_value(1), "keys"), trace_cache(sdpa.input_value(2), "values"))
+    for number, other in enumerate(earlier):
+        if {layer.key.name, layer.value.name} & {other.key.name, other.value.name}:
+            if layer.key.concat is not other.key.concat or layer.value.concat is not other.value.concat:
+                raise Declined(f"it shares only a part of layer {number}'s cache")
+            if not any(node is other.node for node in upstream([layer.query], elements_read)):
+                raise Declined(f"it shares layer {number}'s cache, and could run before that is written")
+            return replace(layer, writer=number)
+    return layer
+
+
+def elements_read(node: ov.Node) -> list[ov.Output]:
+    """The inputs of which a node reads more than the shape."""
+    return [] if node.get_type_name() == "ShapeOf" else node.input_values()
 
 
 def trace_cache(value: ov.Output, what: str) -> CachedTensor:

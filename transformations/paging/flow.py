@@ -74,6 +74,8 @@ class Flow:
             self._kinds[parameter.get_instance_id()] = Mixed("the cache is also read outside attention")
         if static.padding:
             self._kinds[static.padding.get_instance_id()] = PerStep()
+        for parameter in static.zero_inputs:
+            self._kinds[parameter.get_instance_id()] = PerStep()
         for parameter in static.token_inputs:
             layout = layout_of_shape(shape_of(parameter.output(0)), self._sizes)
             self._kinds[parameter.get_instance_id()] = PerToken(
@@ -175,7 +177,7 @@ class Flow:
     def _simple_form(self, shape: Shape, layout: Layout) -> Fit:
         axes = tuple(dict.fromkeys(layout[factor][0] for factor in (BATCH, NEW) if factor in layout))
         if NEW not in layout:
-            return BranchFit(axes, self._position_axes * 0)
+            return BranchFit(axes, self._position_axes)
         if math.prod(shape) == math.prod(self._sizes[factor] for factor in layout):
             return PositionFit()
         return AnglesFit(axes, self._position_axes)

@@ -90,6 +90,8 @@ class StepProgram:
         if node is static.padding:
             self.reads_padding = True
             return lambda step: [step.kept.astype(dtype)], None
+        if node in static.zero_inputs:
+            return lambda step: [np.zeros(step.new_kept.shape, dtype)], None
         shape, axes = shape_of(node.output(0)), static.axes[static.token_inputs.index(node)]
         others = [size for axis, size in enumerate(shape) if axis not in (axes.batch, axes.sequence)]
 

@@ -32,6 +32,12 @@ class ProvedLayer:
     value_cache: Cache
     fits: dict[int, Fit]  # of the mask, scale and sinks, by the index of that input
 
+    @property
+    def mask(self) -> MaskFit:
+        fit = self.fits[MASK]
+        assert isinstance(fit, MaskFit)
+        return fit
+
 
 @dataclass
 class Proof:
@@ -50,7 +56,8 @@ class Proof:
 
 def prove(model: ov.Model, attention_nodes: Sequence[ov.Node]) -> Proof:
     """Makes the model static and proves that it can be paged, or raises Declined."""
-    layers = _each_layer(find_layer, attention_nodes)
+    layers: list[Layer] = []
+    _each_layer(lambda node: layers.append(find_layer(node, layers)), attention_nodes)
     static = StaticModel(model, layers)
     recurrences = find_recurrences(static)
     flow = Flow(static, recurrences)
@@ -75,6 +82,9 @@ def prove(model: ov.Model, attention_nodes: Sequence[ov.Node]) -> Proof:
         ProvedLayer(layer, *cache, {assumption.index: probe.fit(assumption) for assumption in assumed})
         for layer, cache, assumed in zip(layers, caches, of_layers, strict=True)
     ]
+    for number, reader in enumerate(proved):
+        if (writer := reader.layer.writer) is not None and reader.mask.window != proved[writer].mask.window:
+            raise Declined(f"it shares layer {writer}'s cache, but not its window", number)
     confirmed = [Assumption(each.node, each.index, probe.fit(each)) for each in of_values]
     masks = [each.value for each in confirmed if isinstance(each.fit, PositionFit) and each.fit.masks]
     switches = {each.fit.switch for each in confirmed if isinstance(each.fit, BranchFit)} - {None}

@@ -28,6 +28,7 @@ BATCH, NEW, PAST, TOTAL = "batch", "new", "past", "total"
 POSITION_INPUT = "position_ids"
 # Inputs with other names are told apart by what they feed, which takes longer.
 _PADDING_INPUT = "attention_mask"
+_KINDS_INPUT = "token_type_ids"  # 0 for text. An image's tokens see each other, which no paged mask can say
 _TOKEN_INPUTS = ("input_ids", POSITION_INPUT)
 
 
@@ -68,7 +69,9 @@ class StaticModel:
     def __init__(self, model: ov.Model, layers: Sequence[Layer]) -> None:
         self.model = model
         self.layers = layers
-        self.caches = [cached for layer in layers for cached in (layer.key, layer.value)]
+        self.caches = [
+            cached for layer in layers if layer.writer is None for cached in (layer.key, layer.value)
+        ]
         self.states = find_states(model, {cached.name for cached in self.caches})
         self.beam = self._find_beam()
         if len({cached.is_variable for cached in self.caches} | {True for _ in self.states}) > 1:
@@ -79,9 +82,9 @@ class StaticModel:
             for index, result in enumerate(model.get_results())
             if result.get_instance_id() not in presents
         }
-        self.padding, self.token_inputs = self._sort_inputs()
-        self._declared = [shape_of(parameter.output(0)) for parameter in self.token_inputs]
-        self.axes = [_token_axes(parameter) for parameter in self.token_inputs]
+        self.padding, self.token_inputs, self.zero_inputs = self._sort_inputs()
+        self._declared = [_token_shape(parameter.output(0)) for parameter in self.token_inputs]
+        self.axes = list(map(_token_axes, self.token_inputs, self._declared))
         self.sizes = self._choose_sizes()
         self._remove_state()
         updates = [ov.op.Result(state.updated) for state in self.states]  # they need static shapes too
@@ -107,11 +110,11 @@ class StaticModel:
             raise Declined("the caches are not all reordered by one input")
         return beam and beam.get_node()
 
-    def _sort_inputs(self) -> tuple[ov.Node | None, list[ov.Node]]:
-        """The padding mask, and the inputs that hold tokens."""
+    def _sort_inputs(self) -> tuple[ov.Node | None, list[ov.Node], list[ov.Node]]:
+        """The padding mask, the inputs that hold tokens, and the kinds of tokens that change the mask."""
         known = {node.get_instance_id() for node in (self.beam, *(c.past for c in self.caches)) if node}
         others = [node for node in self.model.get_parameters() if node.get_instance_id() not in known]
-        padding, token_inputs = None, []
+        padding, token_inputs, zero_inputs = None, [], []
         for parameter in sorted(others, key=lambda node: port_name(node) != _PADDING_INPUT):
             name, value = port_name(parameter), parameter.output(0)
             if not value.get_target_inputs():
@@ -121,13 +124,15 @@ class StaticModel:
             )
             if not padding and len(shape_of(value)) == 2 and only_masks:
                 padding = parameter
+            elif only_masks and name == _KINDS_INPUT and len(shape_of(value)) == 2:
+                zero_inputs.append(parameter)
             elif only_masks and consumers(value):
                 raise Declined(f"its mask comes from the input {name!r}, which could hold anything")
             else:
                 token_inputs.append(parameter)
         if not token_inputs:
             raise Declined("no input holds tokens")
-        return padding, token_inputs
+        return padding, token_inputs, zero_inputs
 
     @functools.cached_property
     def _beyond_masks(self) -> list[ov.Node]:
@@ -189,6 +194,8 @@ class StaticModel:
             self.beam.set_partial_shape(ov.PartialShape([self.sizes[BATCH]]))
         if self.padding:
             self.padding.set_partial_shape(ov.PartialShape([self.sizes[BATCH], self.sizes[TOTAL]]))
+        for parameter in self.zero_inputs:
+            parameter.set_partial_shape(ov.PartialShape([self.sizes[BATCH], self.sizes[NEW]]))
         # Most inputs put the batch first; the few that do not then fail to join their caches.
         for choice in (self.axes, [TokenAxes(axes.sequence, axes.batch) for axes in self.axes]):
             for parameter, shape, axes in zip(self.token_inputs, self._declared, choice, strict=True):
@@ -210,8 +217,17 @@ def with_tokens(shape: Shape, axes: TokenAxes, sizes: Mapping[str, int]) -> list
     return result
 
 
-def _token_axes(parameter: ov.Node) -> TokenAxes:
-    shape = shape_of(parameter.output(0))
+def _token_shape(value: ov.Output) -> Shape:
+    """Where an input leaves more than two axes open, the sizes of what it is added to close them."""
+    shape = shape_of(value)
+    for node in consumers(value) if shape.count(DYNAMIC) > 2 else ():
+        if node.get_type_name() == "Add" and len(shape_of(node.output(0))) == len(shape):
+            sizes = zip(shape, shape_of(node.output(0)), strict=True)
+            shape = tuple(fixed if size == DYNAMIC else size for size, fixed in sizes)
+    return shape
+
+
+def _token_axes(parameter: ov.Node, shape: Shape) -> TokenAxes:
     dynamic = [axis for axis, size in enumerate(shape) if size == DYNAMIC]
     if len(dynamic) == 2:
         return TokenAxes(*dynamic)

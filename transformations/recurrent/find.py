@@ -24,6 +24,7 @@ from pagedcl.transformations.graph import (
     sole_consumer,
     upstream,
 )
+from pagedcl.transformations.paging.caches import elements_read
 from pagedcl.transformations.paging.static_model import BATCH, NEW, StaticModel
 from pagedcl.transformations.recurrent.convolution import convolution_form
 from pagedcl.transformations.recurrent.loops import loop_form
@@ -54,10 +55,10 @@ class _Finder:
         self.position = {node.get_instance_id(): place for place, node in enumerate(nodes)}
         self._from_inputs: set[int] = set()  # through their elements, not just their shapes
         for node in nodes:
-            if node.get_type_name() == "Parameter" or any(map(self._varies, _elements_read(node))):
+            if node.get_type_name() == "Parameter" or any(map(self._varies, elements_read(node))):
                 self._from_inputs.add(node.get_instance_id())
         results = [result.output(0) for result in static.results.values()]
-        self._to_outputs = {node.get_instance_id() for node in upstream(results, _elements_read)}
+        self._to_outputs = {node.get_instance_id() for node in upstream(results, elements_read)}
         self._proved: dict[Hashable, Form | None] = {}  # layers are alike, and real states are large
 
     def readers_of(self, state: FixedState) -> tuple[list[ov.Node], Tokens]:
@@ -209,10 +210,6 @@ class _Finder:
 
     def _varies(self, value: ov.Output) -> bool:
         return value.get_node().get_instance_id() in self._from_inputs
-
-
-def _elements_read(node: ov.Node) -> list[ov.Output]:
-    return [] if node.get_type_name() == "ShapeOf" else node.input_values()
 
 
 def _size(value: ov.Output) -> int:
