@@ -105,11 +105,12 @@ class Rewrite:
             return "has padding between tokens, and the model has a window or ALiBi"
         if not self.states:
             return None
-        if has_holes(kept):
-            return "has padding between tokens, and the model has recurrent layers"
-        if self.padding_reaches_state and not kept[:, 0].all():
+        has_begun = np.logical_or.accumulate(kept, axis=1)
+        if (has_begun & ~kept)[:, -new:].any():
+            return "has padding after or between tokens, and the model has recurrent layers"
+        if self.padding_reaches_state and not has_begun[:, max(kept.shape[1] - new - 1, 0)].all():
             return "starts with padding, which this export lets into its recurrent layers"
-        starts_alone = new == 1 and not kept.any(axis=1).all()
+        starts_alone = new == 1 and not kept[:, -1].all()
         if starts_alone and any(LEADING_MASK in port.get_names() for port in self.model.inputs):
             return "has padding in a step of one token, which this export lets into its recurrent layers"
         return None
@@ -134,7 +135,7 @@ def furthest_in_sequence(position_ids: np.ndarray, subsequence_begins: np.ndarra
 def has_holes(kept: np.ndarray) -> bool:
     """Whether padding lies between two tokens of a row of this boolean [batch, length].
 
-    Dropping it would change their distance, so a window, ALiBi or a recurrence is not proved for that.
+    Dropping it would change their distance, so a layer with a window or ALiBi is not proved for that.
     """
     runs = kept[:, 0] + np.count_nonzero(kept[:, 1:] & ~kept[:, :-1], axis=1)
     return bool((runs > 1).any())

@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 
+import numpy as np
 import openvino as ov
 import openvino.opset16 as ops
 from openvino.op.util import SliceInputDescription
@@ -87,7 +88,8 @@ class _Finder:
     def prove(self, state: FixedState, nodes: list[ov.Node], output: Tokens) -> Recurrence:
         loop = next((node for node in nodes if node.get_type_name() in LOOPS), None)
         try:
-            found = self._loop(state, loop, output) if loop else self._convolution(state, nodes, output)
+            with np.errstate(all="ignore"):  # a wrong guess may overflow
+                found = self._loop(state, loop, output) if loop else self._convolution(state, nodes, output)
         except CannotEvaluate as missing:
             raise not_recurrent(state.name, f"its layer uses {missing}, which cannot be probed") from None
         if not found:
@@ -118,12 +120,11 @@ class _Finder:
         silu = sole_consumer(output.value, "Swish")
         for leaf in dict.fromkeys([self._before(x.value, _MOVES), x.value]):
             with suppress(OpenRegion, ValueError, IndexError):
-                leaves = self._tokens([leaf])
-                whole = linear = Experiment(state, leaves, output, self._sizes)
-                if silu and silu.get_input_size() == 1:
-                    whole = Experiment(state, leaves, Tokens(silu.output(0), output.order), self._sizes)
-                if form := convolution_form(linear, whole, self._sizes[BATCH]):
-                    return whole, form
+                linear = Experiment(state, self._tokens([leaf]), output, self._sizes)
+                ends = [Tokens(silu.output(0), output.order)] if silu else []
+                for whole in (*(Experiment(state, linear.leaves, end, self._sizes) for end in ends), linear):
+                    if form := convolution_form(linear, whole, self._sizes[BATCH]):
+                        return whole, form
         return None
 
     def _is_affine(self, node: ov.Node, source: Tokens) -> bool:
