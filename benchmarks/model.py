@@ -1,14 +1,17 @@
 """Whole models through `LLM.generate`, beside a peer in the same run.
 
-    python -m benchmarks.model                        # the 1B and 8B shapes beside transformers
+    python -m benchmarks.model                        # the 1B and 8B shapes, beside vLLM or else transformers
     python -m benchmarks.model 8b --batch 64 --int4 --mixed 256
+    python -m benchmarks.model 30b-a3b --batch 64     # a mixture of experts
     python -m benchmarks.model FOLDER                 # an export, beside OpenVINO GenAI on the CPU
 
 A shape has random weights. All of our rows are printed before any peer starts. Then the tokens of each row's
 last timed run are checked: by transformers for a shape, if it is installed, or else by OpenVINO's CPU plugin.
+A shape with experts is checked in numpy.
 """
 
 import argparse
+import gc
 import json
 import time
 import traceback
@@ -24,6 +27,7 @@ import numpy as np
 
 import pagedcl
 from benchmarks.model_checks import Generated, Reference, Verdict, check, cpu_plugin_reference
+from benchmarks.model_experts import BATCH, ExpertsReference
 from benchmarks.model_peers import (
     Answer,
     load_transformers,
@@ -31,6 +35,7 @@ from benchmarks.model_peers import (
     measure_transformers,
     transformers_reference,
 )
+from benchmarks.model_vllm import measure_vllm
 from benchmarks.random_weights import random_weights
 from pagedcl.cli.speed import decode_tokens_per_second, prefill_seconds, random_prompts
 from pagedcl.engine import LLM, Completion, Options
@@ -60,10 +65,30 @@ def llama3(layers: int, hidden: int, mlp: int, stretch: float, **changes: Any) -
     } | changes
 
 
-SHAPES = {
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151_936,
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40_960,
+    "rope_theta": 1_000_000.0,
+}
+SHAPES: dict[str, dict[str, Any]] = {
     "1b": llama3(16, 2048, 8192, 32.0, tie_word_embeddings=True),  # Llama-3.2-1B
     "8b": llama3(32, 4096, 14336, 8.0),  # Llama-3.1-8B
+    "30b-a3b": QWEN3_30B_A3B,
     "tiny": llama3(2, 64, 128, 8.0, vocab_size=128, num_attention_heads=4, num_key_value_heads=2),
+    "tiny-experts": QWEN3_30B_A3B
+    | {"vocab_size": 128, "num_hidden_layers": 2, "hidden_size": 64, "moe_intermediate_size": 32}
+    | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    | {"num_experts": 4, "num_experts_per_tok": 2},
 }
 
 
@@ -136,7 +161,7 @@ def measure(result: Result, source: ModelSource, options: argparse.Namespace, f1
         rate = decode_tokens_per_second(llm, options.cached, options.new_tokens, options.batch, repeats=1)
         result.add(f"batch {options.batch} tokens/s", rate, f"{rate / decode:.1f}x batch 1")
         timed[f"batch {options.batch}"] = llm.last
-    if options.mixed and not f16:
+    if options.mixed:
         mixed_requests(llm, options)  # the first run compiles kernels for each size of step
         rows, timed["mixed"] = mixed_requests(llm, options)
         for name, value in rows:
@@ -146,11 +171,15 @@ def measure(result: Result, source: ModelSource, options: argparse.Namespace, f1
     return Output(Answer(prompt, done.token_ids, [each.top for each in done.logprobs]), timed)
 
 
+def mixed_lengths(options: argparse.Namespace) -> np.ndarray:
+    """Of each request's prompt and answer, evenly spread."""
+    ends = [options.cached + 1, 2 * options.new_tokens + 1]
+    return np.random.default_rng(0).integers(2, ends, (options.mixed, 2))
+
+
 def mixed_requests(llm: LLM, options: argparse.Namespace) -> tuple[list[tuple[str, float]], list[Generated]]:
-    """Requests that all arrive at once. The lengths of prompts and answers are evenly spread."""
-    lengths = np.random.default_rng(0).integers(
-        2, [options.cached + 1, 2 * options.new_tokens + 1], (options.mixed, 2)
-    )
+    """Requests that all arrive at once."""
+    lengths = mixed_lengths(options)
     prompts = [random_prompts(llm, 1, length)[0] for length in lengths[:, 0]]
     arrivals: list[list[float]] = [[] for _ in prompts]
 
@@ -180,11 +209,27 @@ def mixed_requests(llm: LLM, options: argparse.Namespace) -> tuple[list[tuple[st
 
 
 def compare(
-    result: Result, model: str, source: ModelSource, output: Output, options: argparse.Namespace, peer: bool
+    result: Result, model: str, source: ModelSource, output: Output, options: argparse.Namespace, bits: int
 ) -> None:
     """Time the peer if one is wanted, and then check our tokens."""
     reference: Reference | None
-    if model in SHAPES and find_spec("torch") and find_spec("transformers"):
+    peer = bits == 16 and not options.no_peer
+    if model in SHAPES and not options.no_peer and find_spec("vllm"):
+        add_peer_rows(
+            result, "vLLM", measure_vllm(SHAPES[model], bits, options, mixed_lengths(options).tolist())
+        )
+        peer = False
+        gc.collect()  # vLLM holds the GPU's memory until then
+    if "num_experts" in SHAPES.get(model, {}):
+        judge, reference = "numpy", ExpertsReference(source)
+        if peer:
+            print(f"{result.model:10} no peer: it needs vLLM")
+    elif (
+        model in SHAPES
+        and find_spec("torch")
+        and find_spec("transformers")
+        and (peer or options.check_seconds)
+    ):
         torch_model = load_transformers(source)
         judge, reference = "transformers", transformers_reference(torch_model)
         sizes = options.prefill, options.new_tokens, options.repeats
@@ -193,7 +238,7 @@ def compare(
     else:
         judge, reference = "the CPU plugin", cpu_plugin_reference(source) if options.check_seconds else None
         if peer and model in SHAPES:
-            print(f"{result.model:10} no peer: it needs torch and transformers")
+            print(f"{result.model:10} no peer: it needs vLLM, or torch and transformers")
         elif peer:
             rows = measure_genai(
                 model, output.timed["decode"][0], reference, options.prefill, options.repeats
@@ -202,6 +247,8 @@ def compare(
     if reference and options.check_seconds:
         for name, sequences in output.timed.items():
             result.add_check(judge, name, check(sequences, reference, options.check_seconds))
+        if isinstance(reference, ExpertsReference) and options.cached >= BATCH:
+            result.add(f"% of experts in {BATCH} tokens", 100 * reference.spread)
 
 
 def add_peer_rows(result: Result, peer: str, rows: Iterable[tuple[str, float]]) -> None:
@@ -268,9 +315,8 @@ def main(argv: list[str] | None = None) -> int:
                 source = open_source(model, bits)
                 output = measure(result, source, options, f16)
                 f16 = result if bits == 16 else f16
-                peer = bits == 16 and not options.no_peer
-                if peer or options.check_seconds:
-                    comparisons.append(partial(compare, result, model, source, output, options, peer))
+                if options.check_seconds or not options.no_peer:
+                    comparisons.append(partial(compare, result, model, source, output, options, bits))
     for comparison in comparisons:
         with step():
             comparison()

@@ -10,6 +10,10 @@ from pagedcl.loading.families.weights import StoredTensor
 from pagedcl.weight import Weight
 
 _INT4_GROUP = 128
+# With experts, matrices are scaled by these. Attention at full strength would make a sequence's tokens alike,
+# and they would all choose the same experts. A sharp router and weak experts keep it a small change when
+# rounding turns a token's last choice, so that tokens can still be checked.
+_GAINS = {"o_proj": 0.25, "mlp.gate.": 3, "experts.down_proj": 0.15}
 
 
 def random_weights(
@@ -22,6 +26,7 @@ def random_weights(
     if bits not in (4, 8, 16):
         raise InputError(f"weights have 4, 8 or 16 bits, not {bits!r}")
     random = np.random.default_rng(seed)
+    has_experts = any(".experts." in name for name in shapes)
     pools: dict[tuple[int, float], np.ndarray] = {}
 
     def sliced(size: int, deviation: float = 0) -> np.ndarray:
@@ -40,14 +45,18 @@ def random_weights(
     def make(name: str, shape: tuple[int, ...]) -> StoredTensor:
         if len(shape) == 1:
             return random.normal(0 if name.endswith("bias") else 1, 0.1, shape).astype(np.float16)
-        rows, columns = shape
+        *leading, columns = shape
+        size, deviation = math.prod(shape), columns**-0.5
+        if has_experts:
+            gain = math.prod(gain for part, gain in _GAINS.items() if part in name)
+            deviation = 1 if "embed" in name else deviation * gain
         if bits == 16:
-            return sliced(rows * columns, columns**-0.5).reshape(shape)
+            return sliced(size, deviation).reshape(shape)
         width = 8 if "embed" in name or "lm_head" in name else bits  # optimum-intel keeps these in int8
-        groups = columns // math.gcd(columns, _INT4_GROUP) if width == 4 else 1
-        scales = np.full((rows, groups), math.sqrt(12 / columns) / 2**width, np.float16)
+        by_group = (*leading, columns // math.gcd(columns, _INT4_GROUP) if width == 4 else 1)
+        scales = np.full(by_group, deviation * math.sqrt(12) / 2**width, np.float16)
         # Zero points fall on either side of the codes' mean, so that the weights have none.
-        zero_points = 2 ** (width - 1) - random.integers(0, 2, (rows, groups), np.uint8)
-        return Weight(sliced(rows * columns * width // 8).reshape(rows, -1), f"u{width}", scales, zero_points)
+        zero_points = 2 ** (width - 1) - random.integers(0, 2, by_group, np.uint8)
+        return Weight(sliced(size * width // 8).reshape(*leading, -1), f"u{width}", scales, zero_points)
 
     return {name: make(name, shape) for name, shape in shapes.items()}

@@ -1,14 +1,19 @@
 """The benchmarks report their figures, and the one of whole models notices wrong tokens."""
 
 import json
+import os
 import re
+import sys
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import pagedcl
 from benchmarks import model as benchmark
-from benchmarks import perplexity, planner
+from benchmarks import model_experts, perplexity, planner
+from benchmarks.model_checks import Generated, cpu_plugin_reference
 from pagedcl.loading import ModelSource, load_model
 from tests.exports import unpack
 from tests.models.folders import write_chat_model
@@ -87,3 +92,39 @@ def test_the_perplexity_is_the_cpu_plugins(tmp_path, monkeypatch, capsys):
 def test_the_planners_table(capsys):
     planner.main()
     assert len(re.findall(r"\| decode.* \| [\d,]+ \| [\d,]+ \| [\d.]+ \|", capsys.readouterr().out)) == 2
+
+
+def test_a_shape_with_experts_is_checked_in_numpy(run, monkeypatch):
+    monkeypatch.setattr(model_experts, "BATCH", 16)
+    monkeypatch.setattr(benchmark, "BATCH", 16)
+    status, [result] = run("tiny-experts", "--no-peer")
+    assert status == 0 and len(result["checks"]) == 4
+    assert result["ours"]["% of experts in 16 tokens"] > 50
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+def test_the_numpy_reference_is_the_cpu_plugins(bits):
+    source, sequence = benchmark.open_source("tiny-experts", bits), Generated([5, 9, 70, 3], [8, 1, 100])
+    gaps = model_experts.ExpertsReference(source)(sequence)
+    assert gaps == pytest.approx(cpu_plugin_reference(source)(sequence), abs=2e-3) and gaps.min() > 0.1
+
+
+def test_vllm_is_the_peer_where_it_is_installed(run, monkeypatch):
+    """A stand-in takes vLLM's place, and shows what it is asked for."""
+    configs, asked = [], []
+
+    def load(folder, **_):
+        configs.append(json.loads(Path(folder, "config.json").read_text()))
+        return SimpleNamespace(generate=generate)
+
+    def generate(prompts, settings, **_):
+        pairs = zip(prompts, settings, strict=True)
+        asked.append([(len(prompt["prompt_token_ids"]), each["max_tokens"]) for prompt, each in pairs])
+
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=load, SamplingParams=dict))
+    monkeypatch.setattr(benchmark, "find_spec", lambda name: name == "vllm")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    status, results = run("tiny", "--int4", "--check-seconds=0")
+    assert status == 0 and [each.get("quantization_config", {}).get("bits") for each in configs] == [None, 4]
+    assert all(len(each["peer"]) == 4 and each["peer"].keys() < each["ours"].keys() for each in results)
+    assert [(16, 1)] in asked and [(17, 4)] * 2 in asked

@@ -119,10 +119,14 @@ TOKENIZERS = {
 SMALL = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 32, "num_hidden_layers": 2}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 TIED = {"tie_word_embeddings": True}
 # The family, the options in config.json, the tensor to leave out, and generation_config.json.
 MODELS = {
     **{family: (family, {}, None, None) for family in ("llama", "mistral", "qwen2", "qwen3")},
+    "stacked experts": ("qwen3_moe", EXPERTS | WINDOWS | {"norm_topk_prob": True}, None, None),
+    "a tensor an expert": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, None, None),
+    "a layer without experts": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}, None, None),
     "null is not absent": ("qwen2", {"num_key_value_heads": None, "num_attention_heads": 4}, None, None),
     "windows": ("qwen3", WINDOWS | {"head_dim": 8}, None, None),
     "windows that are off": ("qwen2", {"sliding_window": 0, "max_window_layers": 0}, None, None),
@@ -170,8 +174,12 @@ def write_tokenizer_case(folder, write, files):
 def write_model_case(folder, family, options, left_out, generation):
     config = {"model_type": family, **SMALL, **options}
     # transformers refuses a tensor whose shape is not the one that it reads from the config.
-    plain = {name: value for name, value in config.items() if name in SMALL or "head" in name}
-    shapes = LlamaConfig.parse({"model_type": family, "num_attention_heads": 32, **plain}).tensor_shapes()
+    sizes = {*SMALL, *EXPERTS, "decoder_sparse_step", "mlp_only_layers"}
+    plain = {name: value for name, value in config.items() if name in sizes or "head" in name}
+    apart = ["model.layers.1.mlp.experts.0.up_proj.weight"] if "decoder_sparse_step" in options else []
+    shapes = LlamaConfig.parse({"model_type": family, "num_attention_heads": 32, **plain}).tensor_shapes(
+        apart
+    )
     draw = np.random.default_rng(0)
     tensors = {name: draw.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
     tensors.pop(left_out, None)

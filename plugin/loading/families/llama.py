@@ -9,6 +9,7 @@ import openvino.opset13 as ops
 from openvino.utils.node_factory import NodeFactory
 
 from pagedcl.errors import ModelError
+from pagedcl.loading.families.experts import mixture
 from pagedcl.loading.families.llama_config import LlamaConfig
 from pagedcl.loading.families.weights import StoredTensor, weight_node
 from pagedcl.loading.formats.checkpoint import same_tensor
@@ -19,7 +20,7 @@ def build_llama(config: LlamaConfig, weights: Mapping[str, StoredTensor]) -> ov.
     """The model shares the weights' memory, so they must outlive it."""
     if config.tied_embeddings:
         config, weights = _settle_tie(config, weights)
-    shapes = config.tensor_shapes()
+    shapes = config.tensor_shapes(weights)
     for name, shape in shapes.items():
         if name not in weights:
             raise ModelError(f"the checkpoint lacks the tensor {name}")
@@ -66,7 +67,7 @@ class _Builder:
         for index in range(len(self.config.windows)):
             layer = f"model.layers.{index}"
             x = ops.add(x, self.attention(self.norm(x, f"{layer}.input_layernorm"), index))
-            x = ops.add(x, self.mlp(self.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp"))
+            x = ops.add(x, self.feed_forward(self.norm(x, f"{layer}.post_attention_layernorm"), index))
         head = embeddings if self.config.tied_embeddings else self.weight("lm_head.weight")
         logits = ops.matmul(self.norm(x, "model.norm"), head, False, True)
         logits.output(0).set_names({"logits"})
@@ -95,6 +96,12 @@ class _Builder:
             ops.transpose(y, _ints(0, 2, 1, 3)), _ints(0, 0, config.heads * config.head_size), True
         )
         return self.linear(y, f"{name}.o_proj")
+
+    def feed_forward(self, x: ov.Node, index: int) -> ov.Node:
+        experts, name = self.config.experts, f"model.layers.{index}.mlp"
+        if experts and index in experts.layers:
+            return mixture(experts, x, name, self.weights, self.weight)
+        return self.mlp(x, name)
 
     def mlp(self, x: ov.Node, name: str) -> ov.Node:
         # Not ops.swish, which adds a second input that exports do not have.

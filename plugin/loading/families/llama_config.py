@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
 from pagedcl.errors import ModelError
+from pagedcl.loading.families.experts import ExpertsConfig
 from pagedcl.loading.formats.files import whole
 from pagedcl.loading.formats.generation_config import NEUTRAL_SETTINGS
 
@@ -33,6 +34,8 @@ FAMILY_DEFAULTS = {
     },
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_moe": _QWEN
+    | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4},
 }
 _EXPORT_HELP = "export the model with `optimum-cli export openvino` and load that folder"
 
@@ -43,7 +46,7 @@ _INERT = re.compile(
     r"|tokenizer_class|id2label|label2id|output_.*|return_dict|attn_implementation|max_sequence_length"
     r"|chunk_size_feed_forward|is_decoder|finetuning_task|problem_type|task_specific_params|num_labels"
     r"|length_penalty|num_beam_groups|diversity_penalty|early_stopping|remove_invalid_values"
-    r"|cache_implementation|return_dict_in_generate|" + "|".join(NEUTRAL_SETTINGS)
+    r"|router_aux_loss_coef|cache_implementation|return_dict_in_generate|" + "|".join(NEUTRAL_SETTINGS)
 )
 
 
@@ -61,6 +64,7 @@ class LlamaConfig:
     biased: tuple[str, ...]  # the projections that have a bias
     qk_norm: bool
     tied_embeddings: bool
+    experts: ExpertsConfig | None = None
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "LlamaConfig":
@@ -73,7 +77,7 @@ class LlamaConfig:
             )
         options = _Options({**FAMILY_DEFAULTS[family], **config, "model_type": None})
         architectures = options.take("architectures", None)
-        if architectures and str(architectures).lower() != f"['{family}forcausallm']":
+        if architectures and str(architectures).lower() != f"['{family.replace('_', '')}forcausallm']":
             options.refuse("architectures", architectures)
         options.expect("hidden_act", "silu", "swish")
         options.expect("is_causal", True)
@@ -86,10 +90,11 @@ class LlamaConfig:
         if head_size % 2 or head_size > 4096:
             options.refuse("head_dim", head_size)
         biased = ["q_proj", "k_proj", "v_proj"] if family == "qwen2" else []
-        if family in ("llama", "qwen3") and options.flag("attention_bias"):
+        if family in ("llama", "qwen3", "qwen3_moe") and options.flag("attention_bias"):
             biased += ["q_proj", "k_proj", "v_proj", "o_proj"]
         if family == "llama" and options.flag("mlp_bias"):
             biased += ["gate_proj", "up_proj", "down_proj"]
+        windows = _windows(options, family)
         parsed = cls(
             vocabulary=options.count("vocab_size"),
             hidden_size=hidden_size,
@@ -97,18 +102,19 @@ class LlamaConfig:
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
-            windows=_windows(options, family),
+            windows=windows,
             frequencies=tuple(_frequencies(options, head_size)),
             epsilon=options.number("rms_norm_eps", 1e-6),
             biased=tuple(biased),
-            qk_norm=family == "qwen3",
+            qk_norm=family in ("qwen3", "qwen3_moe"),
             tied_embeddings=options.flag("tie_word_embeddings"),
+            experts=_experts(options, len(windows)) if family == "qwen3_moe" else None,
         )
         options.refuse_the_rest()
         return parsed
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor of a checkpoint with this config."""
+    def tensor_shapes(self, stored: Collection[str] = ()) -> dict[str, tuple[int, ...]]:
+        """Every tensor of a checkpoint with this config. The `stored` names show how it holds its experts."""
         hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
         layer: dict[str, tuple[int, ...]] = {
             "input_layernorm": (hidden,),
@@ -125,10 +131,15 @@ class LlamaConfig:
             layer |= {"self_attn.q_norm": (self.head_size,), "self_attn.k_norm": (self.head_size,)}
         shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (self.vocabulary, hidden)}
         for index in range(len(self.windows)):
+            has_experts = self.experts and index in self.experts.layers
             for name, shape in layer.items():
+                if has_experts and name.startswith("mlp."):
+                    continue
                 shapes[f"model.layers.{index}.{name}.weight"] = shape
                 if name.endswith(self.biased):
                     shapes[f"model.layers.{index}.{name}.bias"] = shape[:1]
+            if self.experts and has_experts:
+                shapes |= self.experts.tensor_shapes(f"model.layers.{index}.mlp", hidden, stored)
         shapes["model.norm.weight"] = (hidden,)
         if not self.tied_embeddings:
             shapes["lm_head.weight"] = (self.vocabulary, hidden)
@@ -190,7 +201,9 @@ def _windows(options: _Options, family: str) -> tuple[int, ...]:
     if not slides:
         options.take("sliding_window", None)
     window = 0 if options.unread.get("sliding_window") is None else options.count("sliding_window")
-    if family == "mistral":
+    if family == "qwen3_moe":
+        options.take("max_window_layers", None)  # its configs have one, which transformers ignores
+    if family in ("mistral", "qwen3_moe"):
         return (window,) * layers
     first = whole(options.take("max_window_layers", 28))
     if not isinstance(first, int):
@@ -200,6 +213,22 @@ def _windows(options: _Options, family: str) -> tuple[int, ...]:
     if not isinstance(kinds, list) or len(kinds) != layers or any(k not in (full, sliding) for k in kinds):
         options.refuse("layer_types", kinds)
     return tuple(window if kind == sliding else 0 for kind in kinds)
+
+
+def _experts(options: _Options, layers: int) -> ExpertsConfig:
+    # transformers 5 saves the first of these names, and reads both.
+    count = options.count("num_local_experts", options.count("num_experts", 128))
+    top_k, step = options.count("num_experts_per_tok", 8), options.count("decoder_sparse_step", 1)
+    if count > 1024:
+        options.refuse("num_experts", count)
+    if top_k > count:
+        raise ModelError(f"num_experts_per_tok ({top_k}) must not exceed num_experts ({count})")
+    plain = options.take("mlp_only_layers", [])
+    if not isinstance(plain, list) or any(type(whole(index)) is not int for index in plain):
+        options.refuse("mlp_only_layers", plain)
+    sparse = frozenset(range(step - 1, layers, step)).difference(plain)
+    width = options.count("moe_intermediate_size", 768)
+    return ExpertsConfig(count, top_k, width, options.flag("norm_topk_prob"), sparse)
 
 
 def _frequencies(options: _Options, head_size: int) -> np.ndarray:

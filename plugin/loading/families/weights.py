@@ -9,7 +9,7 @@ import openvino.opset13 as ops
 from pagedcl.errors import InputError
 from pagedcl.weight import Weight
 
-StoredTensor: TypeAlias = np.ndarray | Weight  # floats of any rank, or a compressed matrix
+StoredTensor: TypeAlias = np.ndarray | Weight  # floats of any rank, or a compressed matrix or stack
 
 _FLOAT_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 
@@ -21,8 +21,8 @@ def weight_node(weight: StoredTensor, name: str) -> ov.Node:
             raise InputError(f"{name} must be one of {', '.join(_FLOAT_TYPES)}, not {weight.dtype}")
         constant = _shared(weight, weight.shape, getattr(ov.Type, dtype), name)
         return constant if dtype == "f32" else ops.convert(constant, ov.Type.f32)
-    code_type, by_group = getattr(ov.Type, str(weight.code_type)), (weight.outputs, weight.groups)
-    leading = by_group if weight.groups > 1 else by_group[:1]
+    code_type, by_group = getattr(ov.Type, str(weight.code_type)), (*weight.shape[:-1], weight.groups)
+    leading = by_group if weight.groups > 1 else by_group[:-1]
     codes = _shared(weight.values, (*leading, weight.inputs // weight.groups), code_type, name)
     zero_points, scales = (
         ops.constant(np.broadcast_to(each, by_group).reshape(*leading, 1).astype(np.float16))

@@ -1,0 +1,90 @@
+"""vLLM as the peer of `benchmarks.model`: the same shape, with random weights of vLLM's own making."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pagedcl.cli.speed import median_seconds
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # an OpenCL context does not survive a fork
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_USE_DEEP_GEMM": "0",
+}
+_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
+# Without this list, vLLM silently runs f16.
+_QUANTISED = [
+    *(f"self_attn.{letter}_proj" for letter in "qkvo"),
+    *(f"mlp.{name}" for name in ("gate_proj", "up_proj", "down_proj", "experts")),
+]
+
+
+def measure_vllm(
+    config: Mapping[str, Any], bits: int, sizes: Any, mixed: Sequence[Sequence[int]]
+) -> Iterator[tuple[str, float]]:
+    """Timed as ours is. `sizes` are the options, and `mixed` has each prompt's and answer's length."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    import vllm
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_for_vllm(config, bits)), encoding="utf-8")
+        llm = vllm.LLM(
+            folder,
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            dtype="float16",
+            enable_prefix_caching=True,
+            max_model_len=max(sizes.prefill, sizes.cached + 2 * sizes.new_tokens) + 16,
+        )
+
+        def prompts(*lengths: int) -> list[dict[str, list[int]]]:
+            random = np.random.default_rng()
+            return [
+                {"prompt_token_ids": random.integers(config["vocab_size"], size=n).tolist()} for n in lengths
+            ]
+
+        def generate(batch: list[dict[str, list[int]]], counts: Sequence[int]) -> None:
+            greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+            llm.generate(
+                batch, [vllm.SamplingParams(max_tokens=int(n), **greedy) for n in counts], use_tqdm=False
+            )
+
+        def decode_rate(sequences: int, repeats: int) -> float:
+            batch, counts = prompts(*[sizes.cached + 1] * sequences), [sizes.new_tokens] * sequences
+            generate(batch, [1] * sequences)
+            return sum(counts) / median_seconds(lambda: generate(batch, counts), repeats)
+
+        yield "decode tokens/s", decode_rate(1, sizes.repeats)
+        fresh = prompts(*[sizes.prefill] * (sizes.repeats + 1))
+        yield "prefill ms", 1000 * median_seconds(lambda: generate([fresh.pop()], [1]), sizes.repeats)
+        if sizes.batch > 1:
+            yield f"batch {sizes.batch} tokens/s", decode_rate(sizes.batch, 1)
+        if mixed:
+            lengths, counts = zip(*mixed, strict=True)
+            generate(prompts(*lengths), counts)
+            batch, started = prompts(*lengths), time.perf_counter()
+            generate(batch, counts)
+            yield "mixed new tokens/s", sum(counts) / (time.perf_counter() - started)
+
+
+def _for_vllm(config: Mapping[str, Any], bits: int) -> dict[str, Any]:
+    full = {**config, "architectures": [_ARCHITECTURES[config["model_type"]]]}
+    if bits < 16:
+        full["quantization_config"] = {
+            "quant_method": "gptq",
+            "bits": bits,
+            "group_size": 128 if bits == 4 else -1,
+            "desc_act": False,
+            "sym": True,
+            "modules_in_block_to_quantize": _QUANTISED,
+        }
+    return full
