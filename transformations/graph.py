@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import ClassVar
@@ -20,6 +21,7 @@ Shape = tuple[int, ...]
 DYNAMIC = -1
 SDPA = "ScaledDotProductAttention"
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
+_LONGEST_BLOCK = 500  # nodes between a residual's source and its sum
 
 
 class NodePass(MatcherPass):
@@ -100,6 +102,24 @@ def last_axis_constant(value: ov.Output, like: ov.Output) -> np.ndarray | None:
     return np.broadcast_to(values.astype(np.float32).ravel(), target[-1])
 
 
+def part_of_axis(value: ov.Output, axis: int) -> slice | None:
+    """Which part of its source a value is, if it was cut from it along this axis, counted from the end."""
+    node = value.get_node()
+    if kind_of(value) not in ("Slice", "Split", "VariadicSplit"):
+        return None
+    before, size = shape_of(node.input_value(0)), shape_of(value)[axis]
+    if DYNAMIC in (before[axis], size):
+        return None
+    if kind_of(value) != "Slice":
+        start = sum(shape_of(part)[axis] for part in node.outputs()[: value.get_index()])
+        return slice(start, start + size) if size < before[axis] else None
+    bounds = [scalar(source) for source in node.input_values()[1:]]
+    if len(bounds) != 4 or bounds[3] not in (axis, len(before) + axis):
+        return None
+    known = [int(bound) for bound in bounds if bound is not None]
+    return slice(*known[:3]) if len(known) == 4 else None
+
+
 def port_name(port: ov.Node | ov.Output) -> str:
     """The name by which a caller knows an input or output, given it or its node."""
     port = port.output(0) if isinstance(port, ov.Node) else port
@@ -144,6 +164,22 @@ def upstream(
             seen.add(node.get_instance_id())
             stack.append((node, True))
             stack.extend((source.get_node(), False) for source in sources(node))
+
+
+def is_constant(value: ov.Output) -> bool:
+    return all(node.get_input_size() or node.get_type_name() == "Constant" for node in upstream([value]))
+
+
+def is_near_source(source: ov.Output, value: ov.Output) -> bool:
+    """Whether a value is computed from this one, within about a layer."""
+    is_static = DYNAMIC not in shape_of(source)
+    waiting, seen = deque([value]), {value}
+    while waiting and source not in seen and len(seen) < _LONGEST_BLOCK:
+        for each in waiting.popleft().get_node().input_values():
+            if each not in seen and (is_static or DYNAMIC in shape_of(each)):
+                seen.add(each)
+                waiting.append(each)
+    return source in seen
 
 
 def replace(old: ov.Output, new: ov.Output) -> None:

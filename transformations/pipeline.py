@@ -6,6 +6,7 @@ import openvino as ov
 
 from pagedcl.transformations.adopt_paged import PAGED_TYPES, AdoptPagedAttention
 from pagedcl.transformations.align_causal import AlignCausalMask
+from pagedcl.transformations.experts.fuse import FuseExperts
 from pagedcl.transformations.fusions.attention import FuseAttention
 from pagedcl.transformations.fusions.linear import FuseLinear
 from pagedcl.transformations.fusions.rms_norm import FuseRMSNorm
@@ -46,10 +47,11 @@ def sdpa_to_paged_attention(model: ov.Model) -> ov.Model:
 
 
 def fuse(model: ov.Model) -> None:
-    """Puts SDPA, Linear, RMSNorm and RoPE in place of their parts. Changes the model."""
+    """Puts Experts, SDPA, Linear, RMSNorm and RoPE in place of their parts. Changes the model."""
     require_model(model)
     run_passes(
         model,
+        FuseExperts(),
         Simplify(),
         SinkTransposes(),
         Simplify(),

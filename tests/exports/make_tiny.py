@@ -10,12 +10,24 @@ The exporters accept a few models only with other packages. Install those in a f
     gemma, gemma2, gemma3_text   transformers==4.57.6 huggingface_hub==0.36.2
     names that end in _onnx      those, optimum==2.1.0 optimum-onnx==0.1.0 onnx onnxruntime protobuf ml_dtypes
     deepseek_v3, deepseek_v3_moe transformers==4.53.3 huggingface_hub==0.36.2 tokenizers==0.21.4
+
+Each exporter spells mixtures of experts in its own way, so they go `--into` folders of archives/experts:
+
+    current/   optimum-intel==2.4.0 transformers==5.15.1 huggingface_hub==1.33.0; deepseek_v3 as above
+    old/       requirements.txt as it is
+    v4/        transformers==4.57.6 huggingface_hub==0.36.2
+
+Two endings choose code that the exporter has for other models: _grouped its GroupedMatMul, and _sorted what
+it puts in place of the hub's code for DeepSeek.
 """
 
 import argparse
 import tarfile
 import tempfile
+import types
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -36,6 +48,12 @@ ROUTED = {
     "topk_group": 1,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
+}
+QWEN_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "norm_topk_prob": True,
 }
 LATENT = {
     "num_key_value_heads": 4,
@@ -73,13 +91,22 @@ ARCHITECTURES = {
     "mixtral": GROUPED | EXPERTS,
     "xglm": {"ffn_dim": 128, "max_position_embeddings": 512},
     "starcoder2": GROUPED | WINDOW,
+    "qwen3_moe": GROUPED | QWEN_EXPERTS,
+    "qwen2_moe": GROUPED | QWEN_EXPERTS | {"norm_topk_prob": False, "shared_expert_intermediate_size": 32},
+    "granitemoe": GROUPED | EXPERTS | {"attention_multiplier": 0.2, "residual_multiplier": 0.5},
+    "phimoe": GROUPED | EXPERTS,
 }
-WEIGHT_FORMATS = {"int8": {"bits": 8}, "int4": {"bits": 4, "group_size": 32, "ratio": 1.0}}
+WEIGHT_FORMATS = {
+    "int8": {"bits": 8},
+    "int4": {"bits": 4, "group_size": 32, "ratio": 1.0},
+    "nf4": {"bits": 4, "dtype": "nf4", "group_size": 32, "ratio": 1.0},
+    "mxfp4": {"bits": 4, "dtype": "mxfp4", "group_size": 32, "ratio": 1.0},
+}
 
 
 def random_model(architecture):
     settings = SIZES | TOKENS | ARCHITECTURES[architecture]
-    config = transformers.AutoConfig.for_model(architecture.removesuffix("_moe"), **settings)
+    config = transformers.AutoConfig.for_model(architecture.replace("v3_moe", "v3"), **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
@@ -87,7 +114,24 @@ def random_model(architecture):
             # Large enough for attention to matter, and coarse enough to compress. Norms stay near 1.
             centre = float(bool((parameter == 1).all()))
             parameter.copy_(centre + torch.round(torch.randn_like(parameter) * 0.15 * 16) / 16)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.copy_(torch.round(torch.randn_like(buffer) * 0.15 * 16) / 16)
     return model
+
+
+def spelling_experts(model, spelling):
+    from optimum.exporters.openvino import model_patcher
+
+    if spelling == "grouped":
+        return mock.patch.object(
+            model_patcher, "register_ov_batched_mm", model_patcher.register_ov_grouped_mm
+        )
+    if spelling == "sorted":
+        for block in (module for module in model.modules() if hasattr(module, "moe")):
+            block.moe = types.MethodType(model_patcher.deepseek_moe_infer, block)
+            block.ep_rank, block.experts_per_rank = 0, len(block.experts)
+    return nullcontext()
 
 
 def export_ir(model, folder, weight_format):
@@ -119,8 +163,10 @@ def anonymous(entry):
 
 def make(name, archives):
     variant = next((suffix for suffix in ("onnx", *WEIGHT_FORMATS) if name.endswith(f"_{suffix}")), "")
-    model = random_model(name.removesuffix(f"_{variant}"))
-    with tempfile.TemporaryDirectory() as folder:
+    plain = name.removesuffix(f"_{variant}")
+    spelling = next((suffix for suffix in ("grouped", "sorted") if plain.endswith(f"_{suffix}")), "")
+    model = random_model(plain.removesuffix(f"_{spelling}"))
+    with tempfile.TemporaryDirectory() as folder, spelling_experts(model, spelling):
         if variant == "onnx":
             export_onnx(model, folder)
         else:
@@ -132,7 +178,7 @@ def make(name, archives):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="+", help="an architecture, perhaps with _int8, _int4 or _onnx")
+    parser.add_argument("names", nargs="+", help="an architecture, perhaps with _onnx or a format: _int4")
     parser.add_argument("--into", type=Path, default=Path(__file__).parent / "archives")
     arguments = parser.parse_args()
     arguments.into.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,8 @@ import openvino as ov
 from pagedcl import transformations
 from pagedcl.cl_kernels.checks.reference import ACTIVATIONS
 from pagedcl.transformations.evaluate import evaluator
+from pagedcl.transformations.experts.op import gated, route
+from pagedcl.transformations.experts.weights import each_expert
 from pagedcl.transformations.recurrent.convolution import causal_conv
 from pagedcl.transformations.recurrent.loops import gated_delta_rule, selective_scan
 from pagedcl.transformations.report import leading_mask
@@ -25,6 +27,20 @@ def linear(node, x, *others):
         first, second = np.split(result, 2, axis=-1)
         result = ACTIVATIONS[node.gate](first) * second
     return result + others[-1] if node.residual else result
+
+
+def experts(node, x, ids, weights, *others):
+    def project(projection, rows, expert):
+        bias = node.biases[projection]
+        return matrices[projection][expert].floats() @ rows + (0 if bias is None else bias[expert])
+
+    matrices = list(map(each_expert, node.projections))
+    rows = (rms_norm(x, *node.norm) if node.norm else x).reshape(-1, x.shape[-1])
+    result = np.zeros((len(rows), matrices[2][0].outputs))
+    for index, (expert, weight) in enumerate(zip(ids.ravel(), weights.ravel(), strict=True)):
+        gate, up = (project(each, rows[index // node.top_k].astype(np.float64), expert) for each in (0, 1))
+        result[index // node.top_k] += weight * project(2, gated(gate, up, node.attributes), expert)
+    return result.reshape(*x.shape[:-1], -1) + (others[-1] if node.residual else 0)
 
 
 def rope(node, x, cos, sin):
@@ -85,6 +101,7 @@ OURS = {
     "CausalConv": recurrent(causal_conv),
     "GatedDeltaRule": recurrent(gated_delta_rule),
     "SelectiveScan": recurrent(selective_scan),
+    "Experts": experts,
     "Linear": linear,
     "PagedAttention": paged_attention,
     "RMSNorm": lambda node, x, weight: rms_norm(x, weight, node.attributes["epsilon"]),
@@ -101,6 +118,8 @@ def run(model, inputs):
             results = [inputs.get(node.get_friendly_name())]
         elif kind == "Result":
             continue
+        elif kind == "Router":
+            results = route(arguments[0], node.bias, node.attributes)
         elif kind in OURS:
             results = [OURS[kind](node, *arguments).astype(np.float32)]
         else:

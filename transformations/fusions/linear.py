@@ -18,6 +18,8 @@ from pagedcl.transformations.graph import (
     NodePass,
     constant,
     consumers,
+    is_near_source,
+    kind_of,
     last_axis_constant,
     other_operand,
     replace,
@@ -28,7 +30,6 @@ from pagedcl.transformations.graph import (
 from pagedcl.transformations.ops import Linear
 from pagedcl.transformations.weights import describe_weight
 
-_LONGEST_BLOCK = 500  # nodes between a residual's source and its sum
 _LONGEST_PATH = 50  # values between a projection and attention
 _NOT_ATTENTION = 3
 
@@ -60,7 +61,7 @@ class FuseLinear(NodePass):
         readers = consumers(x)
         projections = [projection for reader in readers if (projection := _match_projection(reader, x))]
         self._done.update(projection.matmul.get_instance_id() for projection in projections)
-        norm = match_rms_norm(x) if len(projections) == len(readers) else None
+        norm = _norm_before(x) if len(projections) == len(readers) else None
         if norm:
             for target in x.get_target_inputs():
                 if target.get_node().get_type_name() == "ShapeOf":
@@ -73,6 +74,17 @@ class FuseLinear(NodePass):
         for stack in stacks.values():
             _fuse_stack(x, norm, stack)
         return bool(projections)
+
+
+def _norm_before(x: ov.Output) -> NormMatch | None:
+    """The RMSNorm that gives x, perhaps with its tokens laid out anew, as they are for a router."""
+    if kind_of(x) != "Reshape":
+        return match_rms_norm(x)
+    source, target = x.get_node().input_values()
+    norm = match_rms_norm(source) if shape_of(source)[-1:] == shape_of(x)[-1:] else None
+    if norm:
+        norm.x = ops.reshape(norm.x, target, x.get_node().get_attributes()["special_zero"]).output(0)
+    return norm
 
 
 def _match_projection(node: ov.Node, x: ov.Output) -> Projection | None:
@@ -140,7 +152,7 @@ def _match_gated(
         candidates = {other.result: [first, other] for other in stack if other.outputs == first.outputs}
     activation = sole_consumer(gated, "Swish", "Gelu", "Relu")
     product = activation and sole_consumer(activation.output(0), "Multiply")
-    if not activation or not product or not (gate := _gate_name(activation)):
+    if not activation or not product or not (gate := gate_name(activation)):
         return None
     second = other_operand(product, activation.output(0))
     if second not in candidates or not sole_consumer(second, "Multiply"):
@@ -148,7 +160,7 @@ def _match_gated(
     return candidates[second], gate, product.output(0)
 
 
-def _gate_name(activation: ov.Node) -> str | None:
+def gate_name(activation: ov.Node) -> str | None:
     kind = activation.get_type_name()
     if kind == "Gelu":
         return "gelu_tanh" if activation.get_attributes().get("approximation_mode") == "TANH" else "gelu"
@@ -161,15 +173,7 @@ def _is_residual(addend: ov.Output, result: ov.Output) -> bool:
     """Two unknown dimensions might broadcast, but not those of a block's input and its result."""
     if shape_of(addend) != shape_of(result) or addend == result:
         return False
-    if DYNAMIC not in shape_of(result):
-        return True
-    waiting, seen = deque([result]), {result}
-    while waiting and addend not in seen and len(seen) < _LONGEST_BLOCK:
-        for source in waiting.popleft().get_node().input_values():
-            if source not in seen and DYNAMIC in shape_of(source):
-                seen.add(source)
-                waiting.append(source)
-    return addend in seen
+    return DYNAMIC not in shape_of(result) or is_near_source(addend, result)
 
 
 def _linear(

@@ -13,6 +13,7 @@ from pagedcl.transformations.graph import (
     constant,
     either_order,
     kind_of,
+    part_of_axis,
     replace,
     reshape,
     scalar,
@@ -193,7 +194,7 @@ def _pick(value: ov.Output) -> Pick:
         if negated and shape_of(negated[0]) == shape:
             pick = _pick(negated[0])
             return Pick(pick.source, -pick.codes)
-    elif kind in ("Slice", "Split", "VariadicSplit") and (part := _part_of_last_axis(value)):
+    elif part := part_of_axis(value, -1):
         pick = _pick(sources[0])
         return Pick(pick.source, pick.codes[part])
     elif kind == "Concat" and node.get_attributes()["axis"] % len(shape) == len(shape) - 1:
@@ -205,21 +206,6 @@ def _pick(value: ov.Output) -> Pick:
         if picks[0].source == picks[1].source:
             return Pick(picks[0].source, np.stack([pick.codes for pick in picks], -1).ravel())
     return Pick(value, 1 + np.arange(shape[-1]))
-
-
-def _part_of_last_axis(value: ov.Output) -> slice | None:
-    node = value.get_node()
-    before = shape_of(node.input_value(0))
-    if DYNAMIC in (before[-1], shape_of(value)[-1]):
-        return None
-    if kind_of(value) != "Slice":
-        start = sum(shape_of(part)[-1] for part in node.outputs()[: value.get_index()])
-        return slice(start, start + shape_of(value)[-1]) if shape_of(value)[-1] < before[-1] else None
-    bounds = [scalar(source) for source in node.input_values()[1:]]
-    if len(bounds) != 4 or bounds[3] not in (-1, len(before) - 1):
-        return None
-    known = [int(bound) for bound in bounds if bound is not None]
-    return slice(*known[:3]) if len(known) == 4 else None
 
 
 def _stacked(value: ov.Output, flat_shape: tuple[int, ...]) -> list[ov.Output]:

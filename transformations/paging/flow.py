@@ -14,7 +14,7 @@ import openvino as ov
 
 from pagedcl.transformations.graph import DYNAMIC, SDPA, Shape, integers, port_name, shape_of, upstream
 from pagedcl.transformations.paging import Declined
-from pagedcl.transformations.paging.experts import dispatch_inputs
+from pagedcl.transformations.paging.experts import Dispatches, lists_tokens
 from pagedcl.transformations.paging.fits import Fit, IndexFit, ShapeFit
 from pagedcl.transformations.paging.layouts import (
     Layout,
@@ -69,7 +69,8 @@ class Flow:
         self._sizes = static.sizes
         self._kinds: dict[int, Kind] = {}
         self._assumed: dict[int, dict[int, Fit]] = {}
-        self._dispatched: dict[int, list[ov.Output]] = {}  # by the node that sums an expert's results in
+        self._dispatches = Dispatches(self._sizes)
+        self._dispatched: dict[int, list[ov.Output]] = {}  # by the node that gives the experts' result
         for parameter in static.model.get_parameters():
             self._kinds[parameter.get_instance_id()] = Mixed("the cache is also read outside attention")
         if static.padding:
@@ -137,11 +138,8 @@ class Flow:
             node.output(0)
         ):
             return PerToken(layout_of_shape(shape_of(node.output(0)), self._sizes), content=True)
-        if (inputs := dispatch_inputs(node)) and all(map(self._has_a_token_a_row, inputs)):
-            self._dispatched[node.get_instance_id()] = inputs
-            return PerToken(layout_of_shape(shape_of(inputs[0]), self._sizes), content=True)
         if mixed := next((kind for kind in kinds if isinstance(kind, Mixed)), None):
-            return mixed
+            return self._after_experts(node) or mixed
         content = any(_has_content(kind) for kind in kinds)
         try:
             return PerToken(self._layout(node, kinds), content)
@@ -150,9 +148,19 @@ class Flow:
                 return PerStep()
             return Mixed(f"{name} {node.get_friendly_name()!r} is not known to treat each token apart")
 
+    def _after_experts(self, node: ov.Node) -> PerToken | None:
+        """Tokens that were gathered by expert are apart again once the experts' results are summed."""
+        inputs = self._dispatches.inputs(node)
+        if not inputs or not all(map(self._has_a_token_a_row, inputs.rows)):
+            return None
+        if not all(isinstance(self.kind(value), PerToken | None) for value in inputs.measured):
+            return None
+        self._dispatched[node.get_instance_id()] = [*inputs.rows, *inputs.measured]
+        return PerToken(layout_of_shape(shape_of(node.output(0)), self._sizes), content=True)
+
     def _has_a_token_a_row(self, value: ov.Output) -> bool:
         kind, shape = self.kind(value), shape_of(value)
-        if not isinstance(kind, PerToken) or shape[:1] != (self._sizes[BATCH] * self._sizes[NEW],):
+        if not isinstance(kind, PerToken) or not lists_tokens(shape, self._sizes):
             return False
         return kind.layout == layout_of_shape(shape, self._sizes)
 

@@ -3,6 +3,7 @@
 from pagedcl.lowering.ops import (
     attention,
     elementwise,
+    experts,
     indexing,
     linear,
     ordering,
@@ -19,6 +20,7 @@ __all__ = [
     "FALLBACK",
     "attention",
     "elementwise",
+    "experts",
     "indexing",
     "linear",
     "ordering",

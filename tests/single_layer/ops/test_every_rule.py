@@ -7,7 +7,7 @@ from tests.single_layer.ops import test_elementwise, test_movement, test_reducti
 from tests.single_layer.ops.harness import factory
 
 TESTED_WITH_THEIR_KERNELS = {"Linear", "PagedAttention", "ScaledDotProductAttention", "RoPE"}
-TESTED_WITH_THEIR_KERNELS |= {"CausalConv", "GatedDeltaRule", "SelectiveScan"}
+TESTED_WITH_THEIR_KERNELS |= {"CausalConv", "GatedDeltaRule", "SelectiveScan", "Experts", "Router"}
 LEFT_TO_THE_CPU_PLUGIN = {"GatherND-5", "MVN-2"}
 
 
