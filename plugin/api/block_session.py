@@ -1,18 +1,21 @@
 """Running a model that is paged already, whose caller chooses the blocks."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 import openvino as ov
 
 from pagedcl.api.ports import find_port
 from pagedcl.api.session import ReserveOutputs
-from pagedcl.api.slot_tags import SlotTags, tags_in
+from pagedcl.api.slot_tags import SlotTags, StateTags, tags_in
+from pagedcl.cache.block_manager import NO_SLOT
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import BLOCK_SIZE, PagedRunner
 from pagedcl.runtime.step import StepInputs
+from pagedcl.transformations import STATE_SLOTS
 from pagedcl.transformations.graph import port_name
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
 
@@ -27,6 +30,9 @@ class BlockModel:
         self.context_limit = context_limit
         runner = PagedRunner(executable, context_limit)
         names = [*BLOCK_TABLE_INPUTS, *(each.name for each in runner.inputs)]
+        states = [port_name(node.op.state) for node in runner.states.nodes]
+        self.states = [find_port(original.inputs, name, "input") for name in states]
+        names += [STATE_SLOTS] if states else []
         self.positions = {name: find_port(original.inputs, name, "input") for name in names}
         self.caches = {port_name(port): at for at, port in enumerate(original.inputs) if is_cache(port)}
         self.key_width = runner.layers[0].geometry.kv_heads * runner.layers[0].geometry.k_size
@@ -43,11 +49,13 @@ class BlockSession:
     """The cache stays on the device, in the kernels' layout, and grows to the highest block that is named.
 
     The cache inputs are optional. They set the size and the number of the blocks, and hold `SlotTags`.
+    The same goes for the slots and the state inputs of recurrent layers.
     """
 
     def __init__(self, model: BlockModel) -> None:
         self._model = model
         self._cache: tuple[PagedRunner, SlotTags] | None = None  # its block size is that of the first run
+        self._state_tags = StateTags()
 
     def run(
         self, inputs: Sequence[np.ndarray], timings: Timings | None, reserve: ReserveOutputs
@@ -66,12 +74,24 @@ class BlockSession:
         step = self._checked_step(runner, {name: inputs[at] for name, at in model.positions.items()})
         blocks = np.asarray(step.block_tables[0])
         check_range(blocks, "block_indices", 0, 2**31 if num_blocks is None else num_blocks)
-        runner.grow_cache(int(blocks.max(initial=0)) + 1)
+        states = [inputs[at] for at in model.states if inputs[at].ndim > 1 and inputs[at].size]
+        slots = inputs[model.positions[STATE_SLOTS]] if model.states else np.zeros(0, int)
+        check_range(slots, STATE_SLOTS, 0, min(map(len, states), default=2**31))
+        runner.grow_cache(
+            int(blocks.max(initial=0)) + 1, int(slots.max(initial=0)) + 1 if model.states else 0
+        )
         prepared = runner.prepare(step)
         reserve([(step.num_tokens, *row) for row in runner.output_rows])
-        views = [tags_in(cache, block_size) for cache in caches.values() if cache.shape[:1] == (num_blocks,)]
-        with tags.following(step, [view for view in views if view is not None]) as copies:
-            runner.cache.copy_blocks(copies)
+        views = _tag_views([each for each in caches.values() if each.shape[:1] == (num_blocks,)], block_size)
+        state_views = _tag_views([each for each in states if each.ndim == 2], 1)
+        if model.states:  # a refusal must come before either kind of tag changes
+            self._state_tags.check(step, state_views)
+        with ExitStack() as following:
+            runner.cache.copy_blocks(following.enter_context(tags.following(step, views)))
+            if model.states:
+                runner.states.copy_slots(
+                    following.enter_context(self._state_tags.following(step, state_views))
+                )
             outputs = runner.download(runner.run(prepared, timings), step.num_tokens)
         self._cache = runner, tags
         return outputs
@@ -114,4 +134,13 @@ class BlockSession:
                     f"{name} has {len(value)} tokens, but subsequence_begins ends at {begins[-1]}"
                 )
         runner.check(tokens)
-        return StepInputs(tokens, past_lens, begins, [blocks], block_begins)
+        step = StepInputs(tokens, past_lens, begins, [blocks], block_begins)
+        if (slots := inputs.get(STATE_SLOTS)) is not None:
+            if len(slots) != len(past_lens):
+                raise InputError(f"{STATE_SLOTS} must have as many elements as past_lens")
+            step.state_slots = np.column_stack([np.where(past_lens > 0, slots, NO_SLOT), slots])
+        return step
+
+
+def _tag_views(tensors: Sequence[np.ndarray], block_size: int) -> list[np.ndarray]:
+    return [view for tensor in tensors if (view := tags_in(tensor, block_size)) is not None]

@@ -32,7 +32,7 @@ class LoadedModel:
         self.opaque_inputs: set[int] = set()
         if isinstance(self.runtime, BlockModel):
             self.optional_inputs = set(range(len(self.inputs))) - set(self.runtime.positions.values())
-            self.opaque_inputs = set(self.runtime.caches.values())
+            self.opaque_inputs = {*self.runtime.caches.values(), *self.runtime.states}
         for position, port in enumerate([*self.inputs, *self.outputs]):
             element = port.get_element_type().get_type_name()
             if element not in NUMPY_TYPES and position not in self.opaque_inputs:
@@ -47,9 +47,9 @@ def _choose_runtime(
         return BlockModel(model, Executable(rewrite.model, device, config), rewrite.context_limit)
     if not config.paged_attention or not model.get_variables():
         return DenseModel(Executable(model.clone(), device, config))
-    rewrite = transformations.page_attention(model)
+    rewrite = transformations.page_attention(model, padded_batches=True)
     if rewrite.paged and len(rewrite.outputs) == len(model.outputs):  # no output is the cache itself
-        return StatefulModel(model, rewrite, Executable(rewrite.model, device, config))
+        return StatefulModel(model, rewrite, device, config)
     return DenseModel(Executable(model.clone(), device, config))
 
 

@@ -6,10 +6,19 @@ import numpy as np
 
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
-from pagedcl.transformations import Rewrite
-from pagedcl.transformations.report import has_holes
+from pagedcl.transformations import PADDED_POSITIONS, TOKEN_POSITIONS, Rewrite
+from pagedcl.transformations.report import FURTHEST_POSITIONS, LEADING_MASK, leading_mask
 
 Inputs = Mapping[str, np.ndarray]
+
+
+class NeedsDense(InputError):
+    """Inputs that only the model as it is written can run."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}; a paged cache cannot represent that, so compile with OCL_PAGED_ATTENTION=False"
+        )
 
 
 def tokens_of(rewrite: Rewrite, inputs: Inputs) -> dict[str, np.ndarray]:
@@ -18,6 +27,9 @@ def tokens_of(rewrite: Rewrite, inputs: Inputs) -> dict[str, np.ndarray]:
         name: np.moveaxis(inputs[name], (at.batch, at.sequence), (0, 1))
         for name, at in rewrite.inputs.items()
     }
+    for name in rewrite.zero_inputs:
+        if inputs[name].any():
+            raise NeedsDense(f"{name} is not all zeros")
     lead = "input_ids" if "input_ids" in arrays else max(arrays, key=lambda name: len(arrays[name]))
     batch, new = arrays[lead].shape[:2]
     if not batch or not new:
@@ -51,6 +63,8 @@ def mask_of(rewrite: Rewrite, inputs: Inputs, batch: int, past: int, new: int) -
     """[batch, past + new], False at padding."""
     name, limit = rewrite.padding_input, rewrite.context_limit
     if limit is not None and past + new > limit:
+        if rewrite.limit_reason:
+            raise NeedsDense(f"{past + new} tokens are more than {limit}, past which {rewrite.limit_reason}")
         raise InputError(f"{past + new} tokens are more than the model's context limit of {limit}")
     if name is None:
         return np.ones((batch, past + new), bool)
@@ -62,10 +76,25 @@ def mask_of(rewrite: Rewrite, inputs: Inputs, batch: int, past: int, new: int) -
         )
     kept = mask != 0
     if not (mask == kept).all():
-        raise needs_dense(f"{name} holds values other than 0 and 1")
-    if any(layer.sliding_window or layer.alibi for layer in rewrite.layers) and has_holes(kept):
-        raise needs_dense(f"{name} has padding between tokens, and the model has a window or ALiBi")
+        raise NeedsDense(f"{name} holds values other than 0 and 1")
+    if problem := rewrite.padding_problem(kept, new):
+        raise NeedsDense(f"{name} {problem}")
     return kept
+
+
+def derived_inputs(rewrite: Rewrite, tokens: Inputs, kept: np.ndarray, new: int) -> dict[str, np.ndarray]:
+    """The inputs that paging may have added, as [batch, new]."""
+    batch, past = len(kept), kept.shape[1] - new
+    derived = {
+        TOKEN_POSITIONS: np.cumsum(kept, axis=1)[:, past:] - 1,
+        PADDED_POSITIONS: np.broadcast_to(np.arange(past, past + new), (batch, new)),
+    }
+    if rewrite.states:
+        derived[LEADING_MASK] = leading_mask(kept, new)
+    if rewrite.position_switch:  # the original switches the whole batch at once
+        positions = tokens.get("position_ids", derived[PADDED_POSITIONS])
+        derived[FURTHEST_POSITIONS] = np.full((batch, new), positions.max())
+    return derived
 
 
 def padded(tokens: np.ndarray, kept: np.ndarray) -> np.ndarray:
@@ -75,9 +104,3 @@ def padded(tokens: np.ndarray, kept: np.ndarray) -> np.ndarray:
     whole = np.zeros(kept.shape + tokens.shape[1:], tokens.dtype)
     whole[kept] = tokens
     return whole
-
-
-def needs_dense(problem: str) -> InputError:
-    return InputError(
-        f"{problem}; a paged cache cannot represent that, so compile with OCL_PAGED_ATTENTION=False"
-    )

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from pagedcl.cache.block_manager import BlockList, BlockManager
+from pagedcl.cache.state_manager import StateManager
 from pagedcl.cl_kernels.device.watchdog import token_cost, tokens_per_step
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import PagedRunner
@@ -16,14 +17,15 @@ _MOST_TOKENS = 2048  # in one step on the device; a longer input takes several
 
 
 class SharedCache:
-    """Each row of a batch is a list of blocks. The cache grows with the rows that it holds.
+    """Each row of a batch is a list of blocks, and perhaps a state slot. The cache grows with its rows.
 
     A window frees nothing here, since the caller may read the whole state, or cut it short.
     """
 
     def __init__(self, executable: Executable, context_limit: int | None) -> None:
         self.runner = PagedRunner(executable, context_limit)
-        self.blocks = BlockManager(0, self.runner.block_size)
+        self._has_state = bool(self.runner.states.nodes)
+        self.blocks = self._new_manager()
         self.abandoned: deque[list[BlockList]] = deque()  # the collector may run while the lock is held
         widest = max(map(math.prod, self.runner.output_rows))
         fitting = max(1, executable.device.caps.max_buffer // (4 * widest or 1))
@@ -31,9 +33,9 @@ class SharedCache:
         self.most_tokens = min(_MOST_TOKENS, self._in_time, 1 << fitting.bit_length() - 1)
 
     def new_rows(self, lengths: list[int]) -> list[BlockList]:
-        """Rows with slots for this many tokens, which the caller is to write."""
+        """Rows with slots for this many tokens, and for any recurrent state, which the caller is to write."""
         rows = [BlockList() for _ in lengths]
-        self._reserve(sum(map(self.blocks.blocks_needed, rows, lengths)))
+        self._reserve(sum(map(self.blocks.blocks_needed, rows, lengths)), len(rows))
         for row, length in zip(rows, lengths, strict=True):
             self.blocks.append(row, length)
         return rows
@@ -47,7 +49,7 @@ class SharedCache:
     ) -> list[np.ndarray]:
         """Run `counts` more tokens for each row. Returns each output as [tokens, ...]."""
         runner = self.runner
-        self._reserve(sum(map(self.blocks.blocks_needed, rows, counts)) + len(rows))
+        self._reserve(sum(map(self.blocks.blocks_needed, rows, counts)) + len(rows), len(rows))
         by_step, done = [], 0
         longest = max(row.length + count for row, count in zip(rows, counts, strict=True))
         most = min(self.most_tokens, -(-self._in_time // token_cost(longest)))
@@ -58,6 +60,8 @@ class SharedCache:
             outputs = runner.run(runner.prepare(StepInputs.of(chunks, self.blocks.groups, values)), timings)
             by_step.append(runner.download(outputs, count))
             done += count
+            for row, _ in shares:
+                self.blocks.release_behind(row)
         if not by_step:
             return [np.zeros((0, *row), np.float32) for row in runner.output_rows]
         return [np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*by_step, strict=True)]
@@ -77,16 +81,24 @@ class SharedCache:
 
     def release_memory(self) -> None:
         self._reserve(0)
-        if self.blocks.pool.num_free == self.blocks.pool.num_blocks:
-            self.runner.resize_cache(0)
-            self.blocks = BlockManager(0, self.runner.block_size)
+        if not self.blocks.pool.num_held and not self.blocks.slots.num_held:
+            self.runner.resize_cache(0, 0)
+            self.blocks = self._new_manager()
 
-    def _reserve(self, blocks: int) -> None:
-        """Make sure that this many blocks are free."""
+    def _new_manager(self) -> BlockManager:
+        return (StateManager if self._has_state else BlockManager)(0, self.runner.block_size)
+
+    def _reserve(self, blocks: int, slots: int = 0) -> None:
+        """Make sure that this many blocks are free, and this many state slots if the model uses them."""
         while self.abandoned:
             self.release(self.abandoned.pop())
-        self.runner.grow_cache(self.blocks.pool.num_blocks + blocks - self.blocks.pool.num_free)
-        self.blocks.pool.grow(self.runner.cache.num_blocks)
+        pool, states = self.blocks.pool, self.blocks.slots
+        # A row's next step writes to a second slot, so that an error can leave the first as it was.
+        self.runner.grow_cache(
+            pool.num_held + blocks, max(states.num_held, slots) + slots if self._has_state else 0
+        )
+        pool.grow(self.runner.cache.num_blocks)
+        states.grow(self.runner.states.num_slots)
 
 
 def _steps(rows: list[BlockList], counts: list[int], most: int) -> Iterator[list[tuple[BlockList, int]]]:

@@ -1,7 +1,8 @@
 """The stateful interface of an exported decoder, over a paged cache.
 
 The caller sees padded batches and a state of [batch, heads, length, size]. The cache holds only the tokens
-that the mask keeps, and rows that `beam_idx` repeats share their blocks.
+that the mask keeps, and rows that `beam_idx` repeats share their blocks. The variables of recurrent layers
+are in recurrent_variables.py.
 """
 
 import weakref
@@ -12,14 +13,18 @@ from typing import NamedTuple
 import numpy as np
 import openvino as ov
 
-from pagedcl.api.padded_batch import beam_of, mask_of, needs_dense, padded, tokens_of
+from pagedcl.api.dense_detour import DenseDetour
+from pagedcl.api.padded_batch import NeedsDense, beam_of, derived_inputs, mask_of, padded, tokens_of
 from pagedcl.api.ports import find_port
+from pagedcl.api.recurrent_variables import RecurrentVariables
 from pagedcl.api.session import ReserveOutputs
 from pagedcl.api.shared_cache import SharedCache
 from pagedcl.cache.block_manager import BlockList
+from pagedcl.cl_kernels.device import Device
+from pagedcl.config import Config
 from pagedcl.errors import InputError
 from pagedcl.runtime.executable import Executable, Timings
-from pagedcl.transformations import PADDED_POSITIONS, TOKEN_POSITIONS, Rewrite
+from pagedcl.transformations import Rewrite
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 
@@ -36,14 +41,18 @@ class Variable(NamedTuple):
 class StatefulModel:
     """What the requests of one model share."""
 
-    def __init__(self, original: ov.Model, rewrite: Rewrite, executable: Executable) -> None:
-        self.executable = executable
+    def __init__(self, original: ov.Model, rewrite: Rewrite, device: Device, config: Config) -> None:
+        self.executable = executable = Executable(rewrite.model, device, config)
+        # For these, inputs that pages cannot represent are ordinary ones: an image, or a padded batch.
+        self.detour = DenseDetour(original, device, config) if rewrite.zero_inputs or rewrite.states else None
         self.rewrite = rewrite
         self.cache = SharedCache(executable, rewrite.context_limit)
-        names = filter(None, [*rewrite.inputs, rewrite.padding_input, rewrite.beam_input])
+        names = filter(
+            None, [*rewrite.inputs, *rewrite.zero_inputs, rewrite.padding_input, rewrite.beam_input]
+        )
         self.positions = {name: find_port(original.inputs, name, "input") for name in names}
         self.variables: dict[str, Variable] = {}
-        for number, layer in enumerate(rewrite.layers):
+        for number, layer in enumerate(each for each in rewrite.layers if each.key_cache):
             halves = [(layer.key_cache, layer.k_head_size), (layer.value_cache, layer.v_head_size)]
             for half, (state, size) in enumerate(halves):
                 if state:
@@ -54,6 +63,8 @@ class StatefulModel:
 
     def release_memory(self) -> None:
         self.cache.release_memory()
+        if self.detour:
+            self.detour.release_memory()
 
 
 class StatefulSession:
@@ -64,9 +75,20 @@ class StatefulSession:
         self._kept = np.zeros((0, 0), bool)  # [batch, length]: the positions of the state that are cached
         # Variables that were set. They enter the cache at the next step, whose mask tells their padding.
         self._assigned: dict[str, np.ndarray] = {}
+        self._recurrent = RecurrentVariables(model.rewrite.states, model.cache)
         weakref.finalize(self, self._cache.abandoned.append, self._rows)
 
     def run(
+        self, inputs: Sequence[np.ndarray], timings: Timings | None, reserve: ReserveOutputs
+    ) -> list[np.ndarray]:
+        try:
+            return self._run_paged(inputs, timings, reserve)
+        except NeedsDense as refusal:
+            if not self._model.detour or not self._kept.all():  # padding that was dropped cannot be put back
+                raise
+            return self._model.detour.run(self, inputs, timings, reserve, refusal)
+
+    def _run_paged(
         self, inputs: Sequence[np.ndarray], timings: Timings | None, reserve: ReserveOutputs
     ) -> list[np.ndarray]:
         rewrite, cache = self._model.rewrite, self._cache
@@ -74,38 +96,41 @@ class StatefulSession:
         tokens = tokens_of(rewrite, named)
         batch, new = next(iter(tokens.values())).shape[:2]
         state_batch, past = self._state_size()
-        beam = beam_of(rewrite, named, batch, state_batch if past else 0)
+        beam = beam_of(rewrite, named, batch, self._recurrent.batch(self._rows, state_batch if past else 0))
         kept = mask_of(rewrite, named, batch, past, new)
-        tokens[TOKEN_POSITIONS] = np.cumsum(kept, axis=1)[:, past:] - 1
-        tokens[PADDED_POSITIONS] = np.broadcast_to(np.arange(past, past + new), (batch, new))
+        tokens |= derived_inputs(rewrite, tokens, kept, new)
         fresh = kept[:, past:]
         unpadded = {each.name: tokens[each.name][fresh] for each in cache.runner.inputs}
         cache.runner.check(unpadded)
 
-        lengths = [row.length for row in self._rows]
         rows = self._continued(beam, kept[:, :past])
         try:
-            results = cache.extend(rows, fresh.sum(axis=1).tolist(), unpadded, timings)
-            outputs = [
-                np.ascontiguousarray(np.moveaxis(padded(result, fresh), (0, 1), (axes.batch, axes.sequence)))
-                for result, axes in zip(results, rewrite.outputs.values(), strict=True)
-            ]
-            reserve([output.shape for output in outputs])
-        except BaseException:  # a step writes only past the old lengths, so what lies before them is intact
+            with cache.blocks.undoing_on_error(self._rows):
+                results = cache.extend(rows, fresh.sum(axis=1).tolist(), unpadded, timings)
+                outputs = [
+                    np.ascontiguousarray(np.moveaxis(padded(result, fresh), (0, 1), (at.batch, at.sequence)))
+                    for result, at in zip(results, rewrite.outputs.values(), strict=True)
+                ]
+                reserve([output.shape for output in outputs])
+        except BaseException:
             cache.release(_without(rows, self._rows))
-            for row, length in zip(self._rows, lengths, strict=True):
-                cache.blocks.truncate(row, length)
             raise
         cache.release(_without(self._rows, rows))
         self._rows[:], self._kept, self._assigned = rows, kept, {}
+        self._recurrent.assigned.clear()
         return outputs
 
     def get_state(self, name: str) -> np.ndarray | None:
+        if name in self._recurrent:
+            return self._recurrent.get(name, self._rows)
         if name not in self._assigned and not self._rows:
             return None
         return self._read(name).transpose(np.argsort(self._model.variables[name].axes)).copy()
 
     def set_state(self, name: str, value: np.ndarray | None) -> None:
+        if name in self._recurrent:
+            self._recurrent.set(name, value)
+            return
         _, _, axes, heads, size = self._model.variables[name]
         empty = np.zeros((0, heads, 0, size), np.float32)
         state = empty if value is None else value.transpose(axes)
@@ -116,6 +141,7 @@ class StatefulSession:
     def reset(self) -> None:
         self._cache.release(self._rows)
         self._rows[:], self._kept, self._assigned = [], np.zeros((0, 0), bool), {}
+        self._recurrent.assigned.clear()
 
     def _state_size(self) -> tuple[int, int]:
         """The batch size and length of the state, on which its variables must agree."""
@@ -138,15 +164,20 @@ class StatefulSession:
         """The rows that the step extends. A row goes on in place if that copies none of its blocks."""
         if not beam:
             return [BlockList() for _ in kept]
-        if not self._assigned and np.array_equal(kept, self._kept[beam]):
+        is_assigned = self._assigned or self._recurrent.assigned
+        if not is_assigned and np.array_equal(kept, self._kept[beam]):
             blocks, rows = self._cache.blocks, [self._rows[parent] for parent in beam]
             children = Counter(rows)
             return [
                 blocks.fork(row) if children[row] > 1 or blocks.shares_last_block(row) else row
                 for row in rows
             ]
-        if len(self._assigned) < len(self._model.variables) and (kept & ~self._kept[beam]).any():
-            raise needs_dense(f"{self._model.rewrite.padding_input} shows a token that an earlier step hid")
+        if (
+            kept.size
+            and len(self._assigned) < len(self._model.variables)
+            and (kept & ~self._kept[beam]).any()
+        ):
+            raise NeedsDense(f"{self._model.rewrite.padding_input} shows a token that an earlier step hid")
         return self._cached_anew(beam, kept)
 
     def _cached_anew(self, beam: list[int], kept: np.ndarray) -> list[BlockList]:
@@ -159,9 +190,10 @@ class StatefulSession:
             return self._read(name)[beam].swapaxes(1, 2)[kept].reshape(len(slots), -1).astype(dtype)
 
         try:
-            for layer in range(len(names) // 2 if slots.size else 0):
-                key, value = map(by_slot, names[2 * layer : 2 * layer + 2])
-                self._cache.runner.cache.of_layer(layer).write(key, value, slots)
+            for key, value in zip(names[::2], names[1::2], strict=True) if slots.size else ():
+                cache = self._cache.runner.cache.of_layer(self._model.variables[key].layer)
+                cache.write(by_slot(key), by_slot(value), slots)
+            self._recurrent.carry_over(self._rows, beam, rows)
         except BaseException:
             self._cache.release(rows)
             raise

@@ -3,7 +3,8 @@
 import math
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from pagedcl.cache.block_pool import BlockPool
 from pagedcl.cache.groups import most_blocks_held
 from pagedcl.errors import CapacityError
 
+NO_SLOT = -1  # a recurrent state of zeros
 _NOT_CACHED = -1
 
 
@@ -25,6 +27,10 @@ class BlockList:
     length: int = 0  # tokens that have a slot
     windows_at: int = 0  # the position for which the blocks behind the windows were last given back
     published: int = 0  # how many leading blocks of each group were offered to the prefix cache
+    # Only for a model with recurrent layers: see state_manager.py.
+    slot: int = NO_SLOT  # holds their state after `length` tokens
+    snapshot_at: tuple[int, ...] = ()  # the lengths at which a step should end, for a snapshot that lasts
+    last_snapshot: bytes | None = None  # the digest of one that its next makes obsolete
 
 
 class Chunk(NamedTuple):
@@ -34,6 +40,7 @@ class Chunk(NamedTuple):
     start: int
     end: int
     copies: list[tuple[int, int]]  # (source, target) blocks, to copy before the tokens are written
+    state: tuple[int, int] | None = None  # the (source, target) slots of recurrent layers
 
 
 class BlockManager:
@@ -41,9 +48,14 @@ class BlockManager:
 
     def __init__(self, num_blocks: int, block_size: int, windows: Sequence[int] = (0,)) -> None:
         self.pool = BlockPool(num_blocks)
+        self.slots = BlockPool(0)  # for recurrent state, which `StateManager` hands out
         self.block_size = block_size
         self.windows = windows
         self.groups = len(windows)
+
+    def emptied(self) -> "BlockManager":
+        """A new manager of the same cache."""
+        return BlockManager(self.pool.num_blocks, self.block_size, self.windows)
 
     @property
     def capacity(self) -> float:
@@ -67,6 +79,10 @@ class BlockManager:
         """The most tokens that `append` would accept."""
         blocks = (len(sequence.blocks) + self.pool.num_free) // self.groups - self.shares_last_block(sequence)
         return max(0, blocks * self.block_size - sequence.length)
+
+    def lacks_slot(self, sequence: BlockList) -> bool:
+        """Whether there is nowhere to write its next recurrent state."""
+        return False
 
     def shares_last_block(self, sequence: BlockList) -> bool:
         """Whether its next token would go into a block that another sequence holds too."""
@@ -94,6 +110,17 @@ class BlockManager:
         self.pool.release(sequence.blocks[kept:])
         del sequence.blocks[kept:]
         sequence.length = length
+
+    @contextmanager
+    def undoing_on_error(self, sequences: Sequence[BlockList]) -> Iterator[None]:
+        """Goes around steps. They write only past the old lengths, so what lies before those is intact."""
+        lengths = [sequence.length for sequence in sequences]
+        try:
+            yield
+        except BaseException:
+            for sequence, length in zip(sequences, lengths, strict=True):
+                self.truncate(sequence, length)
+            raise
 
     def fork(self, sequence: BlockList) -> BlockList:
         """A second sequence with the same tokens, sharing every block."""
@@ -123,8 +150,11 @@ class BlockManager:
                     self.pool.publish(sequence.blocks[index * self.groups + group], (digests[index], group))
             sequence.published = full
 
-    def match(self, digests: Sequence[bytes]) -> BlockList:
-        """A new sequence that holds the longest prefix of which all that its next token sees is cached."""
+    def match(self, digests: Sequence[bytes], prompt_tokens: int = 0) -> BlockList:
+        """A new sequence that holds the longest prefix of which all that its next token sees is cached.
+
+        Later sequences are likely to repeat its first `prompt_tokens`.
+        """
         find, count = self.pool.published.get, len(digests)
         tables = [[find((digest, group), _NOT_CACHED) for digest in digests] for group in range(self.groups)]
         # A shorter prefix that still has a missing block would see it too, so cut before the first.

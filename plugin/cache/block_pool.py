@@ -5,7 +5,10 @@ from collections.abc import Hashable, Iterable
 
 
 class BlockPool:
-    """A published block that nobody holds counts as free, and keeps its content until it is needed."""
+    """A published block that nobody holds counts as free, and keeps its content until it is needed.
+
+    State slots have a pool of the same kind.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.published: dict[Hashable, int] = {}  # by content
@@ -22,6 +25,10 @@ class BlockPool:
     @property
     def num_free(self) -> int:
         return len(self._blank) + len(self._evictable)
+
+    @property
+    def num_held(self) -> int:
+        return self.num_blocks - self.num_free
 
     def grow(self, num_blocks: int) -> None:
         self._blank[:0] = reversed(range(self.num_blocks, num_blocks))
@@ -61,3 +68,13 @@ class BlockPool:
         """Let a full block be found by its content, unless another with that content came first."""
         if self.published.setdefault(content, block) == block:
             self._contents[block] = content
+
+    def withdraw(self, block: int) -> None:
+        """Its only holder is about to overwrite the block."""
+        if block in self._contents:
+            del self.published[self._contents.pop(block)]
+
+    def evict_first(self, content: Hashable) -> None:
+        """This is the least useful of all that the free blocks contain."""
+        if (block := self.published.get(content, -1)) in self._evictable:
+            self._evictable.move_to_end(block, last=False)

@@ -10,7 +10,7 @@ class PrefixHashes:
     """For each full block, a SHA-256 of the salt and of all the tokens up to the block's end."""
 
     block_size: int
-    salt: str | None = None
+    salt: object = None  # told apart by its repr
     digests: list[bytes] = field(default_factory=list)
     _unhashed: array = field(default_factory=lambda: array("i"))
 

@@ -9,7 +9,7 @@ import gc
 from pagedcl.cli import flags, gpu_plugin, llm_arguments
 from pagedcl.cli.speed import decode_tokens_per_second, prefill_seconds
 from pagedcl.cli.terminal import prefill_line
-from pagedcl.engine.memory import describe_size
+from pagedcl.engine.memory import SLOTS_WITH_SNAPSHOTS, describe_size
 from pagedcl.engine.options import checked_number
 from pagedcl.errors import CapacityError
 from pagedcl.runtime.paged_runner import BLOCK_SIZE
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if arguments.num_blocks is None and arguments.cache_size is None:  # the default may not hold the batch
         arguments.num_blocks = (batch + 1) * ((tokens + new_tokens) // BLOCK_SIZE + 2)
-    llm = llm_arguments.open_llm(arguments, max_sequences=batch)
+    llm = llm_arguments.open_llm(arguments, max_sequences=batch, num_slots=SLOTS_WITH_SNAPSHOTS * batch)
     if tokens + new_tokens > llm.context_limit:
         raise CapacityError(
             f"--prompt-tokens and --new-tokens add up to {tokens + new_tokens:,}; "

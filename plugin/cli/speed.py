@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pagedcl.engine.llm import LLM
+from pagedcl.engine.memory import SLOTS_WITH_SNAPSHOTS
 from pagedcl.errors import CapacityError
 
 
@@ -41,6 +42,10 @@ def decode_tokens_per_second(
         raise CapacityError(
             f"a batch of {batch}, {length:,} tokens long, needs {blocks:,} blocks; the cache has "
             f"{stats['num_blocks']:,}, and the model's context is {llm.context_limit:,} tokens"
+        )
+    if 0 < stats["num_slots"] < (slots := SLOTS_WITH_SNAPSHOTS * batch):
+        raise CapacityError(
+            f"a batch of {batch} needs {slots:,} state slots to stay cached; there are {stats['num_slots']:,}"
         )
     prompts = random_prompts(llm, batch, cached + 1)
     llm.generate(prompts, 1)

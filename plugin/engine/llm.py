@@ -8,12 +8,13 @@ from typing import Any
 
 from pagedcl.cache.block_manager import BlockManager
 from pagedcl.cache.prefixes import PrefixHashes
+from pagedcl.cache.state_manager import StateManager
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.device.watchdog import tokens_per_step
 from pagedcl.config import Config
 from pagedcl.engine.access import Access
 from pagedcl.engine.defaults import default_options
-from pagedcl.engine.memory import CacheBudget, parse_size
+from pagedcl.engine.memory import SLOTS_WITH_SNAPSHOTS, CacheBudget, parse_size
 from pagedcl.engine.options import checked_number
 from pagedcl.engine.pipeline import Pipeline
 from pagedcl.engine.prompts import Prompt, Prompts, each_prompt, token_ids
@@ -29,6 +30,7 @@ class LLM:
     """A language model on an OpenCL device. Calls from any number of threads share its steps.
 
     The cache holds `num_blocks` blocks or `cache_bytes` bytes, reserved here and never exceeded.
+    Those bytes include the `num_slots` states of a model with recurrent layers.
     A step computes at most `max_batched_tokens` tokens of `max_sequences` sequences.
     `context_limit` replaces the longest sequence that the model's config allows.
     `progress(done, total)` hears how many bytes of weights are loaded.
@@ -44,11 +46,13 @@ class LLM:
         prefix_caching: bool = True,
         *,
         cache_bytes: int | str | None = None,
+        num_slots: int | None = None,
         max_sequences: int | None = None,
         context_limit: int | None = None,
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
         num_blocks = _count("num_blocks", num_blocks)
+        num_slots = _count("num_slots", num_slots)
         max_batched_tokens = _count("max_batched_tokens", max_batched_tokens)
         max_sequences = _count("max_sequences", max_sequences)
         context_limit = _count("context_limit", context_limit)
@@ -67,18 +71,32 @@ class LLM:
         decoder = PagedDecoder(source.graph, self.device, settings, progress)
         wanted_context = context_limit or source.trained_context or decoder.context_limit
         self.context_limit = min(wanted_context, decoder.context_limit)
+        self._limit = f"the model's context is {self.context_limit:,}"
+        if wanted_context > self.context_limit and decoder.limit_reason:
+            self._limit = (
+                f"pagedcl cannot page this model past {self.context_limit:,}: {decoder.limit_reason}"
+            )
+        if context_limit and context_limit > self.context_limit:
+            raise InputError(f"a context_limit of {context_limit:,} tokens cannot be met; {self._limit}")
 
         caps = self.device.caps
         in_time = tokens_per_step(self.device, settings.dtype(self.device))
         max_tokens = max_batched_tokens or min(2048 if caps.is_gpu else 256, in_time)
         max_sequences = min(max_sequences or (256 if caps.is_gpu else 64), max_tokens)
         scratch = decoder.scratch_bytes(max_tokens, max_sequences)
-        budget = CacheBudget(decoder, caps, scratch)
+        useful_slots = max_sequences * (SLOTS_WITH_SNAPSHOTS if prefix_caching else 1)
+        budget = CacheBudget(decoder, caps, scratch, num_slots, useful_slots)
         if cache_bytes is not None:
-            num_blocks = budget.blocks_in(cache_bytes)
-        pool = budget.pool_size(num_blocks or budget.default_blocks(self.context_limit, max_tokens))
-        decoder.resize_cache(pool)
-        blocks = BlockManager(pool, decoder.block_size, decoder.windows)
+            size = budget.of_bytes(cache_bytes)
+        else:
+            size = (
+                budget.of_blocks(num_blocks) if num_blocks else budget.default(self.context_limit, max_tokens)
+            )
+        decoder.resize_cache(*size)
+        pages = size.blocks, decoder.block_size, decoder.windows
+        blocks = (
+            StateManager(*pages, size.slots, bool(prefix_caching)) if size.slots else BlockManager(*pages)
+        )
         self._scheduler = Scheduler(
             blocks, max_tokens, max(in_time, max_tokens), max_sequences, bool(prefix_caching)
         )
@@ -157,7 +175,7 @@ class LLM:
     def check_fits(self, prompt_tokens: int) -> None:
         """Raise `CapacityError` if a prompt of this length can never run."""
         if prompt_tokens > self.max_prompt_tokens:
-            limit = f"the model's context is {self.context_limit:,}"
+            limit = self._limit
             if prompt_tokens <= self.context_limit:
                 limit = f"the cache holds {self.max_prompt_tokens:,}"
             raise CapacityError(f"the prompt has {prompt_tokens:,} tokens; {limit}")
@@ -170,14 +188,18 @@ class LLM:
     def stats(self) -> dict[str, int]:
         """The present load, and totals since the start."""
         scheduler, decoder = self._scheduler, self._pipeline.decoder
-        running, pool, groups = len(scheduler.running), scheduler.blocks.pool, scheduler.blocks.groups
+        running, blocks = len(scheduler.running), scheduler.blocks
+        pool, slots, groups = blocks.pool, blocks.slots, blocks.groups
         return {
             "running": running,
             "waiting": max(len(self._pipeline.unfinished) - running, 0),
             "num_blocks": pool.num_blocks // groups,
             "free_blocks": pool.num_free // groups,
             "block_size": decoder.block_size,
-            "cache_bytes": pool.num_blocks * decoder.bytes_per_block,
+            "num_slots": slots.num_blocks,
+            "free_slots": slots.num_free,
+            "cache_bytes": pool.num_blocks * decoder.bytes_per_block
+            + slots.num_blocks * decoder.bytes_per_slot,
             "weight_bytes": decoder.weight_bytes,
             "preemptions": scheduler.preemptions,
             **asdict(self._pipeline.totals),
@@ -190,7 +212,7 @@ class LLM:
         options = self.defaults.updated(changes)
         if options.stop and self.tokenizer is None:
             raise InputError("stop strings need a tokenizer.json, and the model has none")
-        batch = []
+        batch, decoder = [], self._pipeline.decoder
         for index, prompt in enumerate(prompts):
             try:
                 tokens = self.encode(prompt)
@@ -202,7 +224,9 @@ class LLM:
             # The last token is only chosen: it never goes through the model.
             max_length = min(len(tokens) + options.max_new_tokens, self.max_prompt_tokens + 1)
             text = TextStream(self.tokenizer, tokens, options.stop) if self.tokenizer else None
-            hashes = PrefixHashes(self._pipeline.decoder.block_size, options.cache_salt)
+            # The keys of a prompt that passes LongRoPE's switch differ from its first token on.
+            is_long = len(tokens) > (decoder.position_switch or len(tokens))
+            hashes = PrefixHashes(decoder.block_size, (options.cache_salt, is_long))
             hashes.extend(tokens)
             completion = Completion(index, prompt_tokens=len(tokens))
             first = Request(completion, options, max_length, tokens, hashes, text, listener)

@@ -21,6 +21,7 @@ from pagedcl.errors import DeviceError, Error, ModelError
 from pagedcl.runtime.decoder import PagedDecoder
 from pagedcl.runtime.paged_runner import NOT_FINITE, Binding
 from pagedcl.runtime.step import StepInputs
+from pagedcl.transformations.report import FURTHEST_POSITIONS
 
 
 class _Launched(NamedTuple):
@@ -109,9 +110,14 @@ class Pipeline:
                     token_ids.append(0)
                 logit_rows.append(len(token_ids) - 1)
         groups = self.scheduler.blocks.groups
-        prepared = self.decoder.prepare(
-            StepInputs.of(chunks.values(), groups, {"input_ids": token_ids}, logit_rows)
-        )
+        tokens = {"input_ids": token_ids}
+        if self.decoder.position_switch:  # as if the prompt were read at once, and then a token at a time
+            tokens[FURTHEST_POSITIONS] = [
+                max(position, len(request.prompt) - 1)
+                for request, chunk in chunks.items()
+                for position in range(chunk.start, chunk.end)
+            ]
+        prepared = self.decoder.prepare(StepInputs.of(chunks.values(), groups, tokens, logit_rows))
         if unread:
             self._sampler.feed(prepared.token_ids, unread)
         return prepared

@@ -29,7 +29,8 @@ class Scheduler:
             request = self.running[index]
             self._start_followers(request)
             ready, room = request.ready, self.blocks.room_for(request.blocks)
-            if ready and not room:
+            # A fork that lacks a state slot waits for one of the older requests to end.
+            if ready and not room and not (chunks and self.blocks.lacks_slot(request.blocks)):
                 self._preempt(self.running.pop())
                 continue
             cost = token_cost(request.blocks.length)
@@ -74,7 +75,7 @@ class Scheduler:
         """Trust nothing in the cache: these requests, with any followers, start again from their tokens."""
         for request in requests:
             request.blocks, request.followers, request.unread_row = BlockList(), deque(), None
-        self.blocks = BlockManager(self.blocks.pool.num_blocks, self.blocks.block_size, self.blocks.windows)
+        self.blocks = self.blocks.emptied()
         self.running, self.waiting = [], OrderedDict.fromkeys(requests)
 
     def _admit(self) -> bool:
@@ -83,10 +84,11 @@ class Scheduler:
         request, blocks = next(iter(self.waiting)), self.blocks
         if self.prefix_caching:  # the last token must be computed, for its logits
             known = len(request.prompt) + len(request.answer)
-            request.blocks = blocks.match(request.hashes.digests[: (known - 1) // blocks.block_size])
+            digests = request.hashes.digests[: (known - 1) // blocks.block_size]
+            request.blocks = blocks.match(digests, len(request.prompt))
         # Leave each running request room to grow into, or this one would soon be preempted.
         needed = blocks.blocks_kept(request.blocks, request.ready) + blocks.groups * len(self.running)
-        if self.running and needed > blocks.pool.num_free:
+        if self.running and (needed > blocks.pool.num_free or not blocks.room_for(request.blocks)):
             blocks.release(request.blocks)
             return False
         if not request.answer:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.launch import Launch, Rows
+from pagedcl.cl_kernels.launch import Launch
 from pagedcl.errors import InputError
 from pagedcl.lowering import host, movement
 from pagedcl.lowering.elements import full_type, tensor_of
@@ -16,7 +16,7 @@ from pagedcl.lowering.nodes import Dataflow, Node, Value
 from pagedcl.lowering.tensors import Computed, Known, Reshaped, Storage, Tensor, View
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 
-BindAttention = Callable[[Rows, Rows, Rows, Rows], list[Launch]]  # query, key, value, out
+BindLayer = Callable[..., list[Launch]]  # given the Rows of a paged layer's inputs, then of its output
 
 MOST_COMPLEXITY = 80  # OpenCL promises room for only 128 arguments
 
@@ -42,7 +42,7 @@ class Trace:
         precision: str,
         run_now: Callable[[list[Dispatch]], None],
         state: Mapping[str, View],
-        paging: Mapping[Node, BindAttention],
+        paging: Mapping[Node, BindLayer],
     ) -> None:
         self.device = device
         self.precision = precision

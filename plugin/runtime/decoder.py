@@ -15,6 +15,7 @@ from pagedcl.runtime.executable import Executable
 from pagedcl.runtime.paged_runner import Binding, PagedRunner
 from pagedcl.runtime.step import POSITIONS, StepInputs
 from pagedcl.transformations.graph import shape_of
+from pagedcl.transformations.report import FURTHEST_POSITIONS
 
 _UNLIMITED = 2**31 - 1
 
@@ -32,7 +33,7 @@ class PagedDecoder:
         executable = Executable(rewrite.model, device, config, progress)
         self._runner = runner = PagedRunner(executable, rewrite.context_limit, frees_windows=True)
         names = [each.name for each in runner.inputs]
-        if set(names) - {*POSITIONS, transformations.LOGIT_ROWS} != {"input_ids"}:
+        if set(names) - {*POSITIONS, FURTHEST_POSITIONS, transformations.LOGIT_ROWS} != {"input_ids"}:
             raise ModelError(
                 f"generating needs a model of input_ids and position_ids, not of {', '.join(names)}"
             )
@@ -41,13 +42,20 @@ class PagedDecoder:
         self.device = device
         self.block_size = runner.block_size
         self.bytes_per_block = runner.cache.bytes_per_block
+        self.bytes_per_slot = sum(runner.states.bytes_by_layer)
+        self.most_slots = device.caps.max_buffer // max(runner.states.bytes_by_layer, default=1)
         self.windows = [group.window for group in runner.cache.groups]
         self.context_limit: int = min(filter(None, [rewrite.context_limit, *limits, _UNLIMITED]))
+        # Why the limit is ours, if the model itself could go on.
+        self.limit_reason = rewrite.limit_reason if self.context_limit == rewrite.context_limit else None
+        self.position_switch = rewrite.position_switch  # from which LongRoPE rotates with another table
+        if FURTHEST_POSITIONS in names and not self.position_switch:
+            raise ModelError(f"the model reads {FURTHEST_POSITIONS}, but does not say where its RoPE changes")
         self.vocabulary: int = math.prod(shape_of(executable.model.output(0))[1:])
         self.weight_bytes = executable.weight_bytes
 
-    def resize_cache(self, num_blocks: int) -> None:
-        self._runner.resize_cache(num_blocks)
+    def resize_cache(self, num_blocks: int, num_slots: int = 0) -> None:
+        self._runner.resize_cache(num_blocks, num_slots)
 
     def prepare(self, step: StepInputs) -> Binding:
         """Token ids are not checked here."""
@@ -60,7 +68,7 @@ class PagedDecoder:
 
     def launches(self, tokens: int, sequences: int, logit_rows: int) -> list[Launch]:
         """What a step of this size enqueues."""
-        self._runner.grow_cache(1)
+        self._runner.grow_cache(1, 1)
         return self._runner.launches(Bucket.holding(tokens, sequences, 0, logit_rows, tokens == sequences))
 
     def scratch_bytes(self, max_tokens: int, max_logit_rows: int) -> int:

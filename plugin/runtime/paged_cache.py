@@ -7,22 +7,33 @@ from pagedcl.cl_kernels.attention import KVCache, PagedAttention
 
 
 class PagedCache:
-    """One pool of blocks for all cache groups. Their first layers share a `KVCache`, and so on."""
+    """One pool of blocks for all cache groups. Their first layers share a `KVCache`, and so on.
 
-    def __init__(self, layers: Sequence[PagedAttention], memories: Sequence[LayerMemory]) -> None:
+    `owners` has, for each layer, the layer whose pages it reads. That is usually itself.
+    """
+
+    def __init__(
+        self, layers: Sequence[PagedAttention], windows: Sequence[int], owners: Sequence[int]
+    ) -> None:
+        writers = list(dict.fromkeys(owners))
+        self._pages = [writers.index(owner) for owner in owners]
+        memories = []
+        for writer in writers:
+            seen = [window for window, owner in zip(windows, owners, strict=True) if owner == writer]
+            memories.append(LayerMemory(max(seen) if all(seen) else 0, layers[writer].geometry))
         self.groups = group_layers(memories)
         self.num_blocks = 0
-        self._group_of = {layer: number for number, group in enumerate(self.groups) for layer in group.layers}
+        self._group_of = {page: number for number, group in enumerate(self.groups) for page in group.layers}
         fullest = max((group.layers for group in self.groups), key=len)
-        self._makers = [layers[layer] for layer in fullest]
+        self._makers = [layers[writers[page]] for page in fullest]
         self._caches: list[KVCache] = []
         self.bytes_per_block: int = sum(layer.bytes_per_block for layer in self._makers)
 
     def group_of(self, layer: int) -> int:
-        return self._group_of[layer]
+        return self._group_of[self._pages[layer]]
 
     def of_layer(self, layer: int) -> KVCache:
-        return self._caches[self.groups[self.group_of(layer)].layers.index(layer)]
+        return self._caches[self.groups[self.group_of(layer)].layers.index(self._pages[layer])]
 
     def resize(self, num_blocks: int) -> None:
         """Change the number of blocks, keeping their content. Only one layer is held twice at a time."""

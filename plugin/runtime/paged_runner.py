@@ -1,27 +1,28 @@
-"""Steps of a paged model over one KV cache, replayed from launches bound for buckets of sizes."""
+"""Steps of a paged model over one cache, replayed from launches bound for buckets of sizes."""
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from pagedcl.cache.groups import LayerMemory
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.cl_kernels.attention import PagedAttention, Plan
 from pagedcl.cl_kernels.launch import Launch, Rows
+from pagedcl.cl_kernels.recurrent import StatePlan
 from pagedcl.errors import CapacityError, ModelError
 from pagedcl.lowering.elements import is_float
 from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.nodes import Node
 from pagedcl.lowering.tensors import Storage, View
-from pagedcl.lowering.trace import BindAttention, download
+from pagedcl.lowering.trace import BindLayer, download
 from pagedcl.runtime.buckets import Bucket
 from pagedcl.runtime.executable import Executable, Program, Timings, check_lookups
 from pagedcl.runtime.paged_cache import PagedCache
+from pagedcl.runtime.state_slots import StateSlots, plan_states
 from pagedcl.runtime.step import POSITIONS, StepInputs
 from pagedcl.transformations import LOGIT_ROWS
 from pagedcl.transformations.graph import port_name
@@ -50,6 +51,7 @@ class Binding:
     buffer: cl.Buffer  # all the inputs, as 32-bit words, so that a step is one upload
     inputs: dict[int, View]
     plans: dict[tuple[int, Hashable], tuple[PagedAttention, Plan]]  # by cache group and plan key
+    state_plan: StatePlan | None = None  # one for all recurrent layers
     program: Program | None = None
 
     @property
@@ -61,7 +63,7 @@ class Binding:
 class PagedRunner:
     """A step is `prepare`, then `run`. Neither waits for the device.
 
-    Padding a step to its bucket is harmless: outside attention, the rows of a paged model never meet.
+    Padding a step to its bucket is harmless: its rows meet only in layers that are told the sequences.
     Unless the caller `frees_windows`, every layer remembers all of its tokens, and there is one cache group.
     """
 
@@ -84,11 +86,9 @@ class PagedRunner:
         )
         self.layers = [self._attention(node) for node in self._nodes]
         self.windows: list[int] = [node.attributes["sliding_window"] for node in self._nodes]
-        memories = [
-            LayerMemory(window if frees_windows else 0, layer.geometry)
-            for window, layer in zip(self.windows, self.layers, strict=True)
-        ]
-        self.cache = PagedCache(self.layers, memories)
+        remembered = [window if frees_windows else 0 for window in self.windows]
+        self.cache = PagedCache(self.layers, remembered, _owners(self._nodes, self.layers))
+        self.states = StateSlots(executable.graph.nodes)
         self._bindings: OrderedDict[Bucket, Binding] = OrderedDict()
         # By an input's position, what its values must stay under: the rows of a table, or the context.
         self.limits = executable.graph.table_sizes()
@@ -103,18 +103,18 @@ class PagedRunner:
             if tokens[name].dtype.kind in "iu":
                 check_range(tokens[name], name, -(2**31), 2**31)
 
-    def resize_cache(self, num_blocks: int) -> None:
-        """The blocks that remain keep their content."""
+    def resize_cache(self, num_blocks: int, num_slots: int) -> None:
+        """The blocks and state slots that remain keep their content."""
         self._bindings.clear()
         self.cache.resize(num_blocks)
+        self.states.resize(num_slots)
 
-    def grow_cache(self, num_blocks: int) -> None:
-        """Have at least this many blocks. Growing binds every launch again, so it doubles if it can."""
+    def grow_cache(self, num_blocks: int, num_slots: int) -> None:
+        """Have at least this many. Growing binds every launch again, so it doubles if it can."""
         if num_blocks > self.cache.num_blocks:
-            try:
-                self.resize_cache(max(num_blocks, 2 * self.cache.num_blocks, 32))
-            except CapacityError:
-                self.resize_cache(num_blocks)
+            self._grow(self.cache.resize, num_blocks, max(2 * self.cache.num_blocks, 32))
+        if num_slots > self.states.num_slots:
+            self._grow(self.states.resize, num_slots, 2 * self.states.num_slots)
 
     def prepare(self, step: StepInputs) -> Binding:
         """Make the step's block copies, and send its plans and inputs to the device."""
@@ -125,6 +125,8 @@ class PagedRunner:
             attention.plan(
                 step.past_lens, step.subsequence_begins, blocks, step.block_table_begins, into=plan
             )
+        if binding.state_plan:
+            plan_states(binding.state_plan, step)
 
         def fill(words: np.ndarray) -> None:
             words[:] = 0
@@ -155,8 +157,15 @@ class PagedRunner:
         return self._program(self._binding(bucket), None).launches
 
     def scratch_bytes(self, bucket: Bucket) -> int:
-        paging: dict[Node, BindAttention] = dict.fromkeys(self._nodes, lambda *rows: [])
+        paging: dict[Node, BindLayer] = dict.fromkeys(self._nodes + self.states.nodes, lambda *rows: [])
         return self.executable.scratch_bytes(self._lay_out(bucket).inputs, paging)
+
+    def _grow(self, resize: Callable[[int], None], needed: int, ample: int) -> None:
+        self._bindings.clear()
+        try:
+            resize(max(needed, ample))
+        except CapacityError:
+            resize(needed)
 
     def _binding(self, bucket: Bucket) -> Binding:
         if bucket in self._bindings:
@@ -167,6 +176,8 @@ class PagedRunner:
             if (key := (self.cache.group_of(number), layer.plan_key)) not in binding.plans:
                 plan = layer.reserve_plan(bucket.tokens, bucket.sequences, bucket.blocks)
                 binding.plans[key] = layer, plan
+        if self.states.nodes:
+            binding.state_plan = StatePlan(self.device, bucket.tokens, bucket.sequences)
         self._bindings[bucket] = binding
         if len(self._bindings) > _MOST_BINDINGS:
             self._bindings.popitem(last=False)
@@ -186,17 +197,21 @@ class PagedRunner:
         return Binding(words, buffer, inputs, {})
 
     def _program(self, binding: Binding, timings: Timings | None) -> Program:
-        def binder(number: int) -> BindAttention:
+        def binder(number: int) -> BindLayer:
             layer, cache = self.layers[number], self.cache.of_layer(number)
             _, plan = binding.plans[self.cache.group_of(number), layer.plan_key]
 
             def bind(query: Rows, key: Rows, value: Rows, out: Rows) -> list[Launch]:
-                return layer.bind(plan, query, key, value, cache, out)
+                return layer.bind(
+                    plan, query, key if _writes(self._nodes[number]) else None, value, cache, out
+                )
 
             return bind
 
         if binding.program is None or not binding.program.replayable:
             paging = {node: binder(number) for number, node in enumerate(self._nodes)}
+            if binding.state_plan:
+                paging |= self.states.binders(binding.state_plan)
             binding.program = self.executable.bind(binding.inputs, paging=paging, timings=timings)
         return binding.program
 
@@ -231,6 +246,21 @@ def _token_inputs(executable: Executable) -> list[TokenInput]:
     return sorted(found, key=lambda each: each.name != "input_ids")
 
 
-def _layer_number(node: Node) -> int:
-    suffix = port_name(node.op.input_value(3)).rpartition(".")[2]  # of key_cache.N
-    return int(suffix) if suffix.isdecimal() else 0
+def _layer_number(node: Node) -> tuple[bool, int]:
+    """Layer N writes key_cache.N. Those that only read come last."""
+    suffix = port_name(node.op.input_value(3)).rpartition(".")[2]
+    return not _writes(node), int(suffix) if suffix.isdecimal() else 0
+
+
+def _writes(node: Node) -> bool:
+    return node.attributes.get("write_kv_cache", True)
+
+
+def _owners(nodes: list[Node], layers: list[PagedAttention]) -> list[int]:
+    """For each layer, the one that writes the pages which it reads."""
+    caches = [node.op.input_value(3) for node in nodes]
+    owners = [number if _writes(node) else caches.index(caches[number]) for number, node in enumerate(nodes)]
+    for node, layer, owner in zip(nodes, layers, owners, strict=True):
+        if not _writes(nodes[owner]) or layer.geometry != layers[owner].geometry:
+            raise ModelError(f"{node.name!r} reads a KV cache that no layer of its sizes writes")
+    return owners

@@ -1,7 +1,7 @@
 """The one description of a step of a paged model."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -27,10 +27,13 @@ class StepInputs:
     positions: Values = ()  # [tokens], for those inputs of POSITIONS that `tokens` lacks
     logit_rows: Values = ()  # the tokens whose logits are wanted, if the model lets one choose
     block_copies: Sequence[tuple[int, int]] = ()  # (source, target), made before the tokens are written
+    # For recurrent layers, [sequences, 2]: the slot that each one's state is read from, or NO_SLOT for
+    # zeros, and the slot that it is written to. No sequence writes to a slot that another uses.
+    state_slots: Sequence[tuple[int, int]] | np.ndarray = ()
 
     @classmethod
     def of(
-        cls, chunks: Iterable[Chunk], groups: int, tokens: Mapping[str, Values], logit_rows: Values = ()
+        cls, chunks: Collection[Chunk], groups: int, tokens: Mapping[str, Values], logit_rows: Values = ()
     ) -> "StepInputs":
         """The step that computes these chunks."""
         past_lens, token_begins, block_begins = [], [0], [0]
@@ -45,7 +48,10 @@ class StepInputs:
             block_begins.append(len(blocks) // groups)
             copies += chunk.copies
         tables = np.ascontiguousarray(np.frombuffer(blocks, np.int32).reshape(-1, groups).T)
-        return cls(tokens, past_lens, token_begins, tables, block_begins, positions, logit_rows, copies)
+        step = cls(tokens, past_lens, token_begins, tables, block_begins, positions, logit_rows, copies)
+        if past_lens and chunk.state:
+            step.state_slots = [each.state for each in chunks if each.state]
+        return step
 
     @property
     def num_tokens(self) -> int:

@@ -14,6 +14,8 @@ _GAUGES = {
     "waiting": "Sequences that are queued",
     "num_blocks": "Blocks in the cache",
     "free_blocks": "Blocks that no sequence holds",
+    "num_slots": "Slots for the state of recurrent layers",
+    "free_slots": "Slots that no sequence holds",
 }
 _COUNTERS = {
     "steps": "Steps of the model",

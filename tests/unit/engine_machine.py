@@ -93,6 +93,7 @@ def check_engine(llm, alone, examples):
             assert not self.unfinished()
             self.results_are_those_of_solo_runs()
             assert llm.stats()["free_blocks"] == llm.stats()["num_blocks"]
+            assert llm.stats()["free_slots"] == llm.stats()["num_slots"]
 
     run_state_machine_as_test(
         Machine,

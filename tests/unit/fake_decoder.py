@@ -1,6 +1,7 @@
 """A stand-in for PagedDecoder whose logits are a hash of what a sequence can see through its blocks.
 
 Any wrong block, slot or position changes the tokens, and `solo` gives the right ones without a cache.
+With `bytes_per_slot` it has a recurrent state too, which is the list of the tokens that went into it.
 """
 
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from unittest import mock
 import numpy as np
 
 import pagedcl
+from pagedcl.cache.block_manager import NO_SLOT
 from pagedcl.cl_kernels import Rows
 from pagedcl.loading import ModelSource
 
@@ -30,10 +32,12 @@ def solo(prompt, count, window=0):
 class FakeDecoder:
     bytes_per_block = 1024
     weight_bytes = 0
-    context_limit = 100_000
+    context_limit = most_slots = 100_000
+    limit_reason = position_switch = None
 
-    def __init__(self, block_size, windows, vocabulary):
+    def __init__(self, block_size, windows, vocabulary, bytes_per_slot):
         self.device = pagedcl.get_device()
+        self.bytes_per_slot = bytes_per_slot
         self.block_size, self.windows, self.vocabulary = block_size, windows, vocabulary
         self.window = max(windows) if all(windows) else 0
         self.steps = []
@@ -41,7 +45,8 @@ class FakeDecoder:
     def scratch_bytes(self, max_tokens, max_logit_rows):
         return 0
 
-    def resize_cache(self, num_blocks):
+    def resize_cache(self, num_blocks, num_slots):
+        self.states = [None] * num_slots
         self.cache = np.full((num_blocks, self.block_size, 3), -1)  # a token, its position and its group
 
     def prepare(self, step):
@@ -62,8 +67,17 @@ class FakeDecoder:
                 entries = np.column_stack(np.broadcast_arrays(ids[rows], positions, group))
                 self.cache[table[positions // size], positions % size] = entries
             tables += [by_group] * len(rows)
+            if self.states:
+                self.advance_state(step, index, ids[rows].tolist(), by_group)
         logits = [self.logits(self.read(tables[row], step.positions[row] + 1)) for row in step.logit_rows]
         return Rows(self.device.upload(np.array(logits, np.float32)), "f32", self.vocabulary)
+
+    def advance_state(self, step, index, new_tokens, tables):
+        source, target = step.state_slots[index]
+        assert [target in pair for pair in step.state_slots].count(True) == 1  # sequences run in any order
+        state = self.states[target] = ([] if source == NO_SLOT else self.states[source]) + new_tokens
+        assert len(state) == step.past_lens[index] + len(new_tokens)
+        assert state[-self.window :] == self.read(tables, len(state))[-self.window :]
 
     def read(self, tables, length):
         """The sequence's tokens, on which all groups must agree as far as each can see."""
@@ -78,8 +92,8 @@ class FakeDecoder:
         return logits_after(tokens, self.window, self.vocabulary)
 
 
-def fake_llm(block_size=16, windows=(0,), vocabulary=VOCABULARY, source=None, **settings):
+def fake_llm(block_size=16, windows=(0,), vocabulary=VOCABULARY, source=None, bytes_per_slot=0, **settings):
     """An LLM with the real scheduler and sampler, and its decoder."""
-    decoder = FakeDecoder(block_size, windows, vocabulary)
+    decoder = FakeDecoder(block_size, windows, vocabulary, bytes_per_slot)
     with mock.patch("pagedcl.engine.llm.PagedDecoder", return_value=decoder):
         return pagedcl.LLM(source or ModelSource(graph=None), **{"num_blocks": 64, **settings}), decoder

@@ -25,7 +25,8 @@ def answers(llm, prompts, count, **options):
 
 def is_idle(llm):
     stats = llm.stats()
-    return stats["free_blocks"] == stats["num_blocks"] and stats["running"] == stats["waiting"] == 0
+    is_free = (stats["free_blocks"], stats["free_slots"]) == (stats["num_blocks"], stats["num_slots"])
+    return is_free and stats["running"] == stats["waiting"] == 0
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,8 @@ def is_idle(llm):
         {"num_blocks": 3, "windows": (6,), "max_batched_tokens": 5},
         {"num_blocks": 4, "windows": (3, 3, 0, 6), "max_batched_tokens": 5},
         {"num_blocks": 3, "windows": (1, 7), "max_batched_tokens": 9},
+        {"num_blocks": 6, "bytes_per_slot": 1, "num_slots": 2, "max_batched_tokens": 6},
+        {"num_blocks": 5, "bytes_per_slot": 1, "num_slots": 7, "windows": (3, 0)},
     ],
 )
 def test_every_request_gets_its_solo_result(settings):
