@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from pagedcl.cl_kernels.device.source import Defines
 
-CODE_BITS = {"u8": 8, "e4m3": 8, "e5m2": 8, "u4": 4}
+CODE_BITS = {"u8": 8, "table8": 8, "e4m3": 8, "e5m2": 8, "u4": 4, "table4": 4, "e2m1": 4}
+TABLE_PAIRS = 256  # tile/code_table.cl
 INTEGER_BIAS = 1024  # an integer code c unpacks to the f16 value 1024 + c
 
 
@@ -21,6 +22,23 @@ class PieceFormat:
     @property
     def quantised(self) -> bool:
         return self.name in CODE_BITS
+
+    @property
+    def has_table(self) -> bool:
+        return self.name in ("table8", "table4")
+
+    @property
+    def has_zero(self) -> bool:
+        """Whether a scale comes with a zero point."""
+        return self.has_table or self.name in ("u8", "u4")
+
+    @property
+    def table_bytes(self) -> int:
+        return self.has_table * TABLE_PAIRS * 2 * self.operand_bytes
+
+    def scale_span(self, group_size: int) -> int:
+        """The inputs that one Scale of a weight covers. Without a zero point it has room for two groups."""
+        return group_size if self.has_zero else 2 * group_size
 
     @property
     def pack(self) -> int:
@@ -44,8 +62,14 @@ class PieceFormat:
         return self.width(columns) * self.piece_bytes + 2 * self.operand_bytes * self.quantised
 
     def defines(self) -> Defines:
-        word = "f16" if self.quantised else self.name
-        return {"FORMAT": self.name, "WORD": word, "PACK": self.pack, "OPERAND": self.operand}
+        return {
+            "FORMAT": self.name,
+            "WORD": "f16" if self.quantised else self.name,
+            "PACK": self.pack,
+            "OPERAND": self.operand,
+            "HAS_TABLE": self.has_table,
+            "HAS_ZERO": self.has_zero,
+        }
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -3,11 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import ml_dtypes
 import numpy as np
 
 from pagedcl.errors import InputError
 
-CODE_TYPES = {"u8": 8, "i8": 8, "u4": 4, "i4": 4}  # the bits of each, by OpenVINO's name
+_NF4 = (
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+)  # fmt: skip
+_BYTES = np.arange(256, dtype=np.uint8)
+# What each code stands for, by OpenVINO's name of its type.
+CODE_TYPES: dict[str, np.ndarray] = {
+    name: np.asarray(values).astype(np.float32)
+    for name, values in {
+        "u8": _BYTES,
+        "i8": _BYTES.view(np.int8),
+        "f8e4m3": _BYTES.view(ml_dtypes.float8_e4m3fn),
+        "f8e5m2": _BYTES.view(ml_dtypes.float8_e5m2),
+        "u4": _BYTES[:16],
+        "i4": (np.arange(16) ^ 8) - 8,
+        "f4e2m1": _BYTES[:16].view(ml_dtypes.float4_e2m1fn),
+        "nf4": _NF4,
+    }.items()
+}
 
 
 @dataclass(frozen=True)
@@ -15,7 +34,7 @@ class Weight:
     """A matrix [outputs, inputs] in host memory, as it is stored, or a stack [experts, outputs, inputs].
 
     Without a `code_type`, `values` holds floats. With one it holds bytes, each a code or two (the low
-    nibble first), and an element is (code - zero point) * scale. A row is divided into equal groups,
+    nibble first), and an element is (table[code] - zero point) * scale. A row is divided into equal groups,
     and `scales` and `zero_points` broadcast to [..., outputs, groups]. Any array may have any strides.
     """
 
@@ -23,6 +42,7 @@ class Weight:
     code_type: str | None = None
     scales: np.ndarray | float = 1
     zero_points: np.ndarray | float = 0
+    codebook: np.ndarray | None = None  # f32 [2 ** bits], in place of the code type's own values
 
     @staticmethod
     def stack(experts: Sequence["Weight"]) -> "Weight":
@@ -35,7 +55,21 @@ class Weight:
     @property
     def bits(self) -> int:
         """Of one element."""
-        return CODE_TYPES[self.code_type] if self.code_type else 8 * self.values.itemsize
+        return len(self.table).bit_length() - 1 if self.code_type else 8 * self.values.itemsize
+
+    @property
+    def table(self) -> np.ndarray:
+        """What each code stands for."""
+        return CODE_TYPES[str(self.code_type)] if self.codebook is None else self.codebook
+
+    @property
+    def largest_entry(self) -> float:
+        """The table's largest finite magnitude."""
+        return float(np.abs(self.table[np.isfinite(self.table)]).max())
+
+    @property
+    def has_integers(self) -> bool:
+        return self.code_type in ("u8", "i8", "u4", "i4") and self.codebook is None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,9 +88,10 @@ class Weight:
         return np.broadcast_shapes(np.shape(self.scales), np.shape(self.zero_points), (1,))[-1]
 
     @property
-    def format(self) -> tuple[object, int]:
+    def format(self) -> tuple[object, int, bytes | None]:
         """Weights of one format can be stacked."""
-        return self.code_type or self.values.dtype, self.groups
+        codebook = None if self.codebook is None else self.codebook.tobytes()
+        return self.code_type or self.values.dtype, self.groups, codebook
 
     @property
     def sign_bit(self) -> int:
@@ -71,9 +106,14 @@ class Weight:
         """One matrix of a stack, without a copy."""
         return self._take(index)
 
-    def unsigned_scaling(self) -> tuple[np.ndarray, np.ndarray]:
-        """The scales and zero points as f32 [..., outputs, groups], with the codes' `sign_bit` flipped."""
+    def scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """Copies of the scales and zero points, as f32 [..., outputs, groups]."""
         scales, zero_points = (self._by_group(a).astype(np.float32) for a in (self.scales, self.zero_points))
+        return scales, zero_points
+
+    def unsigned_scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same, for integers whose `sign_bit` is flipped."""
+        scales, zero_points = self.scaling()
         return scales, zero_points + self.sign_bit
 
     def floats(self) -> np.ndarray:
@@ -81,8 +121,8 @@ class Weight:
         if not self.code_type:
             return self.values
         codes = np.stack([self.values & 15, self.values >> 4], axis=-1) if self.bits == 4 else self.values
-        scales, zero_points = self.unsigned_scaling()
-        grouped = (codes ^ np.uint8(self.sign_bit)).reshape(*scales.shape, -1)
+        scales, zero_points = self.scaling()
+        grouped = self.table[codes].reshape(*scales.shape, -1)
         return ((grouped - zero_points[..., None]) * scales[..., None]).reshape(self.shape)
 
     def _take(self, index: int | tuple) -> "Weight":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
-from pagedcl.weight import Weight
+from pagedcl.weight import CODE_TYPES, Weight
 
 # Of `row_error`. bf16 has three bits fewer than f16.
 TOLERANCE = {"f32": 1e-4, "f16": 1e-2, "bf16": 2e-2}
@@ -81,10 +81,12 @@ def random_tensor(
 def random_matrix(
     rng: np.random.Generator, outputs: int, inputs: int, kind: str, groups: int
 ) -> tuple[Weight, np.ndarray]:
-    """A Weight of a float type or of "u8", "i4" and so on, and its weights in float64."""
+    """A Weight of a float type or of "u8", "i4", "nf4", "e2m1" and so on, and its weights in float64."""
     if kind in FLOAT_TYPES:
         values = (rng.standard_normal((inputs, outputs)) / inputs**0.5).astype(FLOAT_TYPES[kind]).T
         return Weight(values), values.astype(np.float64)
+    if kind not in ("u8", "i8", "u4", "i4"):
+        return _random_coded_floats(rng, outputs, inputs, kind, groups)
     signed, bits = kind[0] == "i", int(kind[1])
     codes = rng.integers(0, 2**bits, (outputs, inputs)) - signed * 2 ** (bits - 1)
     scales = (rng.uniform(1, 4, (outputs, groups)) / 2**bits / inputs**0.5).astype(np.float16)
@@ -95,3 +97,21 @@ def random_matrix(
         stored = stored[:, 0::2] | stored[:, 1::2] << 4
     weights = (grouped * scales[:, :, None].astype(np.float64)).reshape(outputs, inputs)
     return Weight(stored, kind, scales, zero_points), weights
+
+
+def _random_coded_floats(
+    rng: np.random.Generator, outputs: int, inputs: int, kind: str, groups: int
+) -> tuple[Weight, np.ndarray]:
+    """A "table4" or "table8" has a random codebook and zero points."""
+    types = {"e2m1": "f4e2m1", "e4m3": "f8e4m3", "e5m2": "f8e5m2", "table4": "u4", "table8": "u8"}
+    code_type = types.get(kind, kind)
+    table, codebook, zero_points = CODE_TYPES[code_type], None, np.zeros((1, 1))
+    if kind.startswith("table"):
+        table = codebook = rng.standard_normal(len(table), np.float32)
+        zero_points = rng.standard_normal((outputs, groups)) / 2
+    codes = rng.choice(np.flatnonzero(np.isfinite(table)).astype(np.uint8), (outputs, inputs))
+    entries = table[codes].astype(np.float64).reshape(outputs, groups, -1)
+    scales = (rng.uniform(0.25, 1, (outputs, groups)) / entries.std() / inputs**0.5).astype(np.float32)
+    stored = codes[:, 0::2] | codes[:, 1::2] << 4 if len(table) == 16 else codes
+    weights = ((entries - zero_points[:, :, None]) * scales[:, :, None]).reshape(outputs, inputs)
+    return Weight(stored, code_type, scales, zero_points, codebook), weights

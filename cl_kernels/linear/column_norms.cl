@@ -5,13 +5,16 @@
 #include "linear/layer.cl"
 
 kernel void column_norms(LAYER_PARAMETERS) {
+    local TableSpace space;
     const Layer layer = LAYER;
+    const CodeTable table = layer_table(&layer, &space, WORK_GROUP);
+    if (LOCAL_PAIRS) barrier(CLK_LOCAL_MEM_FENCE);
     const int column = get_global_id(0);
     float8 squares = 0;
     for (int depth = 0; depth < size.inputs; depth += 8) {
-        Scale scale = {0, 0};
-        if (QUANTISED) scale = *weight_scale(&layer, column, depth);
-        float8 values = decode8(*weight_piece(&layer, column, depth / PIECE_COLUMNS), depth / 8 % PACK, scale);
+        const Scale scale = read_scale(weight_scale(&layer, column, depth), depth);
+        float8 values = unpack8(table, *weight_piece(&layer, column, depth / PIECE_COLUMNS), depth / 8 % PACK);
+        values = RESCALE(values, scale);
         values *= LOAD8(f32, norm, depth);
         squares += values * values;
     }

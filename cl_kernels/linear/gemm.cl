@@ -11,7 +11,7 @@
 #define DEPTH (DEPTH_GROUPS * DEPTH_TILES * 16)
 #define X_WIDTH ROUND_UP(DEPTH / 8, 8)
 #define WEIGHT_WIDTH (DEPTH / PIECE_COLUMNS)
-#define STAGE_SCALES (QUANTISED ? DEPTH / SCALE_DEPTH * COLUMNS : 0)  // no group ends inside SCALE_DEPTH
+#define STAGE_SCALES (QUANTISED ? DEPTH / SCALE_DEPTH * COLUMNS : 0)  // no Scale ends inside SCALE_DEPTH
 
 typedef struct {
     OperandPiece x[ROWS * X_WIDTH];
@@ -21,6 +21,7 @@ typedef struct {
 
 typedef union {
     Stage stages[STAGES];
+    Pair stages_then_table[STAGES * sizeof(Stage) / sizeof(Pair) + LOCAL_PAIRS];
     float sums[DEPTH_GROUPS * ROWS][COLUMNS + 8];  // the padding spreads a column over the banks
 } Workspace;
 
@@ -59,10 +60,11 @@ INLINE void start_stage(const Layer *layer, local Workspace *space, Corner first
     commit_copies();
 }
 
-INLINE void multiply_stage(Sums sums[ROW_TILES][COLUMN_TILES], local const Stage *stage) {
+INLINE void multiply_stage(Sums sums[ROW_TILES][COLUMN_TILES], local const Stage *stage, CodeTable table, int step) {
     EACH(tile, DEPTH_TILES) {
         int depth = 16 * (depth_group() * DEPTH_TILES + tile);
-        Panel weights = {stage->weights, stage->scales + depth / SCALE_DEPTH * COLUMNS, WEIGHT_WIDTH, false};
+        local const Scale *scales = stage->scales + depth / SCALE_DEPTH * COLUMNS;
+        Panel weights = {stage->weights, scales, WEIGHT_WIDTH, false, is_second_step(step * DEPTH + depth), table};
         Left x[ROW_TILES];
         EACH(r, ROW_TILES) x[r] = load_left(stage->x, X_WIDTH, own_row() + r * TILE_ROWS, depth);
         EACH(c, COLUMN_TILES) {
@@ -99,9 +101,10 @@ INLINE void multiply_block(const Layer *layer, local Workspace *space, Corner fi
     EACH(r, ROW_TILES) EACH(c, COLUMN_TILES) EACH_HELD(i, j) sums[r][c].at[i][j] = 0;
 
     EACH(step, STAGES - 1) start_stage(layer, space, first, step);
+    const CodeTable table = layer_table(layer, (local TableSpace *)(space->stages + STAGES), WORK_GROUP);
     for (int step = 0; step * DEPTH < layer->size.inputs; step++) {
         ADVANCE_RING(start_stage(layer, space, first, step + STAGES - 1));
-        multiply_stage(sums, &space->stages[RING_SLOT(step)]);
+        multiply_stage(sums, &space->stages[RING_SLOT(step)], table, step);
     }
     write_results(layer, space, first, sums);
 }

@@ -24,8 +24,8 @@ INLINE float8 weighted_x(const Layer *layer, int row, int depth, float8 *squares
 // others would be lost in a sum of x * (1024 + code).
 #define SCALE_PARTS (GROUP_SIZE % PIECE_COLUMNS ? 2 : PACK)
 
-INLINE void add_piece(const Layer *layer, int first_column, int piece, const Piece *pieces, float8 sums[ROWS][HELD],
-                      float8 *squares) {
+INLINE void add_piece(const Layer *layer, CodeTable table, int first_column, int piece, const Piece *pieces,
+                      float8 sums[ROWS][HELD], float8 *squares) {
     UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int first = 0; first < PACK; first += SCALE_PARTS) {
         const int depth = piece * PIECE_COLUMNS + 8 * first;
         float8 x[SCALE_PARTS];
@@ -36,13 +36,14 @@ INLINE void add_piece(const Layer *layer, int first_column, int piece, const Pie
                 sums[row][held] += x[0] * WIDEN8(WORD, pieces[held]);
                 continue;
             }
-            Scale scale = *weight_scale(layer, first_column + own_column(held), min(depth, layer->size.inputs - 1));
+            const int column = first_column + own_column(held), inside = min(depth, layer->size.inputs - 1);
+            const Scale scale = read_scale(weight_scale(layer, column, inside), inside);
             float8 unscaled;
             UNROLL for (int part = 0; part < SCALE_PARTS; part++) {
-                float8 codes = WIDEN8(WORD, UNPACK(pieces[held], first + part)) - WIDEN(OPERAND, scale.zero);
+                const float8 codes = CENTRED(unpack8(table, pieces[held], first + part), scale);
                 unscaled = part ? unscaled + x[part] * codes : x[part] * codes;
             }
-            sums[row][held] += unscaled * WIDEN(OPERAND, scale.step);
+            sums[row][held] += unscaled * STEP_OF(scale);
         }
     }
 }
@@ -52,11 +53,14 @@ INLINE void add_piece(const Layer *layer, int first_column, int piece, const Pie
 // One more column holds the sums of squares.
 typedef struct {
     float partial_sums[DEPTH_GROUPS][ROWS][COLUMNS + 1], totals[ROWS][COLUMNS + 1];
+    TableSpace table;
 } Workspace;
 
 INLINE void multiply_columns(const Layer *layer, local Workspace *space, int first_column) {
     const Sizes size = layer->size;
     const int depth_group = work_item() / COLUMN_GROUPS;
+    const CodeTable table = layer_table(layer, &space->table, WORK_GROUP);
+    if (LOCAL_PAIRS) barrier(CLK_LOCAL_MEM_FENCE);
 
     float8 sums[ROWS][HELD], squares[ROWS];
     UNROLL for (int row = 0; row < ROWS; row++) {
@@ -71,7 +75,7 @@ INLINE void multiply_columns(const Layer *layer, local Workspace *space, int fir
             pieces[turn][held] = stream_piece(weight_piece(layer, first_column + own_column(held), piece));
         }
         UNROLL for (int turn = 0; turn < IN_FLIGHT; turn++)
-            add_piece(layer, first_column, first + turn * DEPTH_GROUPS, pieces[turn], sums, squares);
+            add_piece(layer, table, first_column, first + turn * DEPTH_GROUPS, pieces[turn], sums, squares);
     }
 
     UNROLL for (int row = 0; row < ROWS; row++) {

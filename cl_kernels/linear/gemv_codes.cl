@@ -58,19 +58,21 @@ INLINE float stage_row(const Layer *layer, int row, local OperandPiece *to, loca
     return multiplier;
 }
 
-INLINE uint4 decode_pairs(Piece piece, int part, uint scale) {
+INLINE uint4 decode_pairs(CodeTable table, Piece piece, int part, uint scale) {
     uint steps = (scale & 0xffff) * 0x10001, zeros = (scale >> 16) * 0x10001;
-#define DECODE(words) rescale_pair(unpack_pair(words, part), zeros, steps)
+#define DECODE(words) decode_pair(table, words, part, zeros, steps)
     return (uint4)(DECODE(piece.x), DECODE(piece.y), DECODE(piece.z), DECODE(piece.w));
 }
 
-INLINE void multiply_weights(const Fetched *fetched, int first, local const OperandPiece (*x)[X_PIECES], Sums *sums) {
+INLINE void multiply_weights(const Fetched *fetched, CodeTable table, int first,
+                             local const OperandPiece (*x)[X_PIECES], Sums *sums) {
     EACH(turn, IN_FLIGHT) EACH(part, PACK) {
         int row = lane() >> 2, piece = own_piece(first, turn);
         uint4 right = 0;
         if (row < ROWS && piece < WIDTH) right = x[row][x_index(piece, part)];
-        uint4 top = decode_pairs(fetched->pieces[turn][0], part, fetched->scales[turn][0]);
-        uint4 bottom = decode_pairs(fetched->pieces[turn][1], part, fetched->scales[turn][1]);
+        const bool second = is_second_step(piece * PIECE_COLUMNS + 8 * part);
+        uint4 top = decode_pairs(table, fetched->pieces[turn][0], part, with_step(fetched->scales[turn][0], second));
+        uint4 bottom = decode_pairs(table, fetched->pieces[turn][1], part, with_step(fetched->scales[turn][1], second));
         mma_16x8x16(&sums->at[0][0], &sums->at[1][0], (uint4)(top.x, bottom.x, top.y, bottom.y), right.lo);
         mma_16x8x16(&sums->at[0][2], &sums->at[1][2], (uint4)(top.z, bottom.z, top.w, bottom.w), right.hi);
     }
@@ -81,10 +83,12 @@ INLINE void multiply_weights(const Fetched *fetched, int first, local const Oper
 typedef struct {
     OperandPiece rows[ROWS][X_PIECES];
     float partial_sums[SUBGROUPS][ROWS][COLUMNS], terms[ROWS][SUBGROUPS], factors[ROWS];
+    TableSpace table;
 } Workspace;
 
 INLINE void multiply_columns(const Layer *layer, local Workspace *space, int first_column) {
     Fetched fetched = fetch_weights(layer, first_column, 0);  // it arrives while x is staged
+    const CodeTable table = layer_table(layer, &space->table, WORK_GROUP);
     EACH(row, ROWS) {
         float multiplier = stage_row(layer, row, space->rows[row], space->terms[row]);
         if (SCALED_ROWS && work_item() == 0) space->factors[row] = 1 / multiplier;
@@ -96,7 +100,7 @@ INLINE void multiply_columns(const Layer *layer, local Workspace *space, int fir
     for (int first = 0; first < WIDTH; first += FETCHED_PIECES) {
         Fetched next = fetched;
         if (first + FETCHED_PIECES < WIDTH) next = fetch_weights(layer, first_column, first + FETCHED_PIECES);
-        multiply_weights(&fetched, first, space->rows, &sums);
+        multiply_weights(&fetched, table, first, space->rows, &sums);
         fetched = next;
     }
 

@@ -4,7 +4,7 @@
 //
 //   x        [rows, inputs]                 out, residual  [rows, outputs]
 //   weights  a panel of `columns` rows (tile/pieces.cl), padded with zeros to a multiple of 16
-//   scales   [inputs / GROUP_SIZE, columns], if QUANTISED
+//   scales   [inputs / SCALE_SPAN, columns], if QUANTISED, after the Pairs of any table (tile/code_table.cl)
 //
 // If GATED, each band of 8 columns is followed by the band that its activation multiplies.
 //
@@ -16,6 +16,7 @@
 #include "tile/tile.cl"
 
 #define BANDS (GATED ? 2 : 1)  // of columns, for one band of outputs
+#define SCALE_SPAN (HAS_ZERO ? GROUP_SIZE : 2 * GROUP_SIZE)  // without a zero point, a Scale has two groups' steps
 
 typedef struct {
     long offset, stride;
@@ -55,8 +56,23 @@ INLINE global const Piece *weight_piece(const Layer *layer, int column, int piec
     return layer->weights + (size_t)(column >> 3) * layer->size.width * 8 + piece * 8 + (column & 7);
 }
 
+INLINE uint scale_index(uint depth) { return GROUP_SIZE ? depth / MAX(SCALE_SPAN, 1) : 0; }
+INLINE bool is_second_step(uint depth) { return !HAS_ZERO && GROUP_SIZE && depth / MAX(GROUP_SIZE, 1) % 2; }
+
 INLINE global const Scale *weight_scale(const Layer *layer, int column, uint depth) {
-    return layer->scales + (size_t)(GROUP_SIZE ? depth / MAX(GROUP_SIZE, 1) : 0) * layer->size.columns + column;
+    return layer->scales + TABLE_PAIRS + (size_t)scale_index(depth) * layer->size.columns + column;
+}
+
+// What applies at this depth, of a Scale that spans it.
+INLINE Scale read_scale(global const Scale *stored, uint depth) {
+    Scale scale = {0, 0};
+    if (HAS_ZERO) scale = *stored;
+    if (QUANTISED && !HAS_ZERO) scale.step = ((global const OPERAND *)stored)[is_second_step(depth)];
+    return scale;
+}
+
+INLINE CodeTable layer_table(const Layer *layer, local TableSpace *space, int work_items) {
+    return stage_table((global const Pair *)layer->scales, space, work_items);
 }
 
 // Eight elements of a row of `count`, and zeros past its end. If ALIGNED, they are there whole or not at all.

@@ -19,14 +19,14 @@ kernel void pack_weights(global const SOURCE *source, global const float *multip
     global Piece *to = weights + (size_t)(output / 8) * width * 8 + piece_index(width, output % 8, piece);
     size_t start = (size_t)row * inputs;
     if (QUANTISED) {
-        for (int word = 0; word < 8; word++) {
+        for (int pair = 0; pair < 4; pair++) {
             uint codes = 0;
-            for (int part = 0; part < PACK; part++) {
-                int column = piece * PIECE_COLUMNS + 8 * part + word;
-                if (column < inputs)
-                    codes |= (code_at((global const uchar *)source, start + column) ^ sign_bit) << (16 / PACK * part);
+            for (int part = 0; part < PACK; part++) for (int word = 0; word < 2; word++) {
+                int column = piece * PIECE_COLUMNS + 8 * part + 2 * pair + word;
+                if (column >= inputs) continue;
+                codes |= (code_at((global const uchar *)source, start + column) ^ sign_bit) << code_shift(word, part);
             }
-            ((global ushort *)to)[word] = codes;
+            ((global uint *)to)[pair] = codes;
         }
     } else {
         float values[8];

@@ -63,7 +63,8 @@ def gemv_source(target: Target, variant: Variant, tiling: GemvTiling) -> Source:
 @_cached
 def codes_gemv_source(target: Target, variant: Variant, tiling: GemvTiling, width: int) -> Source:
     """This one holds x in local memory, so it is compiled for its width."""
-    return _assemble(target, "gemv_codes", variant, {**tiling.defines(), "WIDTH": width}, "gemv")
+    defines = {**tiling.defines(), "WIDTH": width, "TABLE_COPIES": tiling.table_copies}
+    return _assemble(target, "gemv_codes", variant, defines, "gemv")
 
 
 @_cached
@@ -83,7 +84,8 @@ def gemm_source(target: Target, variant: Variant, tiling: GemmTiling) -> Source:
     defines = {
         **tiling.defines(),
         "WORK_GROUP": tiling.subgroups * target.backend.for_operand(variant.format.operand).lanes,
-        "SCALE_DEPTH": math.gcd(variant.group_size, tiling.depth),
+        "SCALE_DEPTH": math.gcd(variant.format.scale_span(variant.group_size), tiling.depth),
+        "TABLE_COPIES": tiling.table_copies if variant.format.operand == "f16" else 1,
     }
     if tiling.asynchronous:
         return _assemble(target, "gemm_hopper", variant._replace(norm=False), defines)
@@ -98,6 +100,8 @@ def kernel_files(variant: Variant, dense: str | None) -> list[str]:
 def _assemble(
     target: Target, file: str, variant: Variant, tiling: Defines, dense: str | None = None
 ) -> Source:
-    defines = {**variant.defines(), "TILE_ROWS": 8, **tiling}
+    in_vector = variant.format.name == "table4" and target.backend.tiling_family(target.caps) == "processor"
+    defaults = {"TILE_ROWS": 8, "TABLE_COPIES": 1, "TABLE_IN_VECTOR": in_vector}
+    defines = {**variant.defines(), **defaults, **tiling}
     files = [f"linear/{file}.cl", *kernel_files(variant, dense)]
     return target.tiled_source(*files, operand=variant.format.operand, defines=defines)

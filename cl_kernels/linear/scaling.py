@@ -34,7 +34,8 @@ def weight_factors(matrices: Sequence[Weight]) -> np.ndarray:
     largest = np.concatenate([_largest_by_output(matrix) for matrix in matrices])
     exponents = np.maximum(np.frexp(largest)[1] - _TOP_EXPONENT, _LOWEST_EXPONENT)
     used = exponents[np.isfinite(largest) & (largest > 0)]
-    if used.size and np.ptp(used) <= _SHARED_EXPONENTS:
+    # The largest step of e5m2 codes is under 1, so their steps have no range to spare.
+    if used.size and np.ptp(used) <= (0 if matrices[0].code_type == "f8e5m2" else _SHARED_EXPONENTS):
         exponents[:] = used.max()
     return np.ldexp(np.float32(1), exponents)
 
@@ -61,9 +62,10 @@ def needs_f32(input_bounds: np.ndarray, matrices: Sequence[Weight]) -> bool:
 def _largest_by_output(matrix: Weight) -> np.ndarray:
     """The largest magnitude in each row, or that any code could have there."""
     if matrix.code_type:
-        scales, zero_points = matrix.unsigned_scaling()
-        middle = (2**matrix.bits - 1) / 2
-        return (np.abs(scales) * (np.abs(zero_points - middle) + middle)).max(axis=-1)
+        scales, zero_points = matrix.scaling()
+        middle = float(matrix.table.mean()) if matrix.has_integers else 0
+        reach = float(np.ptp(matrix.table)) / 2 if matrix.has_integers else matrix.largest_entry
+        return (np.abs(scales) * (np.abs(zero_points - middle) + reach)).max(axis=-1)
     # Magnitudes are ordered like their bits, and numpy compares integers far faster than 16-bit floats.
     signed, unsigned = (matrix.values.view(f"{kind}{matrix.values.itemsize}").max(axis=-1) for kind in "iu")
     magnitudes = np.maximum(signed, unsigned.view(signed.dtype) & np.iinfo(signed.dtype).max)

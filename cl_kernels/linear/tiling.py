@@ -36,6 +36,11 @@ class GemvTiling:
     held: int  # columns of one work-item
     in_flight: int  # pieces of each that it loads at once
 
+    @property
+    def table_copies(self) -> int:
+        """For gemv_codes.cl. Small work-groups would leave a core nearly empty if each took 32 KB."""
+        return 32 if self.work_group >= 256 else 1
+
     def defines(self) -> Defines:
         return {name.upper(): value for name, value in asdict(self).items()}
 
@@ -68,6 +73,11 @@ class GemmTiling:
     def subgroups(self) -> int:
         return self.row_groups * self.column_groups * self.depth_groups + 4 * self.asynchronous
 
+    @property
+    def table_copies(self) -> int:
+        """With mma.sync, one for each lane; but half as many where a core should hold four work-groups."""
+        return 1 if self.tile_rows < 16 else 32 if self.rows > 16 else 16
+
     def local_bytes(self, format: PieceFormat) -> int:
         """At least the size of gemm.cl's Workspace."""
         scales = format.quantised * self.depth // 16 * 2 * format.operand_bytes
@@ -75,7 +85,7 @@ class GemmTiling:
             format.row_bytes(self.depth) + scales
         )
         sums = 0 if self.asynchronous else self.depth_groups * self.rows * (self.columns + 8) * 4
-        return max(self.stages * (stage + 128), sums)
+        return max(self.stages * (stage + 128) + self.table_copies * format.table_bytes, sums)
 
     def defines(self) -> Defines:
         return {name.upper(): value for name, value in asdict(self).items()}
@@ -124,7 +134,7 @@ def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) 
 def choose_codes_gemv(backend: Backend, problem: LinearProblem) -> GemvTiling | None:
     """The tiling for gemv_codes.cl, if it applies. It has one scale a piece, and x in local memory."""
     format, rows = problem.format, 1 << (problem.rows - 1).bit_length()
-    whole_pieces = problem.group_size % (8 * format.pack) == 0
+    whole_pieces = format.scale_span(problem.group_size) % (8 * format.pack) == 0
     if not (
         backend.family == "mma" and format.quantised and whole_pieces and rows * problem.inputs <= 1 << 15
     ):

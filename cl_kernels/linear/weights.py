@@ -6,11 +6,12 @@ import numpy as np
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.dtypes import FLOAT_TYPES, float_type_name
+from pagedcl.cl_kernels.dtypes import float_type_name
 from pagedcl.cl_kernels.launch import Launch, replay
+from pagedcl.cl_kernels.linear.codes import format_for_codes, stored_scales, stored_table
 from pagedcl.cl_kernels.linear.intel.tiling import DEPTH_MULTIPLE, STRIP, strip_lanes
 from pagedcl.cl_kernels.linear.scaling import weight_factors
-from pagedcl.cl_kernels.pieces import INTEGER_BIAS, PieceFormat, ceil_div, round_up
+from pagedcl.cl_kernels.pieces import PieceFormat, ceil_div, round_up
 from pagedcl.errors import InputError
 from pagedcl.weight import Weight
 
@@ -88,10 +89,10 @@ class PackedWeights:
         self.group_size = 0  # of inputs that share a scale; 0 for all of them
         if self.format.quantised:
             self.group_size = self.inputs // matrices[0].groups % self.inputs
-            scales = np.concatenate([np.stack(each.unsigned_scaling(), axis=-1) for each in matrices])
-            scales[:, :, 0] /= self.factors[:, None]
-            scales[:, :, 1] += INTEGER_BIAS
-            self.scales = device.upload(self._arrange_scales(scales.astype(FLOAT_TYPES[format.operand])))
+            factors = np.split(self.factors, np.cumsum([each.outputs for each in matrices[:-1]], dtype=int))
+            parts = [stored_scales(each, format, own) for each, own in zip(matrices, factors, strict=True)]
+            scales = self._arrange_scales(np.concatenate(parts)).reshape(-1, 2)
+            self.scales = device.upload(np.concatenate([stored_table(matrices[0], format), scales]))
         self.nbytes = size + (self.scales.size if self.scales else 0)
 
     def arrange(self, per_output: np.ndarray) -> np.ndarray:
@@ -104,9 +105,10 @@ class PackedWeights:
         by_column = self.arrange(scales)
         if not self.strip_lanes:
             return by_column.swapaxes(0, 1)
-        groups = ceil_div(round_up(self.inputs, DEPTH_MULTIPLE), self.group_size) if self.group_size else 1
-        padded = np.pad(by_column, [(0, 0), (0, groups - scales.shape[1]), (0, 0)])
-        return padded.reshape(-1, STRIP, groups, 2).swapaxes(1, 2)
+        span = self.format.scale_span(self.group_size)
+        spans = ceil_div(round_up(self.inputs, DEPTH_MULTIPLE), span) if span else 1
+        padded = np.pad(by_column, [(0, 0), (0, spans - scales.shape[1]), (0, 0)])
+        return padded.reshape(-1, STRIP, spans, 2).swapaxes(1, 2)
 
     def _pack(self, device: Device, matrices: Sequence[Weight]) -> None:
         chunk_rows = max(1, min(_CHUNK_ELEMENTS, device.caps.max_buffer // 8) // self.inputs)
@@ -117,13 +119,14 @@ class PackedWeights:
             file, defines = "linear/intel/pack.cl", {**defines, "LANES": self.strip_lanes}
             row_items = round_up(self.inputs, DEPTH_MULTIPLE) // 16
         for matrix in matrices:
+            sign_bit = 0 if self.format.has_table else matrix.sign_bit
             for start in range(0, matrix.outputs, chunk_rows):
                 rows = slice(start, start + chunk_rows)
                 chunk = matrix.values[rows] if self.format.quantised else matrix.select(rows).floats()
                 source = "f16" if self.format.quantised else float_type_name(chunk.dtype, "a weight's type")
                 program = device.build(file, defines={**defines, "SOURCE": source})
                 device.write(staging, chunk)
-                numbers = (len(chunk), self.inputs, self.width, first + start, self._half, matrix.sign_bit)
+                numbers = (len(chunk), self.inputs, self.width, first + start, self._half, sign_bit)
                 arguments = [staging, multipliers, self.pieces, *map(np.int32, numbers)]
                 size = round_up(len(chunk) * row_items, 64)
                 replay(device.queue, [Launch(program, "pack_weights", arguments, (size,), (64,))])
@@ -132,18 +135,9 @@ class PackedWeights:
 
 def _choose_format(matrices: Sequence[Weight], dtype: str) -> PieceFormat:
     """Codes stay codes where the kernels can scale them exactly; 16-bit floats stay 16 bits."""
-    first = matrices[0]
-    if first.code_type and all(each.format == first.format for each in matrices):
-        format = PieceFormat.choose(f"u{first.bits}", dtype)
-        whole_tiles = first.groups == 1 or first.inputs % (16 * first.groups) == 0
-        if whole_tiles and (format.operand == "f32" or all(map(_zero_points_fit_f16, matrices))):
-            return format
+    if format := format_for_codes(matrices, dtype):
+        return format
     types = {each.select(slice(1)).floats().dtype for each in matrices}
     if dtype == "f32" and len(types) == 1:
         return PieceFormat(float_type_name(types.pop(), "a weight's type"), dtype)
     return PieceFormat(dtype, dtype)
-
-
-def _zero_points_fit_f16(matrix: Weight) -> bool:
-    zero_points = np.asarray(matrix.zero_points, np.float32) + matrix.sign_bit
-    return bool(np.abs(zero_points).max() < 1000 and (zero_points == np.rint(zero_points)).all())

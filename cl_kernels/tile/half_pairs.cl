@@ -1,7 +1,8 @@
-// Turns integer codes into the right operand of dpas, in which a lane has 8 pairs of f16:
+// Turns unpacked codes into the right operand of dpas, in which a lane has 8 pairs of f16:
 //
 //   scale_pairs(raised, zero, step)[p] = (raised[p] - zero) * step         for even p, and for all if not LOWERED
 //                                        (raised[p] - (zero - 960)) * step  for odd p
+//   scale_floats(unpacked, step)[p] = unpacked[p] * GAIN * step
 //
 // Written with half2, Intel's compiler moves the halves to two registers and back: eight instructions a pair in
 // place of two. So a GPU gets these in vISA, the compiler's assembly language, on whole registers of 2 * LANES
@@ -14,6 +15,12 @@ INLINE int8 scale_pairs(uint8 raised, uint zero, uint step, const bool lowered) 
     const half2 zeros[2] = {as_half2(zero), as_half2(zero) - (half)(lowered ? 960 : 0)};
     int8 pairs;
     for (int p = 0; p < 8; p++) pairs[p] = as_int((as_half2(raised[p]) - zeros[p % 2]) * as_half2(step));
+    return pairs;
+}
+
+INLINE int8 scale_floats(uint8 unpacked, uint step) {
+    int8 pairs;
+    for (int p = 0; p < 8; p++) pairs[p] = as_int(as_half2(unpacked[p]) * (half)GAIN * as_half2(step));
     return pairs;
 }
 #else
@@ -43,6 +50,25 @@ INLINE int8 scale_pairs(uint8 raised, uint zero, uint step, const bool lowered) 
                     "LOWER");
     else
         SCALE_PAIRS("", "ZERO");
+    return pairs;
+}
+
+#define MULTIPLY_PAIR(p, from, by) ON_REGISTER("mul", "PAIRS(" p ",0)", from "(" p ",0)", by)
+#define MULTIPLY_PAIRS(...)                                                                         \
+    MULTIPLY_PAIR("0", __VA_ARGS__) MULTIPLY_PAIR("1", __VA_ARGS__) MULTIPLY_PAIR("2", __VA_ARGS__) \
+    MULTIPLY_PAIR("3", __VA_ARGS__) MULTIPLY_PAIR("4", __VA_ARGS__) MULTIPLY_PAIR("5", __VA_ARGS__) \
+    MULTIPLY_PAIR("6", __VA_ARGS__) MULTIPLY_PAIR("7", __VA_ARGS__)
+#define SCALE_FLOATS(first, from)                                                                          \
+    __asm__("{\n" HALVES("PAIRS", TILE, " alias=<%0,0>") HALVES("UNPACKED", TILE, " alias=<%1,0>")         \
+            HALVES("FACTOR", REGISTER, " alias=<%2,0>") first MULTIPLY_PAIRS(from, "FACTOR(0,0)<1;1,0>")   \
+            "}\n" : "=rw"(pairs) : "rw"(unpacked), "rw"(step))
+
+INLINE int8 scale_floats(uint8 unpacked, uint step) {
+    int8 pairs;
+    if (GAIN != 1)  // 0x7400 is 16384
+        SCALE_FLOATS(MULTIPLY_PAIRS("UNPACKED", "0x7400:hf"), "PAIRS");
+    else
+        SCALE_FLOATS("", "UNPACKED");
     return pairs;
 }
 #endif

@@ -19,10 +19,14 @@ INLINE local const void *left_tile(local const OperandPiece *pieces, int width, 
 }
 
 // Codes become f16 without a detour through f32.
-#define DECODE_PIECE_f16(piece, part, scale) \
-    as_uint4((as_half8(UNPACK(piece, part)) - as_half((scale).zero)) * as_half((scale).step))
-#define DECODE_PIECE_bf16(piece, part, scale) (piece)
-#define DECODE_PIECE_f32(piece, part, scale) decode8(piece, part, scale)
+INLINE uint4 rescale_halves(uint4 unpacked, ushort zero, ushort step) {
+    const half8 values = as_half8(unpacked);
+    return as_uint4((HAS_ZERO ? values - as_half(zero) : values * (half)GAIN) * as_half(step));
+}
+#define DECODE_PIECE_f16(table, piece, part, scale) \
+    rescale_halves(HAS_TABLE ? look_up_piece(table, piece, part) : UNPACK(piece, part), (scale).zero, (scale).step)
+#define DECODE_PIECE_bf16(table, piece, part, scale) (piece)
+#define DECODE_PIECE_f32(table, piece, part, scale) RESCALE(unpack8(table, piece, part), scale)
 #define DECODE_PIECE PASTE(DECODE_PIECE_, OPERAND)
 
 // A piece's place is a sum of what its tile adds and what it adds within the tile.
@@ -38,7 +42,8 @@ INLINE Right load_right_transposed(Panel panel, int row, int column) {
         if (STORED_AS_OPERAND)
             right.halves[j][h] = *(local const OperandPiece *)piece;
         else
-            right.halves[j][h] = DECODE_PIECE(*piece, column / 8 % PACK + h, scale_of(panel, row + held_column(j)));
+            right.halves[j][h] =
+                DECODE_PIECE(panel.table, *piece, column / 8 % PACK + h, scale_of(panel, row + held_column(j)));
     }
     return right;
 }
@@ -54,7 +59,7 @@ INLINE OPERAND column_value(Panel panel, local const WORD *words, int row, int k
     if (STORED_AS_OPERAND) return word;
     const Scale scale = scale_of(panel, row + k);
     const float value = WIDEN(WORD, (WORD)UNPACK(word, part));
-    return NARROW(OPERAND, QUANTISED ? (value - WIDEN(OPERAND, scale.zero)) * WIDEN(OPERAND, scale.step) : value);
+    return NARROW(OPERAND, RESCALE(value, scale));
 }
 
 INLINE Right load_right(Panel panel, int row, int column) {

@@ -10,13 +10,10 @@
         if (present) bits = *(global const Bits *)from;                           \
         *(local Bits *)to = bits;                                                 \
     }
-#define SCALE_BITS_f16 uint
-#define SCALE_BITS_bf16 uint
-#define SCALE_BITS_f32 uint2
 COPY_OR_ZERO(copy_piece, Piece, Piece)
 COPY_OR_ZERO(copy_operand_piece, OperandPiece, OperandPiece)
 COPY_OR_ZERO(copy_index, int, int)
-COPY_OR_ZERO(copy_scale, Scale, PASTE(SCALE_BITS_, OPERAND))
+COPY_OR_ZERO(copy_scale, Scale, Pair)
 
 INLINE void commit_copies(void) {}
 #define await_copies(batches_left_in_flight)

@@ -40,14 +40,23 @@ INLINE Left load_left(local const OperandPiece *pieces, int width, int row, int 
     return load_blocks(pieces, tile_piece(width, true, row, column / 8, lane() & 15, lane() >> 4), false);
 }
 
+// Two neighbouring columns, from two words of a piece. The last two operands have a half for each.
+INLINE uint decode_pair(CodeTable table, uint words, int part, uint zeros, uint steps) {
+    uint pair = HAS_TABLE ? look_up_pair(table, words, part) : unpack_pair(words, part);
+    if (HAS_ZERO) pair = subtract_pairs(pair, zeros);
+    if (GAIN != 1) pair = multiply_pairs(pair, GAIN_PAIR);
+    return multiply_pairs(pair, steps);
+}
+
 // One block of codes holds the left and the right block of the tile. `low` and `high` are the rows of a
 // register's two halves.
 INLINE uint2 dequantise(Panel panel, uint words, int column, int low, int high) {
     int part = column / 8 % PACK;
-    uint first = *(local const uint *)(panel.scales + low), second = *(local const uint *)(panel.scales + high);
+    uint first = with_step(*(local const uint *)(panel.scales + low), panel.second_step);
+    uint second = with_step(*(local const uint *)(panel.scales + high), panel.second_step);
     uint steps = (first & 0xffff) | second << 16, zeros = first >> 16 | (second & 0xffff0000);
-    return (uint2)(rescale_pair(unpack_pair(words, part), zeros, steps),
-                   rescale_pair(unpack_pair(words, part + 1), zeros, steps));
+    return (uint2)(decode_pair(panel.table, words, part, zeros, steps),
+                   decode_pair(panel.table, words, part + 1, zeros, steps));
 }
 
 INLINE int right_piece(Panel panel, int row, int column, int lane_row, int lane_piece) {

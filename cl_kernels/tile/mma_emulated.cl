@@ -29,9 +29,14 @@ INLINE float2 widen_pair(uint pair) { return (float2)(WIDEN(OPERAND, pair & 0xff
 
 INLINE uint unpack_pair(uint words, int part) { return UNPACK(words, part); }
 
-INLINE uint rescale_pair(uint pair, uint zeros, uint steps) {
-    float2 values = (widen_pair(pair) - widen_pair(zeros)) * widen_pair(steps);
-    return pack_pair(values.x, values.y);
+INLINE uint subtract_pairs(uint a, uint b) {
+    const float2 difference = widen_pair(a) - widen_pair(b);
+    return pack_pair(difference.x, difference.y);
+}
+
+INLINE uint multiply_pairs(uint a, uint b) {
+    const float2 product = widen_pair(a) * widen_pair(b);
+    return pack_pair(product.x, product.y);
 }
 
 // mma.sync.m16n8k16: `top` and `bottom` are this lane's pairs in the result's two blocks.

@@ -40,10 +40,14 @@ INLINE uint unpack_pair(uint words, int part) {
     return words;
 }
 
-INLINE uint rescale_pair(uint pair, uint zeros, uint steps) {
-    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(zeros));
-    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(steps));
-    return pair;
+INLINE uint subtract_pairs(uint a, uint b) {
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+INLINE uint multiply_pairs(uint a, uint b) {
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
 }
 
 INLINE void mma_16x8x16(float *top, float *bottom, uint4 a, uint2 b) {

@@ -23,30 +23,33 @@ INLINE Left read_tile(global const X *at) {
     return left;
 }
 
-// A code c in a float's bits from 12 on makes 2048 + c under the exponent of 2048, and one from 16 on makes
+// An integer c in a float's bits from 12 on makes 2048 + c under the exponent of 2048, and one from 16 on makes
 // 128 + c under that of 128. Then (c - zero) * step is one fma, and exact: no product has more than 24 bits.
 typedef struct {
     float step, offset, upper_offset;
 } Decoder;
 
 INLINE Decoder decoder_of(uint scale) {
-    const float step = as_half2(scale).x, zero = (float)as_half2(scale).y - INTEGER_BIAS;
-    const Decoder decoder = {step, -(2048 + zero) * step, -(128 + zero) * step};
+    const float step = GAIN * as_half2(scale).x, zero = (float)as_half2(scale).y - INTEGERS * INTEGER_BIAS;
+    const Decoder decoder = {step, -(INTEGERS ? 2048 + zero : zero) * step, -(128 + zero) * step};
     return decoder;
 }
 
-INLINE float decode(uint word, int shift, Decoder decoder) {
-    if (!QUANTISED) return WIDEN(WORD, as_ushort2(word)[shift / 16]);
-    const int upper = shift % 8, byte = shift - upper;
+INLINE float decode(CodeTable table, uint word, int slot, Decoder decoder) {
+    if (!INTEGERS) {
+        const float value = WIDEN(WORD, as_ushort2(unpack_slots(table, word, slot / 2 % PACK))[slot % 2]);
+        return HAS_TABLE ? fma(value, decoder.step, decoder.offset) : QUANTISED ? value * decoder.step : value;
+    }
+    const int upper = slot_shift(slot) % 8, byte = slot_shift(slot) - upper;
     const uint moved = byte < 12 ? word << (12 - byte) : word >> (byte - 12);
     const uint raised = (moved & ((1u << CODE_BITS) - 1) << (12 + upper)) | as_uint(upper ? 128.0f : 2048.0f);
     return fma(as_float(raised), decoder.step, upper ? decoder.upper_offset : decoder.offset);
 }
 
 INLINE void multiply_tiles(Sums sums[COLUMN_TILES][ROW_TILES], const Left left[ROW_TILES], const uint *words,
-                           const Decoder decoders[COLUMN_TILES]) {
+                           CodeTable table, const Decoder decoders[COLUMN_TILES]) {
     EACH(c, COLUMN_TILES) EACH(slot, 16) {
-        const float weight = decode(words[c * TILE_WORDS + slot_word(slot)], slot_shift(slot), decoders[c]);
+        const float weight = decode(table, words[c * TILE_WORDS + slot_word(slot)], slot, decoders[c]);
         EACH(row, TILE_ROWS) {
             const float x = sub_group_broadcast(left->at[row][slot % HELD], slot / HELD);
             sums[c]->at[row] = fma(x, weight, sums[c]->at[row]);

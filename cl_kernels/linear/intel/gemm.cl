@@ -15,7 +15,8 @@ TAKES(TILE_ROWS, TILE_ROWS == 8 && STEP * sizeof(X) == CACHE_LINE);
 #define ROWS (ROW_TILES * TILE_ROWS)
 
 // WORK_GROUP is the most that a launch may ask for.
-typedef struct {
+typedef union {
+    TableSpace table;
     Partial partials[WORK_GROUP / LANES];
 } Workspace;
 
@@ -31,6 +32,8 @@ INLINE void multiply_block(const Layer *layer, local Workspace *space, Corner fi
     if (steps) start_prefetching(strip, turn, depth_subgroups);
     // The subgroups that have the same rows share the prefetching of them.
     const int prefetched_row = min(row + (int)(place * LANES + get_sub_group_local_id()) % ROWS, size.rows - 1);
+    const CodeTable table = layer_table(layer, &space->table, get_local_size(0));
+    if (HAS_TABLE) barrier(CLK_LOCAL_MEM_FENCE);
 
     Sums sums[COLUMN_TILES][ROW_TILES];
     EACH(c, COLUMN_TILES) EACH(r, ROW_TILES) EACH(i, TILE_ROWS) ROW_OF(sums[c][r], i) = 0;
@@ -42,7 +45,7 @@ INLINE void multiply_block(const Layer *layer, local Workspace *space, Corner fi
         }
         Left left[STEP_TILES][ROW_TILES];
         read_left(layer, row, step, left);
-        multiply_step(sums, left, strip, step);
+        multiply_step(sums, left, strip, table, step);
     }
 
     _Pragma("nounroll") for (int tile = 0; tile < ROW_TILES; tile++) {

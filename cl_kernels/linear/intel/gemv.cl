@@ -49,6 +49,7 @@ INLINE void fit_f16(float values[STEP_VALUES], float *top, Sums sums[COLUMN_TILE
 #define COLUMNS STRIP
 
 typedef struct {
+    TableSpace table;
     Partial partials[WORK_GROUP / LANES];
     float squares[WORK_GROUP / LANES][TILE_ROWS];
 } Workspace;
@@ -58,6 +59,8 @@ INLINE void multiply_columns(const Layer *layer, local Workspace *space, int col
     const int depth_subgroups = WORK_GROUP / LANES;
     const Strip strip = strip_at(layer, column);
     start_prefetching(strip, subgroup(), depth_subgroups);
+    const CodeTable table = layer_table(layer, &space->table, WORK_GROUP);
+    if (HAS_TABLE) barrier(CLK_LOCAL_MEM_FENCE);
 
     Sums sums[COLUMN_TILES][1];
     float squares[TILE_ROWS], top[TILE_ROWS];
@@ -81,7 +84,7 @@ INLINE void multiply_columns(const Layer *layer, local Workspace *space, int col
             if (RESCALES) fit_f16(values, &top[row], sums, row);
             EACH(tile, STEP_TILES) set_left(&left[tile][0], row, values + tile * HELD);
         }
-        multiply_step(sums, left, strip, step);
+        multiply_step(sums, left, strip, table, step);
     }
 
     EACH(row, TILE_ROWS) {

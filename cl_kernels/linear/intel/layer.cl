@@ -12,10 +12,15 @@
 #define VECTOR_SIZE_8 8
 #define ROW_OF(sums, row) ((float *)&(sums))[row]
 
+// Pair `part` of a word's slots, as two WORDs.
+INLINE uint unpack_slots(CodeTable table, uint word, int part) {
+    return HAS_TABLE ? look_up_pair(table, word, part) : UNPACK(word, part);
+}
+
 // How far the scale at this depth lies from its column's first.
-INLINE uint scale_offset(uint depth) { return GROUP_SIZE ? depth / MAX(GROUP_SIZE, 1) * STRIP : 0; }
+INLINE uint scale_offset(uint depth) { return scale_index(depth) * STRIP; }
 
 INLINE global const Scale *first_scale(const Layer *layer, uint column) {
     const uint strip_scales = scale_offset(16 * depth_tiles(layer->size.width) - 1) + STRIP;
-    return layer->scales + (size_t)(column / STRIP) * strip_scales + column % STRIP;
+    return layer->scales + TABLE_PAIRS + (size_t)(column / STRIP) * strip_scales + column % STRIP;
 }

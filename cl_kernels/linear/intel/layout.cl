@@ -2,12 +2,12 @@
 // and arrives as dpas wants it.
 //
 //   weights  [strip][depth / 16][COLUMN_TILES][TILE_WORDS][LANES] words of 32 bits
-//   scales   [strip][group][STRIP]
+//   scales   [strip][depth / SCALE_SPAN][STRIP], after the Pairs of any table
 //   x        [row / 8][depth / 16][8 rows][16 slots], after prepare.cl
 //
 // A strip is 32 columns, and a lane has one column of each of its tiles. The depth is padded with zeros to a
-// multiple of 64. Slots are dpas's order of a tile's depth. A word has PACK pairs of slots: the even ones in its
-// low half, and the odd ones in its high half, so that one mask leaves a pair.
+// multiple of 64. Slots are dpas's order of a tile's depth. A word has PACK pairs of slots, which lie in it
+// as the pairs of neighbouring columns do in 32 bits of a piece (tile/pieces.cl).
 
 #include "include/defines.cl"
 #include "tile/pieces.cl"
@@ -26,7 +26,7 @@ TAKES(WORD, sizeof(WORD) == 2);
 // A block read gives lane l the depths l, l + LANES of a row, and dpas takes its slots HELD * l, HELD * l + 1.
 INLINE int slot_depth(int slot) { return slot / HELD + slot % HELD * LANES; }
 INLINE int slot_word(int slot) { return slot / 2 / PACK; }
-INLINE int slot_shift(int slot) { return slot % 2 * 16 + slot / 2 % PACK * CODE_BITS; }
+INLINE int slot_shift(int slot) { return code_shift(slot % 2, slot / 2 % PACK); }
 
 INLINE int depth_tiles(int width) { return width * PACK / 2; }
 

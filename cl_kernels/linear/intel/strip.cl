@@ -7,7 +7,7 @@
 //   set_left(&left, row, values)        from a lane's HELD floats
 //   read_tile(at)                       a Left of eight rows, from prepared x
 //   Decoder decoder_of(scale)           for one column and group
-//   multiply_tiles(sums, left, words, decoders)   sums[c][r] += left[r] . tile c of 16 inputs of a strip
+//   multiply_tiles(sums, left, words, table, decoders)   sums[c][r] += left[r] . tile c of 16 inputs of a strip
 
 #include "linear/intel/layer.cl"
 
@@ -50,12 +50,12 @@ INLINE void start_prefetching(Strip strip, int turn, int depth_subgroups) {
 INLINE void read_decoders(Strip strip, uint depth, Decoder decoders[COLUMN_TILES]) {
     global const Scale *scales = strip.scales + scale_offset(depth);
     const VECTOR(uint, COLUMN_TILES) bits = PASTE(read_global_ints, COLUMN_TILES)(scales);
-    EACH(c, COLUMN_TILES) decoders[c] = decoder_of(bits[c]);
+    EACH(c, COLUMN_TILES) decoders[c] = decoder_of(with_step(bits[c], is_second_step(depth)));
 }
 
 // sums += left . the weights of this step
 INLINE void multiply_step(Sums sums[COLUMN_TILES][ROW_TILES], Left left[STEP_TILES][ROW_TILES], Strip strip,
-                          uint step) {
+                          CodeTable table, uint step) {
     uint8 block;
     Decoder decoders[COLUMN_TILES];
     EACH(tile, STEP_TILES) {
@@ -66,7 +66,7 @@ INLINE void multiply_step(Sums sums[COLUMN_TILES][ROW_TILES], Left left[STEP_TIL
             if (word % 8 == 0) block = read_global_ints8(step_words(strip, step) + word * LANES);
             words[i] = block[word % 8];
         }
-        multiply_tiles(sums, left[tile], words, decoders);
+        multiply_tiles(sums, left[tile], words, table, decoders);
     }
 }
 

@@ -33,8 +33,8 @@ INLINE Decoder decoder_of(uint scale) {
     return decoder;
 }
 
-// Under the exponent of 1024, a code in a half's lowest bits makes 1024 + c. The nibble above makes 64 + c under
-// the exponent of 64, which saves shifting it.
+// Under the exponent of 1024, an integer code in a half's lowest bits makes 1024 + c. The nibble above makes
+// 64 + c under the exponent of 64, which saves shifting it.
 INLINE uint raise_pair(uint word, int part) {
     const bool upper = PACK == 4 && part % 2;
     const uint mask = ((1u << CODE_BITS) - 1) * 0x10001 << 4 * upper;
@@ -42,15 +42,16 @@ INLINE uint raise_pair(uint word, int part) {
 }
 
 INLINE void multiply_tiles(Sums sums[COLUMN_TILES][ROW_TILES], const Left left[ROW_TILES], const uint *words,
-                           const Decoder decoders[COLUMN_TILES]) {
+                           CodeTable table, const Decoder decoders[COLUMN_TILES]) {
     EACH(c, COLUMN_TILES) {
         uint8 pairs;
         EACH(p, 8) {
             const uint word = words[c * TILE_WORDS + p / PACK];
-            pairs[p] = QUANTISED ? raise_pair(word, p % PACK) : word;
+            pairs[p] = INTEGERS ? raise_pair(word, p % PACK) : unpack_slots(table, word, p % PACK);
         }
         int8 right = as_int8(pairs);
-        if (QUANTISED) right = scale_pairs(pairs, decoders[c].zero, decoders[c].step, PACK == 4);
+        if (HAS_ZERO) right = scale_pairs(pairs, decoders[c].zero, decoders[c].step, INTEGERS && PACK == 4);
+        if (QUANTISED && !HAS_ZERO) right = scale_floats(pairs, decoders[c].step);
         EACH(r, ROW_TILES) sums[c][r] = PASTE(multiply_rows, TILE_ROWS)(left[r], right, sums[c][r]);
     }
 }
