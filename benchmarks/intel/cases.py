@@ -15,7 +15,15 @@ from pagedcl.cli.typical_model import GROUP_SIZE, HEAD_SIZE, HEADS, HIDDEN, KV_H
 from pagedcl.weight import Weight
 
 TOKENS = 1024  # of a prompt, and in the cache
-BITS = {"int4": 4, "int8": 8, "f16": 16}
+BITS = {"int4": 4, "int8": 8, "f16": 16, "nf4": 4, "mxfp4": 4, "fp8": 8}
+# The type of the codes, and the size of a group.
+CODES = {
+    "int4": ("u4", GROUP_SIZE),
+    "int8": ("u8", HIDDEN),
+    "nf4": ("nf4", GROUP_SIZE),
+    "mxfp4": ("f4e2m1", 32),
+    "fp8": ("f8e4m3", HIDDEN),
+}
 
 
 class Case(NamedTuple):
@@ -34,10 +42,8 @@ def linear(format: str, rows: int, device: Device) -> list[Launch]:
         weight = Weight(np.broadcast_to(np.float16(1), (MLP, HIDDEN)))
     else:
         codes = np.broadcast_to(np.uint8(1), (MLP, HIDDEN * BITS[format] // 8))
-        groups = HIDDEN // GROUP_SIZE if format == "int4" else 1
-        weight = Weight(
-            codes, f"u{BITS[format]}", np.ones((1, groups), np.float16), np.full((1, groups), 8, np.uint8)
-        )
+        code_type, group_size = CODES[format]
+        weight = Weight(codes, code_type, np.ones((1, HIDDEN // group_size), np.float16))
     layer = Linear(device, [weight, weight], "f16", norm=(np.ones(HIDDEN, np.float32), 1e-5), gate="silu")
     buffer = device.allocate(16)
     return layer.bind(rows, Rows(buffer, "f32", HIDDEN), Rows(buffer, "f16", MLP), buffer)
