@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pagedcl.cl_kernels.attention import sdpa
+from pagedcl.cl_kernels.checks.experts import RandomExperts, route, run_router
 from pagedcl.cl_kernels.checks.layer import RandomLayer
 from pagedcl.cl_kernels.checks.paged_step import PagedStep
 from pagedcl.cl_kernels.checks.reference import TOLERANCE, attend, random_tensor, row_error
 from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.experts import ClampedGate, Router, Routing
 
 # Cached and new tokens: decode, prefill, and prefill over cached blocks. Five workers split the long ones.
 # The last fills a tile of rows, as Intel's loop without masks needs.
@@ -61,6 +63,20 @@ def output_bounds(device: Device) -> Outcome:
     return Outcome(np.asarray(layer.linear.output_bounds()), layer.exact_bounds(), TOLERANCE["f16"])
 
 
+def routing(device: Device) -> Outcome:
+    """The ids count as results too."""
+    grouped = Routing(128, 8, normalise="sum", groups=8, top_groups=4, group_score="top2")
+    logits = random_tensor(np.random.default_rng(0), (9, 128), "f32")
+    result, exact = run_router(Router(device, grouped), device, logits), route(grouped, logits)
+    return Outcome(np.stack(result), np.stack(exact), TOLERANCE["f32"])
+
+
+def experts(device: Device, tokens: int) -> Outcome:
+    layer = RandomExperts(device, 16, 2, (64, 96, 40), "u4", group_size=32, fused=True, gate=ClampedGate(1.5))
+    result, exact = layer.run(*layer.random_choices(tokens))
+    return Outcome(result[:tokens], exact, TOLERANCE["f16"])
+
+
 _FUSED: dict[str, Any] = {"fused": True, "gate": "silu"}
 # Between them they use every operation of the tile layer, every kernel and loader of attention and of a
 # linear layer, and the back end that stands in for f32.
@@ -96,4 +112,7 @@ SELFTEST: dict[str, Case] = {
     "GEMM of 6 rows, 4-bit weights": partial(linear, rows=6, kind="i4", groups=9),
     "GEMM of 12 rows in bf16": partial(linear, rows=12, kind="bf16", dtype="bf16"),
     "GEMM, f16 weights": partial(linear, rows=2000, kind="f16"),
+    "routing to experts": routing,
+    "experts for one token": partial(experts, tokens=1),
+    "experts for many tokens": partial(experts, tokens=23),
 }

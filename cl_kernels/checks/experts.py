@@ -1,6 +1,7 @@
 """One random layer of experts, its exact results, and routing in float64."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,7 +48,7 @@ def gated(gate: str | ClampedGate, first: np.ndarray, second: np.ndarray) -> np.
 class RandomExperts:
     """If `fused`, it has a norm, biases and a residual. Codes have a scale for each `group_size` inputs.
 
-    Only `distinct` matrices of each kind are drawn. The experts take them in turn, each kind at its own pace.
+    If only so many experts are `distinct`, their matrices repeat.
     """
 
     def __init__(
@@ -66,14 +67,14 @@ class RandomExperts:
         self._device, self._fused, self._gate = device, fused, gate
         self.rng = rng = np.random.default_rng(0)
         inputs, width, outputs = sizes
-        count, each = distinct or experts, np.arange(experts)
+        count = min(distinct or experts, experts)
         matrices, self._weights, self._biases = [], [], []
-        for pace, (rows, columns) in enumerate([(width, inputs), (width, inputs), (outputs, width)]):
+        for rows, columns in [(width, inputs), (width, inputs), (outputs, width)]:
             groups = columns // group_size if group_size else 1
             drawn = [random_matrix(rng, rows, columns, kind, groups) for _ in range(count)]
-            turns = each // count**pace % count if distinct else each
-            matrices.append([drawn[turn][0] for turn in turns])
-            self._weights.append([drawn[turn][1] for turn in turns])
+            stored = [replace(each, values=np.ascontiguousarray(each.values)) for each, _ in drawn]
+            matrices.append([stored[expert % count] for expert in range(experts)])
+            self._weights.append([drawn[expert % count][1] for expert in range(experts)])
             self._biases.append(rng.standard_normal((experts, rows), np.float32) * fused)
         self._norm = (rng.uniform(0.5, 2, inputs).astype(np.float32), 1e-2) if fused else None
         gates, ups, downs = matrices

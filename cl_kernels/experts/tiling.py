@@ -49,10 +49,11 @@ class ExpertsProblem(NamedTuple):
 
 def takes_gemv(target: Target, operand: str, tokens: int, top_k: int, experts: int) -> bool:
     """GEMV reads an expert again for each token that chose it. GEMM multiplies whole tiles of rows instead,
-    which only matrix units do in the time that reading takes.
+    which costs matrix units nothing beside the reading, other GPUs a little, and a processor much.
     """
     has_matrix_units = target.backend.for_operand(operand).family in ("mma", "xmx")
-    return tokens == 1 or tokens * top_k <= experts * (0.25 if has_matrix_units else 2)
+    most_mean_rows = 0.25 if has_matrix_units else 0.5 if target.caps.is_gpu else 2
+    return tokens == 1 or tokens * top_k <= most_mean_rows * experts
 
 
 def likely_rows(pairs: int, experts: int) -> int:

@@ -200,7 +200,7 @@ def test_a_router_and_stacks_on_tensors_inside_one_buffer(device, tokens):
 @pytest.mark.parametrize("kind", ["f16", "u4"])
 def test_sizes_of_a_real_model(device, kind):
     """Each number of tokens takes another tiling on NVIDIA's matrix units."""
-    random = RandomExperts(device, 32, 8, (2048, 768, 2048), kind, group_size=128, fused=True, distinct=4)
+    random = RandomExperts(device, 32, 8, (2048, 768, 2048), kind, group_size=128, fused=True, distinct=5)
     for tokens in (1, 1, 16, 64, 128, 512):
         check_experts(random, *random.random_choices(tokens))
 
