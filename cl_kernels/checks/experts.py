@@ -46,7 +46,7 @@ def gated(gate: str | ClampedGate, first: np.ndarray, second: np.ndarray) -> np.
 
 
 class RandomExperts:
-    """If `fused`, it has a norm, biases and a residual. Codes have a scale for each `group_size` inputs.
+    """If `fused`, it has a norm, biases and a residual. Codes are in groups of `group_size` where that fits.
 
     If only so many experts are `distinct`, their matrices repeat.
     """
@@ -70,7 +70,7 @@ class RandomExperts:
         count = min(distinct or experts, experts)
         matrices, self._weights, self._biases = [], [], []
         for rows, columns in [(width, inputs), (width, inputs), (outputs, width)]:
-            groups = columns // group_size if group_size else 1
+            groups = columns // group_size if group_size and columns % group_size == 0 else 1
             drawn = [random_matrix(rng, rows, columns, kind, groups) for _ in range(count)]
             stored = [replace(each, values=np.ascontiguousarray(each.values)) for each, _ in drawn]
             matrices.append([stored[expert % count] for expert in range(experts)])

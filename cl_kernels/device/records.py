@@ -11,7 +11,7 @@ from typing import Any
 from pagedcl.cl_kernels.device.capabilities import Capabilities
 
 FORMAT = 1
-_KERNEL_FOLDERS = ("include", "tile", "attention", "linear")
+_KERNEL_FOLDERS = ("include", "tile", "attention", "experts", "linear")
 
 
 class UnusableRecord(Exception):

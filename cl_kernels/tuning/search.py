@@ -14,13 +14,14 @@ from pagedcl.cl_kernels.attention.intel import tiling as squares
 from pagedcl.cl_kernels.attention.tiling import AttentionProblem, Tiling
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.device.tuned import with_fields
+from pagedcl.cl_kernels.experts.tiling import ExpertsProblem
 from pagedcl.cl_kernels.launch import Launch, replay
 from pagedcl.cl_kernels.linear.intel.tiling import StripTiling, is_allowed
 from pagedcl.cl_kernels.linear.tiling import HOPPER_TILINGS, GemmTiling, GemvTiling, LinearProblem
-from pagedcl.cl_kernels.tuning.workloads import AttentionWorkload, LinearWorkload, Workload
+from pagedcl.cl_kernels.tuning.workloads import AttentionWorkload, ExpertsWorkload, LinearWorkload, Workload
 from pagedcl.errors import CapacityError, DeviceError
 
-Problem: TypeAlias = AttentionProblem | LinearProblem
+Problem: TypeAlias = AttentionProblem | ExpertsProblem | LinearProblem
 AnyTiling: TypeAlias = Tiling | GemmTiling | GemvTiling | StripTiling
 
 MARGIN = 1.03  # a smaller gain may be noise
@@ -127,6 +128,8 @@ def _seconds(device: Device, launches: list[Launch]) -> float:
 def _make_workload(device: Device, problem: Problem) -> Workload:
     if isinstance(problem, AttentionProblem):
         return AttentionWorkload(device, problem)
+    if isinstance(problem, ExpertsProblem):
+        return ExpertsWorkload(device, problem)
     return LinearWorkload(device, problem)
 
 
@@ -162,6 +165,8 @@ def _neighbours(device: Device, problem: Problem, tiling: Any) -> Iterator[AnyTi
 
 def _fits(device: Device, problem: Any, tiling: AnyTiling) -> bool:
     """Whether the kernel's text allows the tiling, and the device has room for it."""
+    if isinstance(problem, ExpertsProblem):
+        problem = problem.expert
     if isinstance(tiling, StripTiling):
         return is_allowed(device, problem, tiling)
     caps = device.caps

@@ -10,10 +10,12 @@ from pagedcl.cl_kernels.attention import PagedAttention
 from pagedcl.cl_kernels.attention.kernel import attention_kernels
 from pagedcl.cl_kernels.attention.paged import KV_FORMATS
 from pagedcl.cl_kernels.attention.tiling import AttentionProblem
+from pagedcl.cl_kernels.checks.experts import RandomExperts
 from pagedcl.cl_kernels.checks.paged_step import PagedStep
 from pagedcl.cl_kernels.checks.reference import TOLERANCE, random_matrix, random_tensor, row_error
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES
+from pagedcl.cl_kernels.experts.tiling import ExpertsProblem
 from pagedcl.cl_kernels.launch import Launch, Rows, replay
 from pagedcl.cl_kernels.linear import Linear
 from pagedcl.cl_kernels.linear.tiling import LinearProblem
@@ -111,6 +113,38 @@ class LinearWorkload:
         result, tolerance = self._out.after(launches), TOLERANCE[self._x.dtype]
         parts = (result[first : first + _DISTINCT] for first in range(0, self._rows, _DISTINCT))
         return all(row_error(part, self._exact[: len(part)]) <= tolerance for part in parts)
+
+
+class ExpertsWorkload:
+    """A layer whose other product is small. Calls with few tokens take turns at the experts, as layers do."""
+
+    def __init__(self, device: Device, problem: ExpertsProblem) -> None:
+        expert, experts, top_k, tokens = problem
+        format, dtype = expert.format, expert.format.operand
+        sizes = (
+            (expert.inputs, expert.stacked // 2, 32) if expert.gated else (32, expert.inputs, expert.stacked)
+        )
+        random = RandomExperts(
+            device, experts, top_k, sizes, format.name, dtype, expert.group_size, distinct=2
+        )
+        calls = min(ceil_div(experts, tokens * top_k), 16) if device.caps.is_gpu else 1
+        choices = [random.random_choices(tokens) for _ in range(calls)]
+        x, (ids, weights) = _repeated(random.rng, tokens, sizes[0], "f32"), choices[-1]
+        self._checked = slice(None, None, ceil_div(tokens, _DISTINCT))
+        self._exact = random.exact(x[self._checked], ids[self._checked], weights[self._checked])
+        self._ids = [Rows(device.upload(each.astype(np.int32)), "i32", top_k) for each, _ in choices]
+        self._weights = Rows(device.upload(weights.astype(np.float32)), "f32", top_k)
+        self._x = Rows(device.upload(x), "f32", sizes[0])
+        self._out = _Result(device, (tokens, sizes[2]), "f32")
+        self._scratch = device.allocate(random.layer.scratch_bytes(tokens))
+        self._layer, self._tokens, self._tolerance = random.layer, tokens, TOLERANCE[dtype]
+
+    def bind(self) -> list[Launch]:
+        others = (self._weights, self._out.rows, self._scratch)
+        return [each for ids in self._ids for each in self._layer.bind(self._tokens, self._x, ids, *others)]
+
+    def is_right(self, launches: list[Launch]) -> bool:
+        return row_error(self._out.after(launches)[self._checked], self._exact) <= self._tolerance
 
 
 class _Result:

@@ -22,6 +22,7 @@ from pagedcl.runtime.decoder import PagedDecoder
 
 MOST_TOKENS = 2048
 _BATCH_TOKENS = 16
+_PRODUCTS = ("gem", "experts_gem")  # how their kernels' names start
 
 
 class AttentionSizes(NamedTuple):
@@ -123,11 +124,12 @@ def _named(launches: list[Launch], step: str) -> Iterator[tuple[str, Source]]:
     """The programs of products and of attention are told apart by the step that first needs them."""
     for launch in launches:
         name, source = _name(launch.name, launch.program.source), launch.program.source
-        yield f"{name}_{step}" if name.startswith(("gem", "paged_attention", "sdpa_opt")) else name, source
+        by_step = name.startswith((*_PRODUCTS, "paged_attention", "sdpa_opt"))
+        yield f"{name}_{step}" if by_step else name, source
 
 
 def _name(kernel: str, source: Source) -> str:
-    return f"{kernel}_{_format_of(source)}" if kernel.startswith(("gem", "pack")) else kernel
+    return f"{kernel}_{_format_of(source)}" if kernel.startswith((*_PRODUCTS, "pack")) else kernel
 
 
 def _format_of(source: Source) -> str:

@@ -7,6 +7,7 @@ from pagedcl.cl_kernels import Device
 from pagedcl.cl_kernels.attention import PagedAttention
 from pagedcl.cl_kernels.attention.kernel import attention_kernels
 from pagedcl.cl_kernels.attention.tiling import AttentionProblem
+from pagedcl.cl_kernels.experts.tiling import ExpertsProblem
 from pagedcl.cl_kernels.linear.tiling import LinearProblem
 from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.cl_kernels.tuning.search import Finding, Problem, tune
@@ -66,7 +67,8 @@ def _of_model(arguments: argparse.Namespace, tokens: int) -> tuple[Device, list[
     llm.generate(prompts, 2, temperature=0, ignore_eos=True)
     asked = llm.device.tuning.asked
     paged = [each for each in asked if isinstance(each, AttentionProblem) and each.geometry.block_size]
-    layers = sorted((each for each in asked if isinstance(each, LinearProblem)), key=lambda each: each.rows)
+    layers = [each for each in asked if isinstance(each, ExpertsProblem | LinearProblem)]
+    layers.sort(key=lambda each: each.tokens if isinstance(each, ExpertsProblem) else each.rows)
     return llm.device, [*paged, *layers]
 
 

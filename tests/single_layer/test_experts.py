@@ -1,5 +1,6 @@
 """Routing and the experts' kernels against float64. Tests share shapes, and so programs."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,12 +9,18 @@ import openvino.opset13 as ops
 import pytest
 
 import pagedcl
+from benchmarks import experts as benchmark
 from pagedcl.cl_kernels.checks.experts import RandomExperts, route, run_router
 from pagedcl.cl_kernels.checks.reference import TOLERANCE, random_tensor
 from pagedcl.cl_kernels.device.backends import usable_backends
+from pagedcl.cl_kernels.device.tuned import Tuning
 from pagedcl.cl_kernels.experts import ClampedGate, Experts, Router, Routing
 from pagedcl.cl_kernels.launch import Rows, replay
+from pagedcl.cl_kernels.targets import TARGETS
+from pagedcl.cl_kernels.tuning import search
+from pagedcl.cli.programs import dry_run_on
 from pagedcl.weight import Weight
+from tests.intel.test_ocloc import CHIPS, spills
 from tests.oracle import on_cpu
 from tests.single_layer.attention_reference import assert_rows_close
 from tests.single_layer.test_linear import MMA
@@ -48,11 +55,14 @@ def check_gemv_and_gemm(random, dtype="f16", **options):
         check_experts(random, *random.random_choices(tokens), dtype, **options)
 
 
+def bound(device, layer, tokens):
+    """Launches to look at, not to run."""
+    rows = Rows(device.allocate(16), "f32", layer.inputs)
+    return layer.bind(tokens, rows, replace(rows, dtype="i32"), rows, rows, rows.buffer)
+
+
 def bound_names(device, layer, tokens):
-    rows = Rows(device.allocate(16), "f32", 64)
-    return [
-        each.name for each in layer.bind(tokens, rows, replace(rows, dtype="i32"), rows, rows, rows.buffer)
-    ]
+    return [each.name for each in bound(device, layer, tokens)]
 
 
 def check_routing(device, routing, tokens, biased=True):
@@ -107,6 +117,22 @@ def test_uneven_and_odd_choices(backend):
         check_experts(random, np.broadcast_to([15, 3], ids.shape), weights)
         ids[:2], ids[2::3, 0] = [[7, 7], [-1, 16]], 2**31 - 1
         check_experts(random, ids, weights)
+
+
+def test_work_groups_as_on_a_gpu(device, monkeypatch):
+    """A processor routes and groups with one work-item. Here there are more tokens than work-items."""
+    monkeypatch.setattr(device, "caps", replace(device.caps, is_cpu=False))
+    check_routing(device, replace(GROUPED, experts=160), 9)
+    monkeypatch.undo()
+    random, bind = RandomExperts(device, 16, 2, SIZES, **INT4), Experts._bind_group
+
+    def bind_for_a_gpu(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(device, "caps", replace(device.caps, is_cpu=False))
+            return bind(*arguments)
+
+    monkeypatch.setattr(Experts, "_bind_group", bind_for_a_gpu)
+    check_experts(random, *random.random_choices(300))
 
 
 def test_a_token_gets_the_same_bits_whatever_the_others_hold(device):
@@ -194,6 +220,55 @@ def test_a_router_and_stacks_on_tensors_inside_one_buffer(device, tokens):
     hidden = sums[..., ::2] / (1 + np.exp(-sums[..., ::2])) * sums[..., 1::2]
     exact = np.einsum("tc,tch,tcoh->to", exact_weights, hidden, down[exact_ids])
     assert_rows_close(device.download(buffer, table.shape, np.float32)[:, 96:], exact, TOLERANCE["f16"])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_tuning_reaches_the_experts(device, monkeypatch, gated):
+    """The workload must pose the very problem that a model's layer did."""
+    monkeypatch.setattr(device, "tuning", Tuning())
+    monkeypatch.setattr(search, "measure_speedup", lambda *_: 2)
+    layer = RandomExperts(device, 16, 2, SIZES).layer
+    before = bound(device, layer, 1)[not gated].program
+    [problem] = [each for each in device.tuning.asked if each.expert.gated == gated]
+    assert search.tune(device, problem, deadline=0).changes
+    assert bound(device, layer, 1)[not gated].program is not before
+
+
+def test_the_benchmark_checks_its_output(capsys, monkeypatch):
+    arguments = [
+        "--experts",
+        "16",
+        "--top-k",
+        "2",
+        "--sizes",
+        "64",
+        "96",
+        "--formats",
+        "int4",
+        "--tokens",
+        "1",
+        "--rounds",
+        "1",
+    ]
+    benchmark.main([*arguments, "--bandwidth=1", "--tflops=1"])
+    assert re.search(r"\| int4 \| 1 \| 2 \|.*% \| route [\d.,]+, gemv", capsys.readouterr().out)
+    bind = Experts.bind
+    monkeypatch.setattr(Experts, "bind", lambda *given: bind(*given)[1:])
+    with pytest.raises(SystemExit, match="is off by"):
+        benchmark.main(arguments)
+
+
+@pytest.mark.ocloc
+@pytest.mark.parametrize(("chip", "tokens"), [("mtl", 1), ("bmg", 2048)])
+def test_the_products_of_a_real_model_do_not_spill(chip, tokens):
+    device = dry_run_on(TARGETS[CHIPS[chip]])
+    up, down = (
+        [Weight(np.zeros((outputs, inputs // 2), np.uint8), "u4", np.ones((1, inputs // 128)), 8)] * 128
+        for outputs, inputs in [(768, 2048), (2048, 768)]
+    )
+    layer = Experts(device, up, up, down, 8, "f16", norm=(np.ones(2048), 1e-6))
+    first = next(each for each in bound(device, layer, tokens) if each.name.startswith("experts_gem"))
+    assert spills({first.name: first.program.source}, chip) == {}
 
 
 @pytest.mark.gpu
