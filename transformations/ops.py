@@ -74,6 +74,7 @@ class PagedAttention(VersionedOp):
 
     query, key and value are [tokens, heads * size], and so is the output. The caches are opaque.
     alibi_slopes and sinks are f32 [num_heads], or empty. A window or soft cap of 0 means none.
+    With a `chunk_size`, a token sees only the keys whose position // chunk_size is the same as its own.
     Without `write_kv_cache` it appends nothing: an earlier node has put the step into the same caches.
     """
 
@@ -100,6 +101,7 @@ class PagedAttention(VersionedOp):
         "sliding_window": 0,
         "softcap": 0.0,
         "write_kv_cache": True,
+        "chunk_size": 0,
     }
 
     @property
@@ -126,7 +128,7 @@ class PagedAttention(VersionedOp):
         for name in ("num_heads", "num_kv_heads", "k_head_size", "v_head_size"):
             if values[name] < 1:
                 raise ModelError(f"PagedAttention's {name} must be positive, not {values[name]}")
-        for name in ("sliding_window", "softcap"):
+        for name in ("sliding_window", "softcap", "chunk_size"):
             if not values[name] >= 0:
                 raise ModelError(f"PagedAttention's {name} must be 0 or more, not {values[name]}")
         if values["num_heads"] % values["num_kv_heads"]:

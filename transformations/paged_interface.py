@@ -45,6 +45,7 @@ def report_paged_layer(node: PagedAttention) -> LayerReport:
         node.get_friendly_name(),
         alibi=node.alibi_slopes is not None,
         sinks=node.sinks is not None,
+        chunk_size=node.attributes["chunk_size"],
         shares_cache=not node.attributes["write_kv_cache"],
         **{name: node.attributes[name] for name in shown},
     )
@@ -76,6 +77,15 @@ def report_paged_model(model: ov.Model) -> Rewrite:
         position_switch=_stored_length(model, "position_switch"),
         limit_reason=_stored(model, "limit_reason"),
     )
+
+
+def limit_to_one_chunk(model: ov.Model) -> None:
+    """For a runtime that knows no chunks: within the first, attention is only causal."""
+    chunks = [node.attributes["chunk_size"] for node in model.get_ops() if isinstance(node, PagedAttention)]
+    if any(chunks):
+        model.set_rt_info(
+            str(min(filter(None, [*chunks, stored_context_limit(model)]))), [_NOTES, "context_limit"]
+        )
 
 
 def stored_context_limit(model: ov.Model) -> int | None:

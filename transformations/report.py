@@ -50,6 +50,7 @@ class LayerReport:
     key_cache: Cache | None = None
     value_cache: Cache | None = None
     shares_cache: bool = False  # it reads an earlier layer's keys and values, and has none of its own
+    chunk_size: int = 0
     reason: str | None = None
 
 
@@ -103,6 +104,8 @@ class Rewrite:
         """Why the padding of this boolean [batch, past + new] cannot be dropped, or None if it can."""
         if any(layer.sliding_window or layer.alibi for layer in self.layers) and has_holes(kept):
             return "has padding between tokens, and the model has a window or ALiBi"
+        if any(0 < layer.chunk_size < kept.shape[1] for layer in self.layers) and not kept.all():
+            return "has padding, and is longer than the chunks that the model attends within"
         if not self.states:
             return None
         has_begun = np.logical_or.accumulate(kept, axis=1)

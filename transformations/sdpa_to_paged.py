@@ -34,6 +34,7 @@ from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.caches import SCALE, SINKS
 from pagedcl.transformations.paging.fits import ConstantFit
 from pagedcl.transformations.paging.flatten import Flattener, to_rows
+from pagedcl.transformations.paging.probe import SHORTEST_USEFUL
 from pagedcl.transformations.paging.proof import Proof, ProvedLayer, prove
 from pagedcl.transformations.recurrent.recurrence import Recurrence
 from pagedcl.transformations.report import STATE_SLOTS, LayerReport, Rewrite, StateReport
@@ -74,6 +75,8 @@ def _left(layers: list[LayerReport], declined: Declined) -> tuple[LayerReport, .
 
 def _page(model: ov.Model, proof: Proof, padded_batches: bool) -> Rewrite:
     static = proof.static
+    if padded_batches and any(0 < proved.mask.chunk < SHORTEST_USEFUL for proved in proof.layers):
+        raise Declined("it attends within chunks, which count padding and which ordinary batches would pass")
     inputs = {port_name(node): axes for node, axes in zip(static.token_inputs, static.axes, strict=True)}
     block_table = {name: new_input(name, ov.Type.i32, [DYNAMIC]) for name in BLOCK_TABLE_INPUTS}
     states = [state_input(index) for index in range(len(proof.recurrences))]
@@ -172,6 +175,7 @@ def _replace_layer(proved: ProvedLayer, inputs: list[ov.Output]) -> PagedAttenti
         v_head_size=v_size,
         scale=1 / math.sqrt(k_size) if scale is None else scale.item(),
         sliding_window=mask.window,
+        chunk_size=mask.chunk,
         write_kv_cache=layer.writer is None,
     )
     by_head = reshape(node.output(0), [1, DYNAMIC, heads, v_size])

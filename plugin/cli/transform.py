@@ -117,6 +117,7 @@ def _describe(layer: LayerReport) -> str:
     facts += [f"K size {known(layer.k_head_size)}", f"V size {known(layer.v_head_size)}"]
     options = {
         f"window {layer.sliding_window}": layer.sliding_window,
+        f"chunks of {layer.chunk_size}": layer.chunk_size,
         "ALiBi": layer.alibi,
         "sinks": layer.sinks,
         "an earlier layer's cache": layer.shares_cache,

@@ -18,7 +18,7 @@ from pagedcl.transformations.adopt_paged import AdoptPagedAttention
 from pagedcl.transformations.align_causal import AlignCausalMask
 from pagedcl.transformations.graph import SDPA, convert, replace, require_model, run_passes
 from pagedcl.transformations.lifetime import owning_ops
-from pagedcl.transformations.paged_interface import stored_context_limit
+from pagedcl.transformations.paged_interface import limit_to_one_chunk, stored_context_limit
 
 
 def to_custom_gpu_ops(
@@ -46,9 +46,9 @@ def to_custom_gpu_ops(
     )
     target = choose_target(device)
     layers = Layers(target)
-    paged = PagedConverter(layers, capacities, stored_context_limit(model))
-
     converted = model.clone()
+    limit_to_one_chunk(converted)
+    paged = PagedConverter(layers, capacities, stored_context_limit(converted))
     if "cl_khr_fp16" not in target.caps.extensions:
         widen_f16(converted)
     run_passes(converted, AdoptPagedAttention(), AlignCausalMask())

@@ -62,7 +62,7 @@ def paged_attention(node, query, key, value, key_cache, value_cache, past_lens, 
     results = []
     for index, rows in enumerate(map(slice, begins[:-1], begins[1:])):
         for cache, new in ((key_cache, key), (value_cache, value)):
-            cache[index] = [*cache[index], *new[rows]]
+            cache[index] = [*cache[index], *new[rows]] if options["write_kv_cache"] else cache[index]
         keys, values = (
             np.reshape(cache[index], (len(cache[index]), kv_heads, -1)).repeat(heads // kv_heads, axis=1)
             for cache in (key_cache, value_cache)
@@ -73,6 +73,8 @@ def paged_attention(node, query, key, value, key_cache, value_cache, past_lens, 
         if node.alibi_slopes is not None:
             scores -= node.alibi_slopes[:, None, None] * distance
         weights = np.exp(scores) * ((distance >= 0) & (distance < (options["sliding_window"] or np.inf)))
+        if chunk := options["chunk_size"]:
+            weights *= distance <= (distance[:, :1] % chunk)
         sinks = 0 if node.sinks is None else np.exp(node.sinks)[:, None, None]
         weights /= weights.sum(-1, keepdims=True) + sinks
         results.append(np.einsum("hqk,khd->qhd", weights, values).reshape(len(queries), -1))

@@ -111,12 +111,13 @@ class IndexFit:
 
 @dataclass(frozen=True)
 class MaskFit:
-    """The mask is causal and hides padding, perhaps with a window and ALiBi."""
+    """The mask is causal and hides padding, perhaps with a window and ALiBi, or else within chunks."""
 
     heads: int
     has_sinks: bool = False
     slopes: tuple[float, ...] | None = None  # one a head of the mask, all 0 without ALiBi
     window: int = 0
+    chunk: int = 0
     reach: int = 0  # the most keys that a query has been seen to attend to
 
     @property
@@ -128,18 +129,26 @@ class MaskFit:
     def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
         if (self.window or any(self.slopes or ())) and has_holes(step.kept):
             return self  # the runtime refuses such a mask
+        if 0 < self.chunk < step.sizes[TOTAL] and not step.kept.all():  # so it does these padded rows
+            step = replace(step, kept=step.kept & step.kept.all(axis=1, keepdims=True))
         bias, rounding = self._relative_bias(value, step)
         fit = self._extended(bias[0, :, -1, ::-1]) if step.kept[0].all() else self
         distance = (step.positions[PADDED_POSITIONS][0, :, None] - np.arange(step.sizes[TOTAL])).astype(
             np.float32
         )
         visible = (distance >= 0) & (distance < (fit.window or np.inf))
+        if fit.chunk:
+            visible &= distance <= step.positions[PADDED_POSITIONS][0, :, None] % fit.chunk
         expected = np.maximum(-np.array(fit.slopes, np.float32)[:, None, None] * distance, _MASKED)
         expected = np.where(visible & step.kept[:, None, None, :], expected, np.float32(_MASKED))
         wrong = ~(np.abs(bias - expected) <= rounding).all(axis=(1, 3))
         if (wrong & step.new_kept).any():
             raise Declined("its mask is not causal with at most a window, ALiBi and padding")
         return fit
+
+    def keys_seen(self, value: np.ndarray, step: ProbeInputs) -> int:
+        """By the last query of the first sequence."""
+        return int(np.count_nonzero(self._relative_bias(value, step)[0][0, 0, -1] > _MASKED))
 
     def _relative_bias(self, mask: np.ndarray, step: ProbeInputs) -> tuple[np.ndarray, np.ndarray]:
         """[batch, heads or 1, new, total] less each query's bias for itself, and how inexact that is."""
@@ -167,6 +176,6 @@ class MaskFit:
             farthest = max(seen - 1, 1)
             slopes = tuple(0.0 if seen < 2 else -float(bias) / farthest for bias in by_distance[:, farthest])
         # ALiBi alone takes far keys below the threshold, and that is no window.
-        is_window = self.reach <= seen < total and min(slopes) * seen < -_MASKED / 2
+        is_window = not self.chunk and self.reach <= seen < total and min(slopes) * seen < -_MASKED / 2
         window = self.window or (seen if is_window else 0)
         return replace(self, slopes=slopes, window=window, reach=max(self.reach, seen))

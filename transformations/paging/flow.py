@@ -12,7 +12,16 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from pagedcl.transformations.graph import DYNAMIC, SDPA, Shape, integers, port_name, shape_of, upstream
+from pagedcl.transformations.graph import (
+    DYNAMIC,
+    SDPA,
+    Shape,
+    integers,
+    port_name,
+    shape_of,
+    sole_consumer,
+    upstream,
+)
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.experts import Dispatches, lists_tokens
 from pagedcl.transformations.paging.fits import Fit, IndexFit, ShapeFit
@@ -193,12 +202,21 @@ class Flow:
     def _starts_tokens(self, node: ov.Node, layout: Layout, assumed: dict[int, Fit]) -> bool:
         """Whether a node turns per-step values into per-token ones.
 
-        It does if it spreads a constant over the tokens, or widens positions into angles or embeddings.
+        It does if it spreads a constant over the tokens, widens positions into angles or embeddings,
+        or starts to work out which stretch of the context each position is in.
         """
+        if node.get_type_name() == "Convert" and NEW in layout and _leads_to_floor(node.output(0)):
+            return True
         if all(isinstance(fit, ShapeFit) for fit in assumed.values()):
             return bool(layout)
         tokens = math.prod(self._sizes[factor] for factor in layout)
         return NEW in layout and math.prod(shape_of(node.output(0))) > tokens
+
+
+def _leads_to_floor(value: ov.Output) -> bool:
+    while node := sole_consumer(value, "Add", "Subtract", "Multiply", "Divide"):
+        value = node.output(0)
+    return value.get_element_type().is_real() and sole_consumer(value, "Floor") is not None
 
 
 def _has_content(kind: Kind) -> bool:
