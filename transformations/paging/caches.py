@@ -68,7 +68,7 @@ class Layer:
         return self.node.input_value(0)
 
 
-def find_layer(sdpa: ov.Node, earlier: Sequence[Layer]) -> Layer:
+def find_layer(sdpa: ov.Node, earlier: Sequence[Layer] = ()) -> Layer:
     if any(len(shape_of(value)) != 4 for value in sdpa.input_values()[:3]):
         raise Declined("its query, key and value are not all [batch, heads, length, size]")
     layer = Layer(sdpa, trace_cache(sdpa.input_value(1), "keys"), trace_cache(sdpa.input_value(2), "values"))

@@ -102,7 +102,8 @@ class StaticModel:
         return 0
 
     def _find_beam(self) -> ov.Node | None:
-        beams = {each.reorder and each.reorder.input_value(1) for each in (*self.caches, *self.states)}
+        reorders = [cached.reorder for cached in self.caches] + [state.reorder for state in self.states]
+        beams = {reorder and reorder.input_value(1) for reorder in reorders}
         beam = beams.pop()
         while beam and kind_of(beam) == "Convert":
             beam = beam.get_node().input_value(0)

@@ -137,7 +137,8 @@ class _Loop:
         parameters = [parameter.output(0) for parameter in body.get_parameters()]
         self._body = Region(parameters, [result.input_value(0) for result in body.get_results()])
         self._is_counted = node.get_type_name() == "Loop"
-        self._counter, self._condition = node.get_special_body_ports() if self._is_counted else (-1, -1)
+        special: list[int] = node.get_special_body_ports() if self._is_counted else [-1, -1]
+        self._counter, self._condition = special
         self._counter_like = parameters[self._counter]
         inputs = node.get_input_descriptions()
         self._initial = {each.body_parameter_index: each.input_index for each in inputs}
@@ -152,7 +153,7 @@ class _Loop:
             if isinstance(each, MergedInputDescription)
         }
         self._outputs = [
-            (each.body_value_index, _axis(each) if isinstance(each, ConcatOutputDescription) else _last(each))
+            (each.body_value_index, _joined_along(each))
             for each in sorted(node.get_output_descriptions(), key=lambda each: each.output_index)
         ]
         wiring = self._counter, self._condition, self._initial, self._sliced, self._carried, self._outputs
@@ -190,6 +191,10 @@ def _axis(description: Any) -> int:
     return description.axis
 
 
-def _last(description: Any) -> None:
+def _joined_along(description: Any) -> int | None:
+    """The axis along which an output joins all turns, or None if it is the last turn's."""
+    if isinstance(description, ConcatOutputDescription):
+        return _axis(description)
     if description.iteration != -1:
         raise CannotEvaluate("an early turn of a loop")
+    return None
