@@ -10,6 +10,7 @@ import pyopencl as cl
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.experts import tiling as tilings
 from pagedcl.cl_kernels.experts.choices import Choices
+from pagedcl.cl_kernels.experts.mixed import in_one_format
 from pagedcl.cl_kernels.experts.tiling import ExpertsProblem
 from pagedcl.cl_kernels.launch import Argument, Launch, Rows
 from pagedcl.cl_kernels.linear import Linear, programs
@@ -56,7 +57,7 @@ class Product:
         self.stride = round_up(self.outputs, STRIP)  # so that each expert starts a strip, and a band
         padding = np.zeros(self.stride - self.outputs, int)
         stack = []
-        for weight in (each for half in halves for each in half.weights):
+        for weight in in_one_format([each for half in halves for each in half.weights]):
             stack += [weight, weight.select(padding)] if padding.size else [weight]
         biased = any(half.bias is not None for half in halves)
         bias = np.stack([self._padded(half.bias) for half in halves]) if biased else None

@@ -77,8 +77,11 @@ def choose_grouped_gemm(target: Target, problem: ExpertsProblem) -> GemmTiling:
     if backend.family != "mma":
         return choose_gemm(target.caps, backend, format, rows, problem.launched.stacked)
     tiling = next((each for each in _MMA_TILINGS if each.rows >= rows), _MMA_TILINGS[-1])
-    # With few rows, the bytes in flight set the pace.
-    return replace(tiling, depth_tiles=8) if format.pack == 4 and tiling.rows <= 32 else tiling
+    if format.pack == 4 and tiling.rows <= 32:  # with few rows, the bytes in flight set the pace
+        tiling = replace(tiling, depth_tiles=8)
+    while tiling.local_bytes(format) > target.caps.local_memory and tiling.stages > 1:
+        tiling = replace(tiling, stages=tiling.stages - 1)
+    return tiling
 
 
 def choose_grouped_strips(target: Target, problem: ExpertsProblem) -> StripTiling:

@@ -11,10 +11,11 @@ import pytest
 import pagedcl
 from benchmarks import experts as benchmark
 from pagedcl.cl_kernels.checks.experts import RandomExperts, route, run_router
-from pagedcl.cl_kernels.checks.reference import TOLERANCE, random_tensor
+from pagedcl.cl_kernels.checks.reference import TOLERANCE, random_matrix, random_tensor
 from pagedcl.cl_kernels.device.backends import usable_backends
 from pagedcl.cl_kernels.device.tuned import Tuning
 from pagedcl.cl_kernels.experts import ClampedGate, Experts, Router, Routing
+from pagedcl.cl_kernels.experts.mixed import in_one_format
 from pagedcl.cl_kernels.launch import Rows, replay
 from pagedcl.cl_kernels.targets import TARGETS
 from pagedcl.cl_kernels.tuning import search
@@ -135,6 +136,7 @@ def test_work_groups_as_on_a_gpu(device, monkeypatch):
     check_experts(random, *random.random_choices(300))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_token_gets_the_same_bits_whatever_the_others_hold(device):
     random = RandomExperts(device, 16, 2, SIZES)
     ids, weights = random.random_choices(GEMM_TOKENS)
@@ -164,6 +166,15 @@ def test_sizes_that_divide_by_nothing_in_f32(device):
 
 def test_tensors_in_bf16(device):
     check_gemv_and_gemm(RandomExperts(device, 16, 2, SIZES, "bf16", "bf16"), "bf16", outer_type="bf16")
+
+
+@pytest.mark.parametrize(("kinds", "bits"), [(("i4", "u4", "i8"), 8), (("u4", "i4", "u4"), 4)])
+def test_mixed_integer_formats_stay_compressed(device, kinds, bits):
+    rng = np.random.default_rng(0)
+    drawn = [random_matrix(rng, 192, 192, *each) for each in zip(kinds, (2, 3, 1), strict=True)]
+    mixed, exact = zip(*drawn, strict=True)
+    np.testing.assert_allclose([each.floats() for each in in_one_format(mixed)], exact, rtol=1e-6)
+    assert Experts(device, mixed, mixed[::-1], mixed, 1, "f16").nbytes == 9 * 192 * (192 * bits // 8 + 6 * 4)
 
 
 @each_layout
