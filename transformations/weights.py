@@ -7,7 +7,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pagedcl.transformations.evaluate import constant_value, stored_data
+from pagedcl.transformations.evaluate import NUMPY_TYPES, constant_value, stored_data
 from pagedcl.weight import CODE_TYPES, Weight
 
 _FLOATS = ("f32", "f16", "bf16")
@@ -98,9 +98,14 @@ def _match_codebook(gather: ov.Node) -> tuple[ov.Node, np.ndarray | None]:
 
 
 def _numbers(value: ov.Output, most: int) -> np.ndarray | None:
-    """Like constant_value, but it knows the 8-bit floats, and leaves a constant in the type that it has."""
-    node = _before_converts(value)
-    kind, element = node.get_type_name(), node.get_element_type().get_type_name()
+    """Like constant_value, but it knows the 8-bit floats, and makes no copy just to widen a type."""
+    node = value.get_node()
+    kind, element = node.get_type_name(), value.get_element_type().get_type_name()
+    if kind == "Convert" and element in _FLOATS:
+        values = _numbers(node.input_value(0), most)
+        if values is None or values.itemsize == 1 or element == "f32":
+            return values
+        return values.astype(NUMPY_TYPES[element], copy=False)
     if kind == "Constant" and element in _BYTE_FLOATS:
         return node.data.view(_BYTE_FLOATS[element])
     if kind == "Multiply" and element in _FLOATS:  # scales that have a scale of their own
@@ -109,7 +114,7 @@ def _numbers(value: ov.Output, most: int) -> np.ndarray | None:
     if kind in ("Reshape", "Unsqueeze") and value.get_partial_shape().is_static:
         values = _numbers(node.input_value(0), most)
         return None if values is None else values.reshape(tuple(value.get_shape()))
-    return constant_value(node.output(0) if kind == "Constant" else value, most)
+    return constant_value(value, most)
 
 
 def _by_group(

@@ -88,6 +88,7 @@ class Linear:
         self._gate = gate
         slabs = pack_slabs(device, matrices, dtype, gate is not None)
         self._format = slabs[0].format
+        self.decompressed = not self._format.quantised and any(each.code_type for each in matrices)
         self.inputs = slabs[0].inputs
         self.outputs = sum(slab.outputs for slab in slabs)
         self.nbytes = sum(slab.nbytes for slab in slabs)

@@ -69,7 +69,9 @@ def codes_gemv_source(target: Target, variant: Variant, tiling: GemvTiling, widt
 
 @_cached
 def prepare_source(target: Target, variant: Variant, work_group: int) -> Source:
-    plain = variant._replace(scaled_columns=False)
+    """It reads no weights, so layers of all formats share it."""
+    operands = PieceFormat(variant.format.operand, variant.format.operand)
+    plain = variant._replace(format=operands, group_size=0, gate=None, scaled_columns=False)
     return _assemble(target, "prepare", plain, {"WORK_GROUP": work_group}, "prepare")
 
 

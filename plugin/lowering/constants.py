@@ -10,10 +10,29 @@ import numpy as np
 import openvino as ov
 
 from pagedcl.lowering.elements import C_TYPES
+from pagedcl.lowering.nodes import is_ours
 from pagedcl.lowering.tensors import Known, Storage, View
-from pagedcl.transformations.graph import replace_with_node
+from pagedcl.transformations.graph import consumers, replace_with_node
+from pagedcl.transformations.weights import NARROW_CODES, widened_codes
 
 MOST_COPIED = 1024  # elements; enough for any shape, or for a value for each head
+_DECOMPRESSION = ("Convert", "Subtract", "Multiply", "Reshape", "Transpose")
+
+
+def widen_narrow_codes(model: ov.Model) -> None:
+    """Makes u4 of the codes of 2 and 3 bits that generated kernels read, as an embedding's."""
+    for op in model.get_ops():
+        is_narrow = op.get_type_name() == "Constant" and op.get_element_type().get_type_name() in NARROW_CODES
+        if is_narrow and not _is_only_packed(op):
+            replace_with_node(op, ov.op.Constant(widened_codes(op), shared_memory=True))
+
+
+def _is_only_packed(op: ov.Node) -> bool:
+    """Whether its only readers are our ops, which describe their weights by themselves."""
+    return all(
+        is_ours(reader) or (reader.get_type_name() in _DECOMPRESSION and _is_only_packed(reader))
+        for reader in consumers(op.output(0))
+    )
 
 
 def copy_small_constants(model: ov.Model, most: float = MOST_COPIED) -> None:

@@ -9,11 +9,18 @@ import openvino as ov
 from pagedcl.cl_kernels.device import Device
 from pagedcl.errors import CapacityError, ModelError
 from pagedcl.lowering import host, movement
-from pagedcl.lowering.constants import MOST_COPIED, copy_small_constants, device_slabs, host_copy
+from pagedcl.lowering.constants import (
+    MOST_COPIED,
+    copy_small_constants,
+    device_slabs,
+    host_copy,
+    widen_narrow_codes,
+)
 from pagedcl.lowering.elements import C_TYPES, NIBBLES, is_float
 from pagedcl.lowering.nodes import RULES, Dataflow, LoweringRule, Node, Value, is_ours
 from pagedcl.lowering.ops import DECODE, FALLBACK
 from pagedcl.lowering.tensors import Known, Storage
+from pagedcl.lowering.untuned import warn_of_untuned_products
 
 Progress = Callable[[int, int], None]
 
@@ -44,6 +51,7 @@ class Graph(Dataflow):
     """The nodes in order, without dead ones or repeats, and with small constant subgraphs folded."""
 
     def __init__(self, model: ov.Model, cpu_fallback: bool) -> None:
+        widen_narrow_codes(model)
         copy_small_constants(model)
         super().__init__()
         self._values: dict[int, list[Value]] = {}  # by the node's instance id
@@ -79,6 +87,7 @@ class Graph(Dataflow):
             done += sizes[item]
             if progress:
                 progress(done, total)
+        warn_of_untuned_products(self.nodes)
         return taken
 
     def table_sizes(self) -> dict[int, int]:

@@ -26,6 +26,10 @@ class _Layer:
     def nbytes(self) -> int:
         return self.linear.nbytes
 
+    @property
+    def decompressed(self) -> bool:
+        return self.linear.decompressed
+
 
 class _Scaled(Computed):
     """A view times a factor. The next Linear reads the view as it is, and multiplies its sums instead."""
