@@ -44,7 +44,8 @@ class StatefulModel:
     def __init__(self, original: ov.Model, rewrite: Rewrite, device: Device, config: Config) -> None:
         self.executable = executable = Executable(rewrite.model, device, config)
         # For these, inputs that pages cannot represent are ordinary ones: an image, or a padded batch.
-        self.detour = DenseDetour(original, device, config) if rewrite.zero_inputs or rewrite.states else None
+        may_detour = rewrite.zero_inputs or rewrite.states or any(each.chunk_size for each in rewrite.layers)
+        self.detour = DenseDetour(original, device, config) if may_detour else None
         self.rewrite = rewrite
         self.cache = SharedCache(executable, rewrite.context_limit)
         names = filter(

@@ -20,6 +20,7 @@ from pagedcl.lowering.nodes import Node
 from pagedcl.lowering.tensors import Storage, View
 from pagedcl.lowering.trace import BindLayer, download
 from pagedcl.runtime.buckets import Bucket
+from pagedcl.runtime.chunked_attention import bucket_of, most_sequences, table_of
 from pagedcl.runtime.executable import Executable, Program, Timings, check_lookups
 from pagedcl.runtime.paged_cache import PagedCache
 from pagedcl.runtime.state_slots import StateSlots, plan_states
@@ -50,7 +51,7 @@ class Binding:
     words: int
     buffer: cl.Buffer  # all the inputs, as 32-bit words, so that a step is one upload
     inputs: dict[int, View]
-    plans: dict[tuple[int, Hashable], tuple[PagedAttention, Plan]]  # by cache group and plan key
+    plans: dict[tuple[int, int, Hashable], tuple[PagedAttention, Plan]]  # by group, chunk size and plan key
     state_plan: StatePlan | None = None  # one for all recurrent layers
     program: Program | None = None
 
@@ -86,6 +87,7 @@ class PagedRunner:
         )
         self.layers = [self._attention(node) for node in self._nodes]
         self.windows: list[int] = [node.attributes["sliding_window"] for node in self._nodes]
+        self._chunk_sizes: list[int] = [node.attributes["chunk_size"] for node in self._nodes]
         remembered = [window if frees_windows else 0 for window in self.windows]
         self.cache = PagedCache(self.layers, remembered, _owners(self._nodes, self.layers))
         self.states = StateSlots(executable.graph.nodes)
@@ -119,12 +121,9 @@ class PagedRunner:
     def prepare(self, step: StepInputs) -> Binding:
         """Make the step's block copies, and send its plans and inputs to the device."""
         self.cache.copy_blocks(step.block_copies)
-        binding = self._binding(Bucket.of(step))
-        for (group, _), (attention, plan) in binding.plans.items():
-            blocks = step.block_tables[group]
-            attention.plan(
-                step.past_lens, step.subsequence_begins, blocks, step.block_table_begins, into=plan
-            )
+        binding = self._binding(bucket_of(step, any(self._chunk_sizes)))
+        for (group, chunk_size, _), (attention, plan) in binding.plans.items():
+            attention.plan(*table_of(step, group, chunk_size, self.block_size), into=plan)
         if binding.state_plan:
             plan_states(binding.state_plan, step)
 
@@ -173,8 +172,8 @@ class PagedRunner:
             return self._bindings[bucket]
         binding = self._lay_out(bucket)
         for number, layer in enumerate(self.layers):
-            if (key := (self.cache.group_of(number), layer.plan_key)) not in binding.plans:
-                plan = layer.reserve_plan(bucket.tokens, bucket.sequences, bucket.blocks)
+            if (key := self._plan_key(number)) not in binding.plans:
+                plan = layer.reserve_plan(bucket.tokens, most_sequences(bucket, key[1]), bucket.blocks)
                 binding.plans[key] = layer, plan
         if self.states.nodes:
             binding.state_plan = StatePlan(self.device, bucket.tokens, bucket.sequences)
@@ -182,6 +181,9 @@ class PagedRunner:
         if len(self._bindings) > _MOST_BINDINGS:
             self._bindings.popitem(last=False)
         return binding
+
+    def _plan_key(self, number: int) -> tuple[int, int, Hashable]:
+        return self.cache.group_of(number), self._chunk_sizes[number], self.layers[number].plan_key
 
     def _lay_out(self, bucket: Bucket) -> Binding:
         tokens, rows = Length(bucket.tokens), Length(bucket.logit_rows)
@@ -199,7 +201,7 @@ class PagedRunner:
     def _program(self, binding: Binding, timings: Timings | None) -> Program:
         def binder(number: int) -> BindLayer:
             layer, cache = self.layers[number], self.cache.of_layer(number)
-            _, plan = binding.plans[self.cache.group_of(number), layer.plan_key]
+            _, plan = binding.plans[self._plan_key(number)]
 
             def bind(query: Rows, key: Rows, value: Rows, out: Rows) -> list[Launch]:
                 return layer.bind(
