@@ -14,10 +14,11 @@ from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import BLOCK_SIZE, PagedRunner
-from pagedcl.runtime.step import StepInputs
+from pagedcl.runtime.step import POSITIONS, StepInputs
 from pagedcl.transformations import STATE_SLOTS
 from pagedcl.transformations.graph import port_name
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
+from pagedcl.transformations.report import FURTHEST_POSITIONS, furthest_in_sequence
 
 
 def is_cache(port: ov.Output) -> bool:
@@ -34,6 +35,8 @@ class BlockModel:
         self.states = [find_port(original.inputs, name, "input") for name in states]
         names += [STATE_SLOTS] if states else []
         self.positions = {name: find_port(original.inputs, name, "input") for name in names}
+        # Paging added this one, so it is optional.
+        self.furthest = self.positions.pop(FURTHEST_POSITIONS, None)
         self.caches = {port_name(port): at for at, port in enumerate(original.inputs) if is_cache(port)}
         self.key_width = runner.layers[0].geometry.kv_heads * runner.layers[0].geometry.k_size
         self.window = max(runner.windows) if all(runner.windows) else 0
@@ -71,7 +74,10 @@ class BlockSession:
             raise InputError(
                 f"the cache's blocks hold {runner.block_size} tokens, and cannot change to {block_size}"
             )
-        step = self._checked_step(runner, {name: inputs[at] for name, at in model.positions.items()})
+        named = {name: inputs[at] for name, at in model.positions.items()}
+        if model.furthest is not None and inputs[model.furthest].ndim and inputs[model.furthest].size:
+            named[FURTHEST_POSITIONS] = inputs[model.furthest]
+        step = self._checked_step(runner, named)
         blocks = np.asarray(step.block_tables[0])
         check_range(blocks, "block_indices", 0, 2**31 if num_blocks is None else num_blocks)
         states = [inputs[at] for at in model.states if inputs[at].ndim > 1 and inputs[at].size]
@@ -127,12 +133,17 @@ class BlockSession:
         )
         if limit and longest > limit:
             raise InputError(f"{longest} tokens are more than the model's context limit of {limit}")
-        tokens = {each.name: inputs[each.name] for each in runner.inputs}
+        tokens = {each.name: inputs[each.name] for each in runner.inputs if each.name in inputs}
         for name, value in tokens.items():
             if len(value) != begins[-1]:
                 raise InputError(
                     f"{name} has {len(value)} tokens, but subsequence_begins ends at {begins[-1]}"
                 )
+        if self._model.furthest is not None and FURTHEST_POSITIONS not in tokens:
+            positions = next(tokens[name] for name in POSITIONS if name in tokens)
+            tokens[FURTHEST_POSITIONS] = (
+                furthest_in_sequence(positions, begins) if len(positions) else positions
+            )
         runner.check(tokens)
         step = StepInputs(tokens, past_lens, begins, [blocks], block_begins)
         if (slots := inputs.get(STATE_SLOTS)) is not None:
