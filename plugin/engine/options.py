@@ -12,6 +12,7 @@ import numpy as np
 from pagedcl.cl_kernels.sampling import MAX_TOP
 from pagedcl.engine.stops import StopStrings
 from pagedcl.errors import InputError
+from pagedcl.loading.vision import TEXT_ONLY, is_media
 
 # The kind of each numeric option, and its least and greatest values.
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -52,6 +53,8 @@ class Options:
         names = [field.name for field in fields(self)]
         for name in changes:
             if name not in names:
+                if is_media(name):
+                    raise InputError(f"{name} is not an option: {TEXT_ONLY}")
                 raise InputError(f"unknown option {name!r}; the options are: {', '.join(names)}")
         return replace(self, **{name: _checked(name, v) for name, v in changes.items() if v is not None})
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from pagedcl.errors import InputError
 from pagedcl.loading.tokenizer import Messages, Tokenizer
+from pagedcl.loading.vision import TEXT_ONLY, is_media, refuse_media
 
 Prompt: TypeAlias = str | Sequence[int] | np.ndarray | Messages
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
@@ -24,6 +25,10 @@ def each_prompt(prompts: Prompts) -> list[Any]:
 def token_ids(prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int) -> list[int]:
     ids = [] if isinstance(prompt, str) else _items(prompt)
     if isinstance(prompt, str) or (ids and all(isinstance(item, Mapping) for item in ids)):
+        for message in ids:
+            refuse_media(message.get("content"))
+            if any(is_media(name) and value is not None for name, value in message.items()):
+                raise InputError(TEXT_ONLY)
         if tokenizer is None:
             raise InputError("the model has no tokenizer.json, so a prompt must be token ids")
         ids = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(ids)
@@ -32,6 +37,7 @@ def token_ids(prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int) -> l
     kinds = set(map(type, ids))
     for kind in kinds:
         if not issubclass(kind, Integral) or kind is bool:
+            refuse_media(ids)
             raise InputError(f"{_FORMS}, not a list that holds a {kind.__name__}")
     for extreme in (min(ids), max(ids)):
         if not 0 <= extreme < vocabulary:
@@ -42,5 +48,6 @@ def token_ids(prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int) -> l
 def _items(value: Any) -> list[Any]:
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if not isinstance(value, Iterable) or isinstance(value, bytes | bytearray | Mapping | set):
+        refuse_media(value)
         raise InputError(f"{_FORMS}, not {type(value).__name__}")
     return list(value)

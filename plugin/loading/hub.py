@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from pagedcl.errors import ModelError
 from pagedcl.loading.formats.checkpoint import checkpoint_files
 from pagedcl.loading.formats.files import read_json
-from pagedcl.loading.formats.model_files import EXPECTED, MODEL_FILES, main_file
+from pagedcl.loading.formats.model_files import EXPECTED, MODEL_FILES, ir_files, main_file
 from pagedcl.loading.formats.tokenizer_config import TEMPLATE_FILES
 
 _ALWAYS_READ = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -60,8 +60,9 @@ def _cached(repository: str) -> tuple[Path, Path] | None:
     file = main_file(folder)
     if file is None or not file.exists():
         return None
-    weights = {".xml": [file.with_suffix(".bin")], ".onnx": []}.get(file.suffix)
-    weights = checkpoint_files(file) if weights is None else weights
+    weights = (
+        [] if file.suffix == ".onnx" else (ir_files if file.suffix == ".xml" else checkpoint_files)(file)
+    )
     links = [folder / name for name in _SMALL_FILES if (folder / name).is_symlink()]
     return (folder, file) if all(path.exists() for path in (*weights, *links)) else None
 
@@ -90,7 +91,8 @@ def _download(repository: str, check: Callable[[Path, str], object]) -> Path:
     if main is None:
         raise ModelError(f"{repository} on the Hugging Face hub holds no model: {EXPECTED}")
     check(folder, main)
-    wanted = [name for name in offered if name in _SMALL_FILES or fnmatch(name, MODEL_FILES[main])]
+    patterns = _SMALL_FILES + MODEL_FILES[main]
+    wanted = [name for name in offered if any(fnmatch(name, pattern) for pattern in patterns)]
     folder = Path(str(snapshot_download(repository, allow_patterns=wanted)))
     if lost := [name for name in wanted if not (folder / name).exists()]:
         raise OSError(f"{lost[0]} did not arrive")  # the client falls back on whatever is cached

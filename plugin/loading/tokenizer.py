@@ -10,6 +10,7 @@ from pagedcl.loading.chat_encoder import ChatEncoder, require_unicode
 from pagedcl.loading.chat_template import ChatTemplate, Messages
 from pagedcl.loading.formats.codec import Codec
 from pagedcl.loading.formats.tokenizer_config import TokenizerConfig, read_chat_template
+from pagedcl.loading.vision import refuse_media
 
 
 class Tokenizer:
@@ -62,6 +63,7 @@ class Tokenizer:
 
 def _check(messages: Messages) -> None:
     for message in messages:
+        refuse_media(message.get("content"))
         if not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise InputError("each message needs a 'role' and a 'content', both strings")
         if not re.fullmatch("[a-z_]+", message["role"]):  # a template would pass a slip on to the model

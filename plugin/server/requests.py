@@ -20,6 +20,7 @@ from pydantic_core import PydanticCustomError
 
 from pagedcl.engine import Options
 from pagedcl.engine.prompts import each_prompt
+from pagedcl.loading.vision import refuse_media
 from pagedcl.server import limits
 from pagedcl.server.errors import ApiError
 
@@ -184,6 +185,12 @@ class Message(_Object):
     ]
     name: str = ""
     reasoning_content: str = ""
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _no_images(cls, content: Any) -> Any:
+        refuse_media(content)
+        return content
 
     def for_template(self) -> dict[str, str]:
         parts = [self.content] if isinstance(self.content, str) else [part.text for part in self.content]

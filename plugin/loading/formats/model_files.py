@@ -8,13 +8,20 @@ from pagedcl.errors import ModelError
 from pagedcl.loading.formats.checkpoint import SHARD_INDEX, SINGLE_FILE
 from pagedcl.loading.formats.files import is_listed
 
-# The files that can hold a model, best first, each with a pattern for all that belongs to it.
+LANGUAGE_MODEL = "openvino_language_model.xml"  # of a model that also reads images
+# The graphs that turn token ids into its inputs.
+EMBEDDING_FILES = {
+    "inputs_embeds": "openvino_text_embeddings_model.xml",
+    "per_layer_inputs": "openvino_text_embeddings_per_layer_model.xml",
+}
+# The files that can hold a model, best first, each with patterns for all that belongs to it.
 MODEL_FILES = {
-    "openvino_model.xml": "openvino_model.*",
-    SINGLE_FILE: SINGLE_FILE,
-    SHARD_INDEX: "model*.safetensors*",
-    "model.onnx": "model.onnx*",
-    "onnx/model.onnx": "onnx/model.onnx*",
+    "openvino_model.xml": ["openvino_model.*"],
+    LANGUAGE_MODEL: ["openvino_language_model.*", "openvino_text_embeddings_*model.*"],
+    SINGLE_FILE: [SINGLE_FILE],
+    SHARD_INDEX: ["model*.safetensors*"],
+    "model.onnx": ["model.onnx*"],
+    "onnx/model.onnx": ["onnx/model.onnx*"],
 }
 EXPECTED = f"expected one of {', '.join(MODEL_FILES)}"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
@@ -24,6 +31,13 @@ def main_file(folder: Path) -> Path | None:
     known = [folder / name for name in MODEL_FILES if is_listed(folder / name)]
     graphs = [path for path in folder.glob("*.xml") if "tokenizer" not in path.name]
     return known[0] if known else graphs[0] if len(graphs) == 1 else None
+
+
+def ir_files(graph: Path) -> list[Path]:
+    """An IR's two files, and those of the embeddings that it takes."""
+    text = graph.read_bytes() if graph.name == LANGUAGE_MODEL else b""
+    others = [graph.with_name(name) for input, name in EMBEDDING_FILES.items() if input.encode() in text]
+    return [path for each in (graph, *others) for path in (each, each.with_suffix(".bin"))]
 
 
 def adapter_file(folder: Path) -> Path | None:
