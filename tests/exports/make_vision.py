@@ -114,6 +114,8 @@ def greedy_tokens(model, prompt):
         with torch.no_grad():
             logits = model(input_ids=tokens, use_cache=False).logits
         tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
+        if tokens[0, -1] == model.config.image_token_id:  # what follows would no longer be text alone
+            break
     return tokens[0, len(prompt) :].tolist()
 
 
