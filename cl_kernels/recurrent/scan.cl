@@ -18,14 +18,15 @@ TAKES(K_SIZE, K_SIZE >= 1);
 TAKES(V_SIZE, V_SIZE >= 1);
 TAKES(STAGES, STAGES >= 1);
 TAKES(STAGE_TOKENS, STAGE_TOKENS % TOKENS_AT_ONCE == 0);
-TAKES(TOKENS_AT_ONCE, TOKENS_AT_ONCE >= 1);  // unrolled, so that one's loads start while the last one waits
-TAKES(CHAINS, CHAINS == 1 || CHAINS == 2);   // of additions that a lane's part of a product is cut into
+TAKES(TOKENS_AT_ONCE, IS_POWER_OF_2(TOKENS_AT_ONCE));  // unrolled, so that one's work fills another's waits
+TAKES(CHAINS, CHAINS == 1 || CHAINS == 2);             // of additions that a lane's part of a product is cut into
 TAKES_FLAG(CORRECTS);
 
 #include "recurrent/stage.cl"
 
 #define BANDS CEIL_DIV(V_SIZE, GROUP_COLUMNS)
 #define HELD_ROWS (4 * HELD_QUADS)
+#define RESULTS (TOKENS_AT_ONCE * COLUMNS)
 
 INLINE void add_products(Columns sums[CHAINS], const Columns *rows, float4 factors) {
     sums[0] += rows[0] * factors.x;
@@ -34,47 +35,48 @@ INLINE void add_products(Columns sums[CHAINS], const Columns *rows, float4 facto
     sums[CHAINS - 1] += rows[3] * factors.w;
 }
 
-// Both products are taken with the old state, so the lanes exchange sums once a token, not twice:
-//
-//     update = write * (value - recall * key . S)
-//     out    = query_factor * (decay * query . S + overlap * update)
-//     S      = decay * S + outer(key, update)
-INLINE Columns step_token(Columns state[HELD_ROWS], local const Token *token) {
-    Columns by_query[CHAINS], by_key[CHAINS];
-    UNROLL for (int chain = 0; chain < CHAINS; chain++) by_query[chain] = by_key[chain] = 0;
-    EACH(i, HELD_QUADS) {
-        add_products(by_query, state + 4 * i, token->query[held_quad(i)]);
-        if (CORRECTS) add_products(by_key, state + 4 * i, token->key[held_quad(i)]);
-    }
-    union {
-        struct { Columns by_query, by_key; } of;
-        float at[2 * COLUMNS];
-    } sums;
-    sums.of.by_query = CHAINS == 2 ? by_query[0] + by_query[CHAINS - 1] : by_query[0];
-    sums.of.by_key = CHAINS == 2 ? by_key[0] + by_key[CHAINS - 1] : by_key[0];
-    TEAM_SUMS(sums.at, CORRECTS ? 2 * COLUMNS : COLUMNS);
+INLINE Columns total(const Columns sums[CHAINS]) { return CHAINS == 2 ? sums[0] + sums[CHAINS - 1] : sums[0]; }
 
+// Gives this lane's part of query . S. The next token needs only S, so the parts are added up later.
+//
+//     S = decay * S + outer(key, write * (value - recall * key . S))
+INLINE Columns step_token(Columns state[HELD_ROWS], local const Token *token) {
+    Columns by_key[CHAINS], by_query[CHAINS], update = token->value[team()];
+    UNROLL for (int chain = 0; chain < CHAINS; chain++) by_key[chain] = by_query[chain] = 0;
+    if (CORRECTS) {
+        EACH(i, HELD_QUADS) add_products(by_key, state + 4 * i, token->key[held_quad(i)]);
+        EachColumn recalled = {total(by_key)};
+        TEAM_SUMS(recalled.at, COLUMNS);
+        update -= token->recall * recalled.all;
+    }
+    update *= token->write;
     const float decay = token->decay;
-    const Columns value = token->value[team()];
-    const Columns update = token->write * (CORRECTS ? value - token->recall * sums.of.by_key : value);
     EACH(i, HELD_QUADS) {
         const float4 key = token->key[held_quad(i)];
         Columns *rows = state + 4 * i;
-        // The decay needs no sum, so it fills the wait for the exchanges.
+        // The decay needs no sum, so it can fill the wait for the exchanges.
         UNROLL for (int row = 0; row < 4; row++) rows[row] *= decay;
         rows[0] += key.x * update, rows[1] += key.y * update, rows[2] += key.z * update, rows[3] += key.w * update;
+        add_products(by_query, rows, token->query[held_quad(i)]);
     }
-    return token->query_factor * (decay * sums.of.by_query + token->overlap * update);
+    return total(by_query);
 }
 
-// `room` is the number of the head's columns from `to` on.
-INLINE void write_columns(global float *to, Columns columns, int room) {
-    if (V_SIZE % GROUP_COLUMNS == 0 || room >= COLUMNS) {
-        PASTE(vstore, COLUMNS)(columns, 0, to);
-        return;
+// Takes TOKENS_AT_ONCE tokens, of which the first `real` have rows in `out`. The head has `room` columns there.
+INLINE void step_tokens(Columns state[HELD_ROWS], local const Token *tokens, global float *out, long stride, int real,
+                        int room) {
+    float results[RESULTS];
+    UNROLL for (int t = 0; t < TOKENS_AT_ONCE; t++) {
+        const EachColumn parts = {step_token(state, tokens + t)};
+        UNROLL for (int column = 0; column < COLUMNS; column++) results[t * COLUMNS + column] = parts.at[column];
     }
-    const EachColumn each = {columns};
-    UNROLL for (int i = 0; i < COLUMNS; i++) if (i < room) to[i] = each.at[i];
+    DEAL_SUMS(results, RESULTS);
+    if (team_lane() * RESULTS % TEAM_LANES) return;  // a neighbour has the same sum
+    UNROLL for (int i = 0; i < CEIL_DIV(RESULTS, TEAM_LANES); i++) {
+        const uint result = team_lane() * RESULTS / TEAM_LANES + i;
+        const int t = result / COLUMNS, column = result % COLUMNS;
+        if (t < real && column < room) out[t * stride + column] = tokens[t].query_factor * results[i];
+    }
 }
 
 INLINE global Columns *held_state(global Columns *states, int slot) {
@@ -89,6 +91,7 @@ TILE_KERNEL void scan(global const float *query, global const float *key, global
     const int key_begin = head / size.heads_a_key * K_SIZE, value_begin = head * V_SIZE + first_column;
     const Inputs in = {query + key_begin, key + key_begin, value + value_begin, log_decay + head, beta + head,
                        V_SIZE - first_column};
+    const int room = V_SIZE % GROUP_COLUMNS ? in.columns - team() * COLUMNS : COLUMNS;
     out += value_begin + team() * COLUMNS;
 
     OWN_ENTRIES(index, size.entries) {
@@ -107,12 +110,8 @@ TILE_KERNEL void scan(global const float *query, global const float *key, global
             ADVANCE_RING(COPY_STAGE(step + STAGES - 1));
             find_factors(stage, &size, filled_tokens(left));
             barrier(CLK_LOCAL_MEM_FENCE);
-            _Pragma("nounroll") for (int done = 0; done < filled_tokens(left); done += TOKENS_AT_ONCE) {
-                Columns results[TOKENS_AT_ONCE];
-                UNROLL for (int t = 0; t < TOKENS_AT_ONCE; t++) results[t] = step_token(state, stage + done + t);
-                UNROLL for (int t = 0; t < TOKENS_AT_ONCE; t++) if (team_lane() == 0 && done + t < left)
-                    write_columns(ROW(out, size.out, first + done + t), results[t], in.columns - team() * COLUMNS);
-            }
+            _Pragma("nounroll") for (int t = 0; t < filled_tokens(left); t += TOKENS_AT_ONCE)
+                step_tokens(state, stage + t, ROW(out, size.out, first + t), size.out.stride, left - t, room);
         }
         EACH(row, HELD_ROWS) held_state(states, chunk.target)[row * WORK_GROUP] = state[row];
         if (STAGES > 1) barrier(CLK_LOCAL_MEM_FENCE);  // the next chunk's first copies wait for nobody

@@ -29,7 +29,6 @@ typedef struct {
     float write;         // beta * key_factor
     float query_factor;  // with the scale
     float2 gates;        // log_decay and beta, as they came
-    float overlap;       // query . key
 } Token;
 
 // Elements `index` to `index + 3` of a row, and zeros from its `size` on.
@@ -72,21 +71,20 @@ INLINE float sum_of_quad(float4 x) { return (x.x + x.y) + (x.z + x.w); }
 INLINE void find_factors(local Token *stage, const Sizes *size, int count) {
     for (int first = 0; first < count; first += TEAMS) {
         local Token *token = stage + min(first + team(), count - 1);
-        float4 query_squares = 0, key_squares = 0, products = 0;
-        EACH(i, HELD_QUADS) {
+        float4 query_squares = 0, key_squares = 0;
+        EACH(i, NORMALIZE ? HELD_QUADS : 0) {
             const float4 query = token->query[held_quad(i)], key = token->key[held_quad(i)];
-            query_squares += query * query, key_squares += key * key, products += query * key;
+            query_squares += query * query, key_squares += key * key;
         }
-        float sums[3] = {sum_of_quad(products), sum_of_quad(query_squares), sum_of_quad(key_squares)};
-        TEAM_SUMS(sums, NORMALIZE ? 3 : 1);
+        float sums[2] = {sum_of_quad(query_squares), sum_of_quad(key_squares)};
+        if (NORMALIZE) TEAM_SUMS(sums, 2);
         if (team_lane() == 0 && first + team() < count) {
             const float2 gates = token->gates;
-            const float decay = exp(gates.x), key_factor = NORMALIZE ? rsqrt(sums[2] + size->epsilon) : 1;
+            const float decay = exp(gates.x), key_factor = NORMALIZE ? rsqrt(sums[1] + size->epsilon) : 1;
             token->decay = decay;
             token->recall = decay * key_factor;
             token->write = gates.y * key_factor;
-            token->query_factor = size->scale * (NORMALIZE ? rsqrt(sums[1] + size->epsilon) : 1);
-            token->overlap = sums[0];
+            token->query_factor = size->scale * (NORMALIZE ? rsqrt(sums[0] + size->epsilon) : 1);
         }
     }
 }

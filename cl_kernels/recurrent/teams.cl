@@ -30,3 +30,17 @@ INLINE int held_quad(int i) { return i * TEAM_LANES + team_lane(); }
 #define TEAM_SUMS(values, count)                                    \
     UNROLL for (int mask = SUBGROUP_TEAMS; mask < LANES; mask *= 2) \
         UNROLL for (int each = 0; each < (count); each++) (values)[each] += lane_exchange((values)[each], mask)
+
+// The same sums, dealt out in order: lane l gets its share, from sum l * count / TEAM_LANES on, at the start of
+// `values`. In each round a lane gives half of its values away, so that takes about one exchange for each sum.
+#define DEAL_SUMS(values, count)                                                          \
+    UNROLL for (int apart = TEAM_LANES / 2; apart > 0; apart /= 2) {                      \
+        const int kept = (count) * apart / TEAM_LANES, mask = apart * SUBGROUP_TEAMS;     \
+        const bool is_upper = lane() & mask;                                              \
+        if (!kept) (values)[0] += lane_exchange((values)[0], mask);                       \
+        UNROLL for (int each = 0; each < (count) / 2; each++) if (each < kept) {          \
+            const float lower = (values)[each], upper = (values)[each + kept];            \
+            const float received = lane_exchange(is_upper ? lower : upper, mask);         \
+            (values)[each] = (is_upper ? upper : lower) + received;                       \
+        }                                                                                 \
+    }

@@ -8,6 +8,7 @@ from pagedcl.cl_kernels.pieces import ceil_div, round_up
 from pagedcl.errors import CapacityError
 
 _HELD_ROWS = 16  # more rows a lane mean fewer exchanges, but fewer lanes to fill a GPU with one prompt
+_TOKENS_AT_ONCE = {1: 1, 8: 2}  # by lanes; with more, Intel's 8 would spill
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Tiling:
 
     def defines(self, target: Target, is_decode: bool) -> Defines:
         caps = target.caps
-        token_bytes = round_up(4 * (2 * self.rows + self.band_columns + 7), 4 * max(4, self.columns))
+        token_bytes = round_up(4 * (2 * self.rows + self.band_columns + 6), 4 * max(4, self.columns))
         if token_bytes > caps.local_memory:
             raise CapacityError(
                 f"a recurrent state of {self.rows:,} rows does not fit {caps.name}'s local memory"
@@ -64,7 +65,7 @@ class Tiling:
             "WORK_GROUP": self.work_group,
             "STAGES": stages,
             "STAGE_TOKENS": tokens,
-            "TOKENS_AT_ONCE": min(tokens, 4) if copies_ahead else 1,
+            "TOKENS_AT_ONCE": min(tokens, _TOKENS_AT_ONCE.get(self.lanes, 4)),
             "CHAINS": 2 if self.lanes == 1 else 1,
         }
 

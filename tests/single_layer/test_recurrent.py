@@ -73,11 +73,9 @@ def test_unaligned_inputs_and_keys_that_are_not_normalised_with_lanes():
 
 
 def test_the_ring_that_hides_asynchronous_copies(monkeypatch):
-    """NVIDIA's stages, and its unrolled tokens, on any device."""
+    """NVIDIA's two stages, on any device."""
     defines = Tiling.defines
-    monkeypatch.setattr(
-        Tiling, "defines", lambda *given: defines(*given) | {"STAGES": 2, "TOKENS_AT_ONCE": 4}
-    )
+    monkeypatch.setattr(Tiling, "defines", lambda *given: defines(*given) | {"STAGES": 2})
     known = KnownLayer.delta_rule(pagedcl.get_device(backend=MMA), 1, 1, 72, 36)
     check(known, MIXED + [(1, 1)] * 30)
 
