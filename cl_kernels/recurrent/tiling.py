@@ -8,7 +8,6 @@ from pagedcl.cl_kernels.pieces import ceil_div, round_up
 from pagedcl.errors import CapacityError
 
 _HELD_ROWS = 16  # more rows a lane mean fewer exchanges, but fewer lanes to fill a GPU with one prompt
-_TOKENS_AT_ONCE = {1: 1, 8: 2}  # by lanes; with more, Intel's 8 would spill
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,15 @@ class Tiling:
             "WORK_GROUP": self.work_group,
             "STAGES": stages,
             "STAGE_TOKENS": tokens,
-            "TOKENS_AT_ONCE": min(tokens, _TOKENS_AT_ONCE.get(self.lanes, 4)),
+            "TOKENS_AT_ONCE": min(tokens, self._tokens_at_once()),
             "CHAINS": 2 if self.lanes == 1 else 1,
         }
+
+    def _tokens_at_once(self) -> int:
+        """As many as Intel's registers have room for."""
+        if self.lanes == 1 or 4 * self.held_quads > _HELD_ROWS:
+            return 1
+        return 2 if self.lanes == 8 else 4
 
 
 def _power_of_two(count: int) -> int:
