@@ -21,6 +21,7 @@ from pagedcl.loading.formats.generation_config import read_generation_config
 from pagedcl.loading.formats.model_files import adapter_file, refuse_adapter
 from pagedcl.loading.locate import locate
 from pagedcl.loading.tokenizer import Tokenizer
+from pagedcl.loading.vision import text_decoder
 from pagedcl.read_errors import explaining_read_errors
 from pagedcl.transformations.lifetime import own_ops
 
@@ -72,7 +73,7 @@ def load_model(name: str | os.PathLike[str]) -> ModelSource:
             warnings.warn(f"{adapter} is not applied; {file.name} is used as it was exported", stacklevel=2)
         if isinstance(decoder := config.get("text_config"), dict):
             config = decoder | {key: value for key, value in config.items() if value is not None}
-        graph = _read_graph(file, files)
+        graph = text_decoder(file, lambda path: _read_graph(path, files), config)
     generation_config = read_generation_config(folder, config)
     context, max_length = _trained_context(config), generation_config.get("max_length")
     if context and isinstance(max_length, int | float) and max_length >= context:
