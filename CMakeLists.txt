@@ -28,7 +28,10 @@ if(NOT OpenVINO_FOUND)
                         "package, or OpenVINO_DIR to the folder of OpenVINOConfig.cmake.")
 endif()
 
-add_library(pagedcl_extension MODULE extension/extension.cpp extension/gpu_ops.cpp extension/paged_attention.cpp)
+add_library(pagedcl_extension MODULE
+            extension/extension.cpp extension/gpu_ops.cpp extension/paged_attention.cpp extension/recurrent.cpp)
+# Most of the time goes to OpenVINO's headers, which are then read once.
+set_target_properties(pagedcl_extension PROPERTIES UNITY_BUILD ON)
 target_compile_definitions(pagedcl_extension PRIVATE IMPLEMENT_OPENVINO_EXTENSION_API)
 target_link_libraries(pagedcl_extension PRIVATE openvino::runtime)
 

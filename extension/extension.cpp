@@ -5,9 +5,13 @@
 
 #include "gpu_ops.hpp"
 #include "paged_attention.hpp"
+#include "recurrent.hpp"
 
 OPENVINO_CREATE_EXTENSIONS(std::vector<ov::Extension::Ptr>({
     std::make_shared<ov::OpExtension<pagedcl::PagedAttention>>(),
+    std::make_shared<ov::OpExtension<pagedcl::CausalConv>>(),
+    std::make_shared<ov::OpExtension<pagedcl::GatedDeltaRule>>(),
+    std::make_shared<ov::OpExtension<pagedcl::SelectiveScan>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaOpt>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaReduce>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclCheckTable>>(),

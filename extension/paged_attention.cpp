@@ -6,26 +6,13 @@
 #include <numeric>
 #include <vector>
 
+#include "tensors.hpp"
+
 namespace pagedcl {
 namespace {
 
 using Attributes = PagedAttention::Attributes;
 using Port = PagedAttention::Port;
-
-template <typename T>
-const T* elements(const ov::Tensor& tensor, const char* name) {
-    const ov::element::Type type = ov::element::from<T>();
-    OPENVINO_ASSERT(tensor.get_element_type() == type, "PagedAttention's ", name, " must be ", type, ", not ",
-                    tensor.get_element_type());
-    return static_cast<const T*>(tensor.data());
-}
-
-template <typename T>
-std::vector<T> to_vector(const ov::Tensor& tensor, const char* name) {
-    if (tensor.get_size() == 0) return {};
-    const T* first = elements<T>(tensor, name);
-    return {first, first + tensor.get_size()};
-}
 
 // The keys or the values of a layer, as rows of num_kv_heads * size. A row's index is its slot.
 struct Cache {
@@ -39,11 +26,6 @@ struct Cache {
     }
 
     float* row(int64_t slot) const { return rows + slot * width; }
-
-    // A row that was never written has no bit set, in a cache that began as zeros.
-    bool is_blank(int64_t slot) const {
-        return std::all_of(row(slot), row(slot) + width, [](float x) { return x == 0 && !std::signbit(x); });
-    }
 
     float* rows;
     int64_t width, blocks, block_size;
@@ -61,14 +43,10 @@ std::vector<Sequence> read_sequences(const ov::TensorVector& inputs, const Cache
     const auto begins = to_vector<int32_t>(inputs[Port::SUBSEQUENCE_BEGINS], "subsequence_begins");
     const auto blocks = to_vector<int32_t>(inputs[Port::BLOCK_INDICES], "block_indices");
     const auto block_begins = to_vector<int32_t>(inputs[Port::BLOCK_INDICES_BEGINS], "block_indices_begins");
-    const auto partitions = [&](const std::vector<int32_t>& starts, int64_t total) {
-        return starts.size() == past_lens.size() + 1 && starts.front() == 0 && starts.back() == total &&
-               std::is_sorted(starts.begin(), starts.end());
-    };
-    OPENVINO_ASSERT(partitions(begins, inputs[Port::QUERY].get_shape()[0]),
+    OPENVINO_ASSERT(partitions(begins, past_lens.size(), inputs[Port::QUERY].get_shape()[0]),
                     "subsequence_begins must rise from 0 to the number of tokens, one step a sequence");
     OPENVINO_ASSERT(
-        partitions(block_begins, blocks.size()),
+        partitions(block_begins, past_lens.size(), blocks.size()),
         "block_indices_begins must rise from 0 to the length of block_indices, one step a sequence");
     for (const int32_t block : blocks) {
         OPENVINO_ASSERT(0 <= block && block < cache.blocks, "block_indices holds ", block,
@@ -96,7 +74,7 @@ void append(const Sequence& sequence, const float* rows, const Cache& cache) {
         const float* row = rows + (sequence.first_token + position - sequence.past) * cache.width;
         const int64_t slot = sequence.slots[position];
         std::copy_n(row, cache.width, cache.row(slot));
-        if (cache.is_blank(slot)) *cache.row(slot) = -0.0f;
+        mark_written(cache.row(slot), cache.width);
     }
 }
 
@@ -110,13 +88,14 @@ struct Attention {
                 float* out) const {
         const int64_t k_size = attributes.k_head_size, v_size = attributes.v_head_size;
         const int64_t kv_head = head / (attributes.num_heads / attributes.num_kv_heads);
-        const int64_t window = attributes.sliding_window;
-        const int64_t first = window ? std::max<int64_t>(position + 1 - window, 0) : 0;
+        const int64_t window = attributes.sliding_window, chunk = attributes.chunk_size;
+        const int64_t chunk_start = chunk ? position - position % chunk : 0;
+        const int64_t first = window ? std::max(position + 1 - window, chunk_start) : chunk_start;
 
         std::vector<double> scores;
         for (int64_t seen = first; seen <= position; ++seen) {
-            OPENVINO_ASSERT(!keys.is_blank(sequence.slots[seen]), "the cache lacks token ", seen,
-                            " of a sequence; give the request its caches once, with set_tensor");
+            OPENVINO_ASSERT(!is_blank(keys.row(sequence.slots[seen]), keys.width), "the cache lacks token ",
+                            seen, " of a sequence; give the request its caches once, with set_tensor");
             const float* key = keys.row(sequence.slots[seen]) + kv_head * k_size;
             double score = attributes.scale * std::inner_product(query, query + k_size, key, 0.0);
             if (attributes.softcap) score = attributes.softcap * std::tanh(score / attributes.softcap);
@@ -155,8 +134,8 @@ void PagedAttention::validate_and_infer_types() {
                           "the numbers and sizes of heads must be positive");
     NODE_VALIDATION_CHECK(this, a.num_heads % a.num_kv_heads == 0,
                           "num_heads must be a multiple of num_kv_heads");
-    NODE_VALIDATION_CHECK(this, a.sliding_window >= 0 && a.softcap >= 0,
-                          "sliding_window and softcap must be 0 or more");
+    NODE_VALIDATION_CHECK(this, a.sliding_window >= 0 && a.chunk_size >= 0 && a.softcap >= 0,
+                          "sliding_window, chunk_size and softcap must be 0 or more");
 
     const char* names[] = {"query", "key", "value"};
     const int64_t widths[] = {a.num_heads * a.k_head_size, a.num_kv_heads * a.k_head_size,
@@ -186,6 +165,8 @@ bool PagedAttention::visit_attributes(ov::AttributeVisitor& visitor) {
     visitor.on_attribute("scale", attributes_.scale);
     visitor.on_attribute("sliding_window", attributes_.sliding_window);
     visitor.on_attribute("softcap", attributes_.softcap);
+    visitor.on_attribute("write_kv_cache", attributes_.write_kv_cache);
+    visitor.on_attribute("chunk_size", attributes_.chunk_size);
     return true;
 }
 
@@ -210,6 +191,7 @@ bool PagedAttention::evaluate(ov::TensorVector& outputs, const ov::TensorVector&
     float* out = outputs[0].data<float>();
 
     for (const Sequence& sequence : sequences) {
+        if (!a.write_kv_cache) break;
         append(sequence, keys, attention.keys);
         append(sequence, values, attention.values);
     }

@@ -41,6 +41,8 @@ public:
         double scale = 0;
         int64_t sliding_window = 0;  // 0: none
         double softcap = 0;          // 0: none
+        bool write_kv_cache = true;  // false: an earlier node has put the step into the same caches
+        int64_t chunk_size = 0;      // a query sees only the keys of its own chunk; 0: none
     };
 
     PagedAttention() = default;

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <filesystem>
 #include <iostream>
+#include <map>
 #include <numeric>
 #include <openvino/openvino.hpp>
 #include <stdexcept>
@@ -40,6 +41,32 @@ void allocate_caches(const ov::Model& model, ov::InferRequest& request, size_t b
             const ov::Tensor cache(ov::element::f32, {blocks, BLOCK_SIZE * width});
             request.set_tensor(node->input_value(port + 2).get_any_name(), cache);
         }
+    }
+}
+
+struct IntegerAttributes : ov::AttributeVisitor {
+    using AttributeVisitor::on_adapter;
+    void on_adapter(const std::string&, ov::ValueAccessor<void>&) override {}
+    void on_adapter(const std::string& name, ov::ValueAccessor<int64_t>& value) override {
+        values[name] = value.get();
+    }
+    std::map<std::string, size_t> values;
+};
+
+// The caller owns the states of recurrent layers too. One sequence needs one slot.
+void allocate_states(const ov::Model& model, ov::InferRequest& request) {
+    // For each op, the attribute that says how many rows of its output's width a slot holds.
+    const std::map<std::string, std::string> rows{
+        {"CausalConv", "history"}, {"GatedDeltaRule", "k_head_size"}, {"SelectiveScan", "state_size"}};
+    for (const auto& node : model.get_ops()) {
+        if (!rows.count(node->get_type_name())) continue;
+        IntegerAttributes attributes;
+        node->visit_attributes(attributes);
+        const size_t width = node->get_output_partial_shape(0)[1].get_length();
+        const size_t height = attributes.values[rows.at(node->get_type_name())];
+        const ov::Tensor state(ov::element::f32, {1, height * width});
+        request.set_tensor(node->input_value(node->get_input_size() - 4).get_any_name(), state);
+        request.set_tensor("state_slots", tensor_of<int32_t>({0}));
     }
 }
 
@@ -83,6 +110,7 @@ ov::InferRequest start_on_cpu(ov::Core& core, const std::shared_ptr<ov::Model>& 
     auto request = core.compile_model(model, "CPU", ov::hint::inference_precision(ov::element::f32))
                        .create_infer_request();
     allocate_caches(*model, request, tokens / BLOCK_SIZE + 1);
+    allocate_states(*model, request);
     return request;
 }
 
