@@ -76,6 +76,7 @@ class Experts:
         self.experts, self.top_k = len(gates), top_k
         self.inputs, self.outputs = self._up.inputs, self._down.outputs
         self.nbytes = self._up.nbytes + self._down.nbytes
+        self.decompressed = self._up.decompressed or self._down.decompressed
         self._arrivals = None  # gemv_combine.cl's, for work-groups of eight columns or more
         backend = device.backend.for_operand(self._down.format.operand)
         if backend.sees_other_groups and len(self._down.slabs) == 1:

@@ -63,7 +63,7 @@ class Product:
         bias = np.stack([self._padded(half.bias) for half in halves]) if biased else None
         self._layer = Linear(device, stack, dtype, bias, norm, gate)
         self.slabs, self.nbytes = self._layer.slabs, self._layer.nbytes
-        self.format = self.slabs[0].format
+        self.format, self.decompressed = self.slabs[0].format, self._layer.decompressed
         self.prepared_stride = self._layer.prepared_stride
         self.operations = 2 * self.inputs * self.stride * self._bands  # for one pair
 
