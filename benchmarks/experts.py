@@ -4,7 +4,7 @@
     python -m benchmarks.experts --experts 8 --top-k 2 --sizes 4096 14336 --formats int4 --tokens 1 512
 
 A call's time includes the host's launches; the last column has each kernel's own. The floor is the longer of
-reading the chosen experts once and multiplying by them. Every output is checked against float64.
+reading the chosen experts once and multiplying by them. Some outputs are checked against float64.
 """
 
 import argparse
