@@ -146,10 +146,6 @@ class MaskFit:
             raise Declined("its mask is not causal with at most a window, ALiBi and padding")
         return fit
 
-    def keys_seen(self, value: np.ndarray, step: ProbeInputs) -> int:
-        """By the last query of the first sequence."""
-        return int(np.count_nonzero(self._relative_bias(value, step)[0][0, 0, -1] > _MASKED))
-
     def _relative_bias(self, mask: np.ndarray, step: ProbeInputs) -> tuple[np.ndarray, np.ndarray]:
         """[batch, heads or 1, new, total] less each query's bias for itself, and how inexact that is."""
         if mask.dtype == bool:
