@@ -1,12 +1,9 @@
 """The description of a weight that the graph passes and the kernels share."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
-
-from pagedcl.errors import InputError
 
 _NF4 = (
     -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
@@ -43,14 +40,6 @@ class Weight:
     scales: np.ndarray | float = 1
     zero_points: np.ndarray | float = 0
     codebook: np.ndarray | None = None  # f32 [2 ** bits], in place of the code type's own values
-
-    @staticmethod
-    def stack(experts: Sequence["Weight"]) -> "Weight":
-        """Copies matrices of one shape and format into a stack."""
-        if len({(each.shape, each.format) for each in experts}) != 1:
-            raise InputError("only weights of one shape and format can be stacked")
-        values, scales, zero_points = map(np.stack, zip(*(each._arrays() for each in experts), strict=True))
-        return replace(experts[0], values=values, scales=scales, zero_points=zero_points)
 
     @property
     def bits(self) -> int:

@@ -10,6 +10,7 @@ from pagedcl.cl_kernels.attention import sdpa
 from pagedcl.cl_kernels.checks.experts import RandomExperts, route, run_router
 from pagedcl.cl_kernels.checks.layer import RandomLayer
 from pagedcl.cl_kernels.checks.paged_step import PagedStep
+from pagedcl.cl_kernels.checks.recurrent_step import KnownLayer, RecurrentStep
 from pagedcl.cl_kernels.checks.reference import TOLERANCE, attend, random_tensor, row_error
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.experts import ClampedGate, Router, Routing
@@ -77,6 +78,11 @@ def experts(device: Device, tokens: int) -> Outcome:
     return Outcome(result[:tokens], exact, TOLERANCE["f16"])
 
 
+def recurrent(device: Device, layer: Callable[..., KnownLayer], sizes: tuple[int, ...]) -> Outcome:
+    step = RecurrentStep(layer(device, *sizes), RAGGED)
+    return Outcome(step.run(), step.exact()[0], TOLERANCE["f32"])
+
+
 _FUSED: dict[str, Any] = {"fused": True, "gate": "silu"}
 # Between them they use every operation of the tile layer, every kernel and loader of attention and of a
 # linear layer, and the back end that stands in for f32.
@@ -88,6 +94,8 @@ FIRST_USE: dict[str, Case] = {
     "GEMM, 4-bit weights": partial(linear, rows=21, kind="u4", groups=3),
     "GEMM, 8-bit weights, fused": partial(linear, rows=150, kind="i8", **_FUSED),
     "GEMV, 4-bit weights, fused": partial(linear, rows=3, kind="u4", inputs=576, groups=9, **_FUSED),
+    "GEMV, nf4 weights": partial(linear, rows=2, kind="nf4", groups=3),
+    "GEMM, FP4 weights": partial(linear, rows=21, kind="e2m1", groups=9),
     "GEMV, f16 weights": partial(linear, rows=1, kind="f16"),
     "bounds of a layer's outputs": output_bounds,
     "GEMM in f32": partial(linear, rows=21, kind="f32", dtype="f32"),
@@ -112,7 +120,11 @@ SELFTEST: dict[str, Case] = {
     "GEMM of 6 rows, 4-bit weights": partial(linear, rows=6, kind="i4", groups=9),
     "GEMM of 12 rows in bf16": partial(linear, rows=12, kind="bf16", dtype="bf16"),
     "GEMM, f16 weights": partial(linear, rows=2000, kind="f16"),
+    "GEMV, FP8 weights": partial(linear, rows=1, kind="e4m3"),
     "routing to experts": routing,
     "experts for one token": partial(experts, tokens=1),
     "experts for many tokens": partial(experts, tokens=23),
+    "short convolution": partial(recurrent, layer=KnownLayer.convolution, sizes=(96, 4)),
+    "gated delta rule": partial(recurrent, layer=KnownLayer.delta_rule, sizes=(4, 2, 32, 48)),
+    "Mamba-2's scan": partial(recurrent, layer=KnownLayer.selective_scan, sizes=(4, 2, 16, 32)),
 }

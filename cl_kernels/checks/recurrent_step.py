@@ -132,13 +132,18 @@ class RecurrentStep:
         replay(device.queue, self.launches)
         return device.download(self._out, (len(self.inputs[0]), self._out_width), np.float32)
 
-    def error(self, out: np.ndarray) -> float:
-        """Of the last run: the worst `row_error` among its tokens and among all slots."""
+    def exact(self) -> tuple[np.ndarray, np.ndarray]:
+        """What the last run should have given, and what it should have left in the slots."""
         exact, after = np.empty((self.begins[-1], self._out_width)), self.before.astype(np.float64)
         for index, past in enumerate(self.past_lens):
             if (tokens := slice(*self.begins[index : index + 2])).stop > tokens.start:
                 state = self.before[self._sources[index]] if past else np.zeros(self.layer.state_shape)
                 operands = (each.astype(np.float64) for each in (state, *(x[tokens] for x in self.inputs)))
                 exact[tokens], after[self._slots[index]] = self._formula(*operands)
+        return exact, after
+
+    def error(self, out: np.ndarray) -> float:
+        """Of the last run: the worst `row_error` among its tokens and among all slots."""
+        exact, after = self.exact()
         states = self.states.read(range(len(after))).reshape(len(after), -1)
         return max(row_error(out[: len(exact)], exact), row_error(states, after.reshape(states.shape)))

@@ -47,7 +47,7 @@ def test_merging_and_the_block_table(device):
     assert device.download(table.buffer, (6,), np.int32).tolist() == [0, 0, 0, 4, 5, 6]
 
 
-@pytest.mark.parametrize(("kind", "inputs"), [("f16", 21), ("u4", 32)])
+@pytest.mark.parametrize(("kind", "inputs"), [("f16", 21), ("u4", 32), ("nf4", 32)])
 def test_linear(kind, inputs):
     check_linear([1, 5], inputs, [10, 10], kind, fused=True, gate="silu")
 

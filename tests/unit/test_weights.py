@@ -5,9 +5,7 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
-from pagedcl.errors import InputError
 from pagedcl.transformations import describe_weight
-from pagedcl.weight import Weight
 
 RNG = np.random.default_rng(0)
 
@@ -37,7 +35,6 @@ def test_a_compressed_stack_is_described(element, groups, transposed):
     np.testing.assert_array_equal(weight.floats(), expected)
     np.testing.assert_array_equal(weight.expert(2).select(slice(1, None, 2)).floats(), expected[2, 1::2])
     assert np.shares_memory(weight.expert(2).values, weight.values)
-    np.testing.assert_array_equal(Weight.stack([weight.expert(2), weight.expert(0)]).floats(), expected[::-2])
 
 
 def test_only_a_stacks_last_axes_may_be_transposed():
@@ -48,8 +45,3 @@ def test_only_a_stacks_last_axes_may_be_transposed():
 
     np.testing.assert_array_equal(described([0, 2, 1]).floats(), values.swapaxes(1, 2))
     assert described([2, 1, 0]) is None
-
-
-def test_weights_of_two_formats_are_not_stacked():
-    with pytest.raises(InputError, match="one shape and format"):
-        Weight.stack([Weight(np.ones((2, 2), np.float16)), Weight(np.ones((2, 2), np.float32))])
