@@ -253,8 +253,8 @@ def test_ctest_and_the_installed_sample(built):
     check_tokens(shell(shlex.join(map(str, command)), built.folder))
 
 
-@pytest.mark.parametrize("name", HYBRIDS[::2])
-def test_the_sample_with_recurrent_layers(built, tmp_path, name):
+@pytest.mark.parametrize("name", [*HYBRIDS[::2], "contexts/phi3"])
+def test_the_sample_with_recurrent_layers_or_long_rope(built, tmp_path, name):
     path = saved(ov.Core().read_model(model_path(name)), tmp_path)
     check_tokens(
         shell(shlex.join(map(str, [built.sample, built.library, path, 20, 5, 6, 7])), tmp_path), name

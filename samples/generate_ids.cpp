@@ -96,6 +96,10 @@ int64_t step(ov::InferRequest& request, const std::vector<int64_t>& tokens, size
             if (input.get_names().count(name))
                 request.set_tensor(input, tensor_of(count_from<int64_t>(past, tokens.size())));
         }
+        if (input.get_names().count("furthest_positions")) {  // LongRoPE picks its frequencies by this
+            const int64_t last = past + tokens.size() - 1;
+            request.set_tensor(input, tensor_of(std::vector<int64_t>(tokens.size(), last)));
+        }
     }
     request.infer();
 

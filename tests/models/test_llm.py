@@ -181,7 +181,9 @@ def test_weights_leave_the_hosts_memory_as_they_are_loaded(tmp_path, kind, monke
 
 
 def test_a_table_of_positions_limits_the_context():
-    llm = pagedcl.LLM(unpack("gpt2"), config=F32, context_limit=10_000)
+    with pytest.raises(pagedcl.InputError, match="10,000 tokens cannot be met; the model's context is 512"):
+        pagedcl.LLM(unpack("gpt2"), config=F32, context_limit=10_000)
+    llm = pagedcl.LLM(unpack("gpt2"), config=F32)
     with pytest.raises(pagedcl.CapacityError, match="context is 512"):
         llm.generate(prompt(513))
 

@@ -327,9 +327,10 @@ def long_rope(switch):
     return graph.model(graph.attention(graph.mask()))
 
 
-def test_frequencies_that_depend_on_the_length():
-    assert paged(long_rope(4096)).context_limit == 4096
-    assert "beyond 100 tokens" in reason_for_leaving(long_rope(100))
+@pytest.mark.parametrize("switch", [8, 100, 4096])
+def test_frequencies_that_depend_on_the_length(switch):
+    rewrite = paged(long_rope(switch))
+    assert (rewrite.position_switch, rewrite.context_limit) == (switch, 2**20)
 
 
 def test_a_model_without_attention():
