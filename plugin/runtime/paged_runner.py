@@ -72,12 +72,11 @@ class PagedRunner:
         self,
         executable: Executable,
         context_limit: int | None,
-        block_size: int = BLOCK_SIZE,
+        block_size: int | None = None,
         frees_windows: bool = False,
     ) -> None:
         self.executable = executable
         self.device = executable.device
-        self.block_size = block_size
         self.inputs = _token_inputs(executable)
         self.output_rows = [
             [size or 0 for size in (each.dims or ())[1:]] for each in executable.graph.outputs
@@ -85,9 +84,10 @@ class PagedRunner:
         self._nodes = sorted(
             (n for n in executable.graph.nodes if n.type == "PagedAttention"), key=_layer_number
         )
+        self._chunk_sizes: list[int] = [node.attributes["chunk_size"] for node in self._nodes]
+        self.block_size = block_size or math.gcd(BLOCK_SIZE, *self._chunk_sizes)  # a chunk is whole blocks
         self.layers = [self._attention(node) for node in self._nodes]
         self.windows: list[int] = [node.attributes["sliding_window"] for node in self._nodes]
-        self._chunk_sizes: list[int] = [node.attributes["chunk_size"] for node in self._nodes]
         remembered = [window if frees_windows else 0 for window in self.windows]
         self.cache = PagedCache(self.layers, remembered, _owners(self._nodes, self.layers))
         self.states = StateSlots(executable.graph.nodes)

@@ -183,16 +183,33 @@ def test_alibi_alone_is_not_taken_for_a_window():
     assert layer.alibi and layer.sliding_window == 0
 
 
-def chunked(size):
+def chunked(size, last=2**20):
+    """Attention within chunks. The one numbered `last` never ends."""
     graph = AttentionGraph()
-    chunks = [ops.divide(index, i64(size)) for index in (graph.query_index, graph.key_index)]
+    indices = graph.query_index, graph.key_index
+    chunks = [ops.minimum(ops.divide(index, i64(size)), i64(last)) for index in indices]
     same_chunk = ops.equal(ops.unsqueeze(chunks[0], i64(1)), chunks[1])
     return graph.model(graph.attention(ops.logical_and(graph.mask(), same_chunk)))
 
 
+@pytest.mark.parametrize("size", [3, 64, 8192])
+def test_chunks(size):
+    rewrite = paged(chunked(size), batch=1)
+    (layer,) = rewrite.layers
+    assert (layer.chunk_size, layer.sliding_window, rewrite.context_limit) == (size, 0, 2**20)
+
+
+def test_chunks_count_padding():
+    kept = np.arange(65) >= [[0], [1]]
+    rewrite = page_attention(chunked(64))
+    assert "has padding" in rewrite.padding_problem(kept, new=1)
+    assert not rewrite.padding_problem(kept[:, :64], new=1) and not rewrite.padding_problem(kept[:1], new=1)
+    assert "within chunks" in page_attention(chunked(64), padded_batches=True).reason
+
+
 def test_a_mask_that_changes_late_limits_the_context():
-    assert page_attention(chunked(8192)).context_limit == 8192
-    assert "beyond 64 tokens" in reason_for_leaving(chunked(64))
+    assert page_attention(chunked(8192, last=1)).context_limit == 2 * 8192
+    assert "beyond 128 tokens" in reason_for_leaving(chunked(64, last=1))
 
 
 @pytest.mark.parametrize(

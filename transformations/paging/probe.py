@@ -1,5 +1,6 @@
 """Runs the masks and other per-step values on pretended steps, to see how far their fits hold."""
 
+import bisect
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -22,7 +23,8 @@ SHORTEST_USEFUL = 2048
 _LONGEST_PREFILL = 300  # longer sequences are probed with a few queries over a pretended past
 
 Place = tuple[int, int]  # an instruction, and which of its outputs
-Fits = dict[tuple[Place, Fit], Fit]  # by the value and what was first assumed of it
+Key = tuple[Place, Fit]  # a value, and what was first assumed of it
+Fits = dict[Key, Fit]
 
 
 class StepProgram:
@@ -102,6 +104,13 @@ class StepProgram:
         return position_ids, None
 
 
+class _FoundChunks(Exception):
+    """A mask that looked causal starts anew after `size` tokens."""
+
+    def __init__(self, key: Key, size: int) -> None:
+        self.key, self.size = key, size
+
+
 class Probe:
     def __init__(self, static: StaticModel, flow: Flow, assumptions: Sequence[Assumption]) -> None:
         self._static = static
@@ -117,6 +126,15 @@ class Probe:
 
     def verify(self) -> int:
         """Refines the fits on ever longer sequences, and returns the longest length at which they hold."""
+        assumed = dict(self._fits)
+        while True:
+            try:
+                return self._longest_that_holds()
+            except _FoundChunks as found:  # start again, so that every step is checked against the chunks
+                assumed[found.key] = dataclasses.replace(assumed[found.key], chunk=found.size)
+                self._fits = assumed
+
+    def _longest_that_holds(self) -> int:
         sizes = self._static.sizes
         self._try([ProbeInputs(self._padded(sizes[BATCH], sizes[TOTAL]), sizes[NEW])])
         for total in (1, 2, 7, sizes[TOTAL]):
@@ -141,13 +159,16 @@ class Probe:
             self.limit_reason = failure and failure[0]
         return good
 
-    def _key(self, assumption: Assumption) -> tuple[Place, Fit]:
+    def _key(self, assumption: Assumption) -> Key:
         """Equal assumptions about one value are probed once."""
         return self._program.place(assumption.value), assumption.fit
 
     def _steps(self, total: int) -> Iterator[ProbeInputs]:
         if total > _LONGEST_PREFILL:
-            yield ProbeInputs(np.ones((1, total), bool), new=2)
+            chunks = {fit.chunk for fit in self._fits.values() if isinstance(fit, MaskFit)}
+            astride = {total - (total - 1) % chunk for chunk in chunks if 0 < chunk < total}
+            for length in sorted({total, *astride}):
+                yield ProbeInputs(np.ones((1, length), bool), new=2)
             return
         kept = self._padded(3, total)
         steps = [ProbeInputs(kept, new=total), ProbeInputs(kept[:2], new=1, scrambled=True)]
@@ -189,7 +210,7 @@ class Probe:
                 fits = self._with_exact_switch(fits, key)
         self._fits = fits
 
-    def _with_exact_switch(self, fits: Fits, key: tuple[Place, Fit]) -> Fits:
+    def _with_exact_switch(self, fits: Fits, key: Key) -> Fits:
         """Finds where a value switches, and checks that the furthest position alone decides it."""
 
         def at(total: int, *positions: list[int]) -> ProbeInputs:
@@ -218,7 +239,27 @@ class Probe:
                 try:
                     fits[key] = fit.refined(results[number][index], step)
                 except Declined as declined:
+                    may_have_chunks = isinstance(fit, MaskFit) and not fit.chunk
+                    if may_have_chunks and (size := self._chunk_size(key, step.sizes[TOTAL])):
+                        raise _FoundChunks(key, size) from None
                     layers = [layer.node for layer in self._static.layers]
                     declined.layer = layers.index(self._askers[key]) if self._askers[key] in layers else None
                     raise
         return fits
+
+    def _chunk_size(self, key: Key, total: int) -> int:
+        """The first position that does not see key 0, if it sees only itself. Else 0."""
+        (number, index), fit = key
+        assert isinstance(fit, MaskFit)
+
+        def visible(position: int) -> np.ndarray:
+            step = ProbeInputs(np.ones((1, position + 1), bool), new=1)
+            return fit.visible_to_last(self._program.run(step)[number][index], step)
+
+        try:
+            if visible(total - 1)[0]:
+                return 0
+            first = bisect.bisect_left(range(total), True, key=lambda position: not visible(position)[0])
+            return first if visible(first).sum() == 1 else 0
+        except OutOfRange:
+            return 0
