@@ -89,8 +89,21 @@ def _trained_context(config: Mapping[str, Any]) -> int | None:
         if not isinstance(length := whole(config.get(key)), int | None):
             raise ModelError(f"{key} in config.json must be a whole number, not {length!r}")
         if length and length > 0:
-            return length
+            return max(length, _yarn_context(config, length))
     return None
+
+
+def _yarn_context(config: Mapping[str, Any], length: int) -> int:
+    """What YaRN stretches the original context to, or 0. Qwen's configs keep the shorter `length` with it."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if not isinstance(rope, dict) or (rope.get("rope_type") or rope.get("type")) != "yarn":
+        return 0
+    key = "original_max_position_embeddings"
+    original, factor = config.get(key) or rope.get(key) or length, rope.get("factor") or 1
+    for name, value in ((key, original), ("factor", factor)):
+        if not isinstance(value, int | float) or not 0 < value < 1e30:
+            raise ModelError(f"YaRN's {name} in config.json must be a positive number, not {value!r}")
+    return int(original * factor)
 
 
 def _llama_config(folder: Path, file_name: str) -> LlamaConfig | None:

@@ -6,9 +6,10 @@ import openvino.opset13 as ops
 import pytest
 
 import pagedcl
-from pagedcl.loading import ModelSource
+from pagedcl.loading import LlamaConfig, ModelSource, load_model
 from pagedcl.transformations import page_attention
 from tests.exports import VOCABULARY, model_path, unpack
+from tests.models.folders import config_of
 from tests.oracle import core, count_nodes, decoder_inputs, on_cpu, on_device, relative_error
 from tests.subgraph.graphs import i64
 
@@ -105,6 +106,40 @@ def test_llm_attends_within_chunks():
     for done in answers:
         check_answer(oracle, prompts[done.index], done)
     assert llm.stats()["preemptions"] and any(done.cached_tokens for done in answers)
+
+
+@pytest.mark.parametrize(
+    ("options", "context"),
+    [
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}}, 320),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, 200),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "original_max_position_embeddings": 10}}, 100),
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, 100),
+    ],
+)
+def test_yarn_lengthens_the_context(options, context):
+    assert ModelSource(None, {"max_position_embeddings": 100} | options).trained_context == context
+
+
+def yarn_checkpoint():
+    config = config_of("llama") | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}
+    random = np.random.default_rng(0)
+    weights = {
+        name: random.normal(len(shape) == 1, 0.15, shape).astype(np.float32)
+        for name, shape in LlamaConfig.parse(config).tensor_shapes().items()
+    }
+    return ModelSource.from_weights(config, weights)
+
+
+@pytest.mark.parametrize(
+    "load", [yarn_checkpoint, lambda: load_model(unpack("gpt_oss"))], ids=["checkpoint", "export"]
+)
+def test_yarn_runs_past_the_configs_length(load):
+    source = load()
+    assert source.config["max_position_embeddings"] == 512
+    llm = pagedcl.LLM(source, config=F32, num_blocks=40, max_batched_tokens=256)
+    [done] = llm.generate(TOKENS[:600], 3, ignore_eos=True, logprobs=3)
+    check_answer(on_cpu(source.graph), TOKENS[:600], done)
 
 
 def test_a_limit_of_ours_says_so():

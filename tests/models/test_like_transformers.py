@@ -118,6 +118,8 @@ TOKENIZERS = {
 
 SMALL = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 32, "num_hidden_layers": 2}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+TUNED_YARN = YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 TIED = {"tie_word_embeddings": True}
@@ -131,6 +133,9 @@ MODELS = {
     "windows": ("qwen3", WINDOWS | {"head_dim": 8}, None, None),
     "windows that are off": ("qwen2", {"sliding_window": 0, "max_window_layers": 0}, None, None),
     "llama3": ("llama", {"rope_scaling": LLAMA3, "max_position_embeddings": 16}, None, None),
+    "yarn": ("qwen3", {"rope_scaling": YARN, "head_dim": 32}, None, None),
+    "yarn, tuned": ("llama", {"rope_parameters": TUNED_YARN, "head_dim": 32}, None, None),
+    "yarn, with a gain": ("qwen2", {"rope_scaling": YARN | {"attention_factor": 0.8}}, None, None),
     "tied": ("llama", TIED, "lm_head.weight", None),
     "tied, with another head": ("llama", TIED, None, None),
     "tied, with only the head": ("llama", TIED, "model.embed_tokens.weight", None),

@@ -126,7 +126,10 @@ class _Builder:
         positions = ops.convert(ops.unsqueeze(self.position_ids, 1), ov.Type.f32)
         angles = ops.transpose(ops.matmul(frequencies, positions, False, False), _ints(0, 2, 1))
         angles = ops.concat([angles, angles], -1)
-        return ops.unsqueeze(ops.cos(angles), 1), ops.unsqueeze(ops.sin(angles), 1)
+        cos, sin = ops.cos(angles), ops.sin(angles)
+        if (gain := self.config.rope_gain) != 1:
+            cos, sin = ops.multiply(cos, _float(gain)), ops.multiply(sin, _float(gain))
+        return ops.unsqueeze(cos, 1), ops.unsqueeze(sin, 1)
 
     def rotate(self, x: ov.Node) -> ov.Node:
         half = self.config.head_size // 2

@@ -64,6 +64,7 @@ class LlamaConfig:
     biased: tuple[str, ...]  # the projections that have a bias
     qk_norm: bool
     tied_embeddings: bool
+    rope_gain: float = 1.0  # multiplies RoPE's cosines and sines
     experts: ExpertsConfig | None = None
 
     @classmethod
@@ -95,6 +96,7 @@ class LlamaConfig:
         if family == "llama" and options.flag("mlp_bias"):
             biased += ["gate_proj", "up_proj", "down_proj"]
         windows = _windows(options, family)
+        frequencies, rope_gain = _rope(options, head_size)
         parsed = cls(
             vocabulary=options.count("vocab_size"),
             hidden_size=hidden_size,
@@ -103,7 +105,8 @@ class LlamaConfig:
             kv_heads=kv_heads,
             head_size=head_size,
             windows=windows,
-            frequencies=tuple(_frequencies(options, head_size)),
+            frequencies=tuple(frequencies),
+            rope_gain=rope_gain,
             epsilon=options.number("rms_norm_eps", 1e-6),
             biased=tuple(biased),
             qk_norm=family in ("qwen3", "qwen3_moe"),
@@ -231,7 +234,8 @@ def _experts(options: _Options, layers: int) -> ExpertsConfig:
     return ExpertsConfig(count, top_k, width, options.flag("norm_topk_prob"), sparse)
 
 
-def _frequencies(options: _Options, head_size: int) -> np.ndarray:
+def _rope(options: _Options, head_size: int) -> tuple[np.ndarray, float]:
+    """Its frequencies and its gain."""
     name = "rope_scaling" if options.unread.get("rope_scaling") else "rope_parameters"
     parameters = options.take(name, {})
     if not isinstance(parameters, dict):
@@ -243,15 +247,47 @@ def _frequencies(options: _Options, head_size: int) -> np.ndarray:
     frequencies = float(theta) ** (-np.arange(0, head_size, 2) / head_size)
 
     context = options.take("max_position_embeddings", None)
-    kind = rope.take("rope_type", rope.take("type", "default"))
+    original = "original_max_position_embeddings"
+    kind, gain = rope.take("rope_type", rope.take("type", "default")), 1.0
     if kind == "linear":
         frequencies /= rope.number("factor")
     elif kind == "llama3":  # slow rotations are stretched, fast ones kept, and those between blended
-        original = "original_max_position_embeddings"
         turns = frequencies * options.number(original, rope.number(original, context)) / (2 * math.pi)
         kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
         frequencies *= kept + (1 - kept) / rope.number("factor")
+    elif kind == "yarn":
+        trained = options.number(original, rope.number(original, context))
+        factor = rope.number("factor")
+        if theta <= 1:
+            rope.refuse("rope_theta", theta)
+        stretched = _yarn_ramp(rope, head_size, theta, trained)
+        frequencies *= 1 - stretched + stretched / factor
+        gain = _yarn_gain(rope, factor)
     elif kind != "default":
         rope.refuse("rope_type", kind)
     rope.refuse_the_rest()
-    return frequencies
+    return frequencies, gain
+
+
+def _yarn_ramp(rope: _Options, head_size: int, theta: float, context: float) -> np.ndarray:
+    """For each pair: 0 if it turns more than beta_fast times in the context, 1 if fewer than beta_slow."""
+    low, high = (
+        head_size / 2 * math.log(context / (2 * math.pi * turns), theta)
+        for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+    )
+    if rope.expect("truncate", True, False):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, head_size - 1)
+    return np.clip((np.arange(head_size // 2) - low) / (high - low or 0.001), 0, 1)
+
+
+def _yarn_gain(rope: _Options, factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    rope.take("finetuned", None)  # a label
+    over, under = (
+        rope.number(name) if rope.unread.get(name) else rope.take(name, 0)
+        for name in ("mscale", "mscale_all_dim")
+    )
+    return rope.number("attention_factor", gain(over) / gain(under) if over and under else gain(1))
