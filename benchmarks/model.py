@@ -3,6 +3,7 @@
     python -m benchmarks.model                        # the 1B and 8B shapes, beside vLLM or else transformers
     python -m benchmarks.model 8b --batch 64 --int4 --mixed 256
     python -m benchmarks.model 30b-a3b --batch 64     # a mixture of experts
+    python -m benchmarks.model qwen3.5-4b --batch 64  # recurrent layers
     python -m benchmarks.model FOLDER                 # an export, beside OpenVINO GenAI on the CPU
 
 A shape has random weights. All of our rows are printed before any peer starts. Then the tokens of each row's
@@ -35,10 +36,11 @@ from benchmarks.model_peers import (
     measure_transformers,
     transformers_reference,
 )
-from benchmarks.model_vllm import measure_vllm
+from benchmarks.model_vllm import has_recurrent_layers, measure_vllm
 from benchmarks.random_weights import random_weights
 from pagedcl.cli.speed import decode_tokens_per_second, prefill_seconds, random_prompts
 from pagedcl.engine import LLM, Completion, Options
+from pagedcl.engine.memory import SLOTS_WITH_SNAPSHOTS
 from pagedcl.loading import LlamaConfig, ModelSource, load_model
 
 
@@ -80,15 +82,47 @@ QWEN3_30B_A3B = {
     "max_position_embeddings": 40_960,
     "rope_theta": 1_000_000.0,
 }
+QWEN3_5_4B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "num_hidden_layers": 32,
+    "full_attention_interval": 4,
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "mamba_ssm_dtype": "float32",  # vLLM then keeps its state as we do
+    "max_position_embeddings": 262_144,
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10_000_000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+        "mrope_interleaved": True,
+    },
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "1b": llama3(16, 2048, 8192, 32.0, tie_word_embeddings=True),  # Llama-3.2-1B
     "8b": llama3(32, 4096, 14336, 8.0),  # Llama-3.1-8B
     "30b-a3b": QWEN3_30B_A3B,
+    "qwen3.5-4b": QWEN3_5_4B,
     "tiny": llama3(2, 64, 128, 8.0, vocab_size=128, num_attention_heads=4, num_key_value_heads=2),
     "tiny-experts": QWEN3_30B_A3B
     | {"vocab_size": 128, "num_hidden_layers": 2, "hidden_size": 64, "moe_intermediate_size": 32}
     | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     | {"num_experts": 4, "num_experts_per_tok": 2},
+    "tiny-qwen3.5": QWEN3_5_4B
+    | {"vocab_size": 128, "num_hidden_layers": 2, "full_attention_interval": 2, "hidden_size": 64}
+    | {"intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 8},
 }
 
 
@@ -148,7 +182,8 @@ def measure(result: Result, source: ModelSource, options: argparse.Namespace, f1
     started = time.perf_counter()
     sequences = max(options.batch, min(options.mixed, 96), 1)
     tokens = sequences * (options.cached + options.new_tokens + 32) + options.prefill
-    llm = RecordingLLM(source, options.device, num_blocks=tokens // 16 + 1)
+    slots = SLOTS_WITH_SNAPSHOTS * sequences if has_recurrent_layers(source.config) else None
+    llm = RecordingLLM(source, options.device, num_blocks=tokens // 16 + 1, num_slots=slots)
     llm.defaults = Options()  # a folder's penalties would change the tokens
     result.add("load s", time.perf_counter() - started)
 
@@ -220,10 +255,12 @@ def compare(
         )
         peer = False
         gc.collect()  # vLLM holds the GPU's memory until then
-    if "num_experts" in SHAPES.get(model, {}):
+    has_experts = "num_experts" in SHAPES.get(model, {})
+    if peer and (has_experts or has_recurrent_layers(SHAPES.get(model, {}))):
+        print(f"{result.model:10} no peer: it needs vLLM")
+        peer = False
+    if has_experts:
         judge, reference = "numpy", ExpertsReference(source)
-        if peer:
-            print(f"{result.model:10} no peer: it needs vLLM")
     elif (
         model in SHAPES
         and find_spec("torch")

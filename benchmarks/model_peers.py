@@ -98,7 +98,7 @@ def load_transformers(source: ModelSource) -> Any:
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
     config = transformers.AutoConfig.for_model(**source.config, attn_implementation="sdpa")
     with torch.device("meta"):  # or it would spend a minute on weights of its own
-        model = transformers.LlamaForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     tensors = {name: _expanded(weight, device).to(dtype) for name, weight in source.weights.items()}
     tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
     model.load_state_dict(tensors, assign=True)

@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,21 @@ _ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
 }
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+}
 # Without this list, vLLM silently runs f16.
 _QUANTISED = [
     *(f"self_attn.{letter}_proj" for letter in "qkvo"),
     *(f"mlp.{name}" for name in ("gate_proj", "up_proj", "down_proj", "experts")),
+    *(f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj")),
 ]
+
+
+def has_recurrent_layers(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") == "qwen3_5_text"
 
 
 def measure_vllm(
@@ -35,6 +45,10 @@ def measure_vllm(
         os.environ.setdefault(name, value)
     import vllm
 
+    recurs = has_recurrent_layers(config)
+    options: dict[str, Any] = {"language_model_only": True} if recurs else {}
+    if recurs and not find_spec("flashinfer"):
+        options["gdn_prefill_backend"] = "triton"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_for_vllm(config, bits)), encoding="utf-8")
         llm = vllm.LLM(
@@ -44,6 +58,7 @@ def measure_vllm(
             dtype="float16",
             enable_prefix_caching=True,
             max_model_len=max(sizes.prefill, sizes.cached + 2 * sizes.new_tokens) + 16,
+            **options,
         )
 
         def prompts(*lengths: int) -> list[dict[str, list[int]]]:
@@ -61,7 +76,12 @@ def measure_vllm(
         def decode_rate(sequences: int, repeats: int) -> float:
             batch, counts = prompts(*[sizes.cached + 1] * sequences), [sizes.new_tokens] * sequences
             generate(batch, [1] * sequences)
-            return sum(counts) / median_seconds(lambda: generate(batch, counts), repeats)
+            if not recurs:
+                return sum(counts) / median_seconds(lambda: generate(batch, counts), repeats)
+            # vLLM keeps a state only every few hundred tokens, so take off the time to read the rest.
+            first = median_seconds(lambda: generate(batch, [1] * sequences), repeats)
+            whole = median_seconds(lambda: generate(batch, [count + 1 for count in counts]), repeats)
+            return sum(counts) / (whole - first)
 
         yield "decode tokens/s", decode_rate(1, sizes.repeats)
         fresh = prompts(*[sizes.prefill] * (sizes.repeats + 1))
@@ -77,6 +97,9 @@ def measure_vllm(
 
 
 def _for_vllm(config: Mapping[str, Any], bits: int) -> dict[str, Any]:
+    if has_recurrent_layers(config):  # as it is published, around a vision tower that is never built
+        tied = config["tie_word_embeddings"]
+        config = {"model_type": "qwen3_5", "text_config": config, "tie_word_embeddings": tied}
     full = {**config, "architectures": [_ARCHITECTURES[config["model_type"]]]}
     if bits < 16:
         full["quantization_config"] = {

@@ -27,6 +27,7 @@ def random_weights(
         raise InputError(f"weights have 4, 8 or 16 bits, not {bits!r}")
     random = np.random.default_rng(seed)
     has_experts = any(".experts." in name for name in shapes)
+    recurs = any(".linear_attn." in name for name in shapes)
     pools: dict[tuple[int, float], np.ndarray] = {}
 
     def sliced(size: int, deviation: float = 0) -> np.ndarray:
@@ -43,8 +44,14 @@ def random_weights(
         return pools[size, deviation][start : start + size]
 
     def make(name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if name.endswith("A_log"):
+            # Heads forget in 3 to 300 tokens. With that, unit keys and beta below 1, states stay bounded.
+            return -random.uniform(1, 5.7, shape).astype(np.float16)
+        if name.endswith("conv1d.weight"):
+            return random.normal(0, shape[-1] ** -0.5, shape).astype(np.float16)
         if len(shape) == 1:
-            return random.normal(0 if name.endswith("bias") else 1, 0.1, shape).astype(np.float16)
+            adds_one = recurs and ".linear_attn." not in name  # as Qwen3.5's other norms do
+            return random.normal(0 if name.endswith("bias") or adds_one else 1, 0.1, shape).astype(np.float16)
         *leading, columns = shape
         size, deviation = math.prod(shape), columns**-0.5
         if has_experts:

@@ -13,7 +13,7 @@ import openvino as ov
 from pagedcl import transformations
 from pagedcl.errors import ModelError
 from pagedcl.loading.families.llama import build_llama
-from pagedcl.loading.families.llama_config import FAMILY_DEFAULTS, LlamaConfig
+from pagedcl.loading.families.llama_config import LlamaConfig, decoder_config
 from pagedcl.loading.families.weights import StoredTensor
 from pagedcl.loading.formats.checkpoint import SHARD_INDEX, SINGLE_FILE, read_checkpoint
 from pagedcl.loading.formats.files import MappedFiles, is_listed, read_json, whole
@@ -43,7 +43,8 @@ class ModelSource:
     @classmethod
     def from_weights(cls, config: Mapping[str, Any], weights: Mapping[str, StoredTensor]) -> "ModelSource":
         """A Llama-family model from the content of its config.json and its tensors."""
-        return cls(build_llama(LlamaConfig.parse(config), weights), config, weights=weights)
+        graph = build_llama(LlamaConfig.parse(config), weights)
+        return cls(graph, decoder_config(config) if "text_config" in config else config, weights=weights)
 
     @property
     def trained_context(self) -> int | None:
@@ -66,7 +67,7 @@ def load_model(name: str | os.PathLike[str]) -> ModelSource:
     folder, file, unfetched = locate(name, check=_llama_config)
     config, files = read_json(folder / "config.json"), MappedFiles()
     if llama := _llama_config(folder, file.name):
-        config = FAMILY_DEFAULTS[config["model_type"]] | config
+        config = decoder_config(config)
         graph = build_llama(llama, read_checkpoint(file, files))
     else:
         if adapter := adapter_file(folder):

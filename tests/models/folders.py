@@ -68,6 +68,22 @@ def write_checkpoint(folder, config, tensors, shards=1):
     return folder
 
 
+def with_vision_tower(config, tensors):
+    """A qwen3_5_text checkpoint laid out as Qwen publishes it, with a little of each part that text skips."""
+    unused = {"attn_output_gate": True, "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1}
+    whole = {
+        "model_type": "qwen3_5",
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "text_config": config | unused | {"mlp_only_layers": [], "eos_token_id": 5},
+        "vision_config": {"depth": 1},
+        "image_token_id": 6,
+        "tie_word_embeddings": config.get("tie_word_embeddings", False),
+    }
+    renamed = {name.replace("model.", "model.language_model."): each for name, each in tensors.items()}
+    others = ("model.visual.pos_embed.weight", "mtp.fc.weight")
+    return whole, renamed | {name: np.ones((2, 2), np.float32) for name in others}
+
+
 def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
     """In SentencePiece's style: ASCII characters, a few words, and the three bytes of the euro sign."""
     special = ["<unk>", "<s>", "</s>"]

@@ -14,7 +14,7 @@ import pagedcl
 from benchmarks import model as benchmark
 from benchmarks import model_experts, perplexity, planner
 from benchmarks.model_checks import Generated, cpu_plugin_reference
-from pagedcl.loading import ModelSource, load_model
+from pagedcl.loading import LlamaConfig, ModelSource, load_model
 from tests.exports import unpack
 from tests.models.folders import write_chat_model
 from tests.oracle import on_cpu
@@ -29,6 +29,25 @@ def run(tmp_path):
         return status, json.loads((tmp_path / "out.json").read_text())["results"]
 
     return run
+
+
+@pytest.fixture
+def vllm(monkeypatch):
+    """A stand-in takes vLLM's place, and shows what it is asked for."""
+    configs, asked = [], []
+
+    def load(folder, **_):
+        configs.append(json.loads(Path(folder, "config.json").read_text()))
+        return SimpleNamespace(generate=generate)
+
+    def generate(prompts, settings, **_):
+        pairs = zip(prompts, settings, strict=True)
+        asked.append([(len(prompt["prompt_token_ids"]), each["max_tokens"]) for prompt, each in pairs])
+
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=load, SamplingParams=dict))
+    monkeypatch.setattr(benchmark, "find_spec", lambda name: name == "vllm")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    return SimpleNamespace(configs=configs, asked=asked)
 
 
 def wrong_rows(result):
@@ -102,6 +121,14 @@ def test_a_shape_with_experts_is_checked_in_numpy(run, monkeypatch):
     assert result["ours"]["% of experts in 16 tokens"] > 50
 
 
+def test_a_shape_with_recurrent_layers_is_checked_and_given_to_vllm_as_it_is_published(run, vllm):
+    status, [result] = run("tiny-qwen3.5")
+    assert status == 0 and len(result["checks"]) == len(result["peer"]) == 4
+    [config] = vllm.configs
+    assert LlamaConfig.parse(config) == LlamaConfig.parse(benchmark.SHAPES["tiny-qwen3.5"])
+    assert config["model_type"] == "qwen3_5" and [(17, 5)] * 2 in vllm.asked
+
+
 @pytest.mark.parametrize("bits", [4, 16])
 def test_the_numpy_reference_is_the_cpu_plugins(bits):
     source, sequence = benchmark.open_source("tiny-experts", bits), Generated([5, 9, 70, 3], [8, 1, 100])
@@ -109,22 +136,11 @@ def test_the_numpy_reference_is_the_cpu_plugins(bits):
     assert gaps == pytest.approx(cpu_plugin_reference(source)(sequence), abs=2e-3) and gaps.min() > 0.1
 
 
-def test_vllm_is_the_peer_where_it_is_installed(run, monkeypatch):
-    """A stand-in takes vLLM's place, and shows what it is asked for."""
-    configs, asked = [], []
-
-    def load(folder, **_):
-        configs.append(json.loads(Path(folder, "config.json").read_text()))
-        return SimpleNamespace(generate=generate)
-
-    def generate(prompts, settings, **_):
-        pairs = zip(prompts, settings, strict=True)
-        asked.append([(len(prompt["prompt_token_ids"]), each["max_tokens"]) for prompt, each in pairs])
-
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=load, SamplingParams=dict))
-    monkeypatch.setattr(benchmark, "find_spec", lambda name: name == "vllm")
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+def test_vllm_is_the_peer_where_it_is_installed(run, vllm):
     status, results = run("tiny", "--int4", "--check-seconds=0")
-    assert status == 0 and [each.get("quantization_config", {}).get("bits") for each in configs] == [None, 4]
+    assert status == 0 and [each.get("quantization_config", {}).get("bits") for each in vllm.configs] == [
+        None,
+        4,
+    ]
     assert all(len(each["peer"]) == 4 and each["peer"].keys() < each["ours"].keys() for each in results)
-    assert [(16, 1)] in asked and [(17, 4)] * 2 in asked
+    assert [(16, 1)] in vllm.asked and [(17, 4)] * 2 in vllm.asked

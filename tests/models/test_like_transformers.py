@@ -22,6 +22,7 @@ from tests.models.folders import (
     CHATML,
     added_token,
     edit_json,
+    with_vision_tower,
     write_byte_tokenizer,
     write_checkpoint,
     write_json,
@@ -123,12 +124,26 @@ TUNED_YARN = YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "mscale"
 WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 TIED = {"tie_word_embeddings": True}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "num_attention_heads": 8,
+    **{"linear_num_key_heads": 2, "linear_key_head_dim": 16},
+    **{"linear_num_value_heads": 4, "linear_value_head_dim": 8},
+}
+OTHER_DELTA_NET = DELTA_NET | {
+    **{"layer_types": None, "full_attention_interval": 2, "linear_conv_kernel_dim": 3},
+    **{"attention_bias": True, "rms_norm_eps": 0.01, "partial_rotary_factor": 0.5},
+    "rope_parameters": YARN | {"mrope_section": [2, 1, 1]},
+}
 # The family, the options in config.json, the tensor to leave out, and generation_config.json.
 MODELS = {
     **{family: (family, {}, None, None) for family in ("llama", "mistral", "qwen2", "qwen3")},
     "stacked experts": ("qwen3_moe", EXPERTS | WINDOWS | {"norm_topk_prob": True}, None, None),
     "a tensor an expert": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, None, None),
     "a layer without experts": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}, None, None),
+    "qwen3_5": ("qwen3_5", DELTA_NET | TIED, "lm_head.weight", None),
+    "qwen3_5_text": ("qwen3_5_text", OTHER_DELTA_NET, None, None),
     "null is not absent": ("qwen2", {"num_key_value_heads": None, "num_attention_heads": 4}, None, None),
     "windows": ("qwen3", WINDOWS | {"head_dim": 8}, None, None),
     "windows that are off": ("qwen2", {"sliding_window": 0, "max_window_layers": 0}, None, None),
@@ -177,10 +192,12 @@ def write_tokenizer_case(folder, write, files):
 
 
 def write_model_case(folder, family, options, left_out, generation):
-    config = {"model_type": family, **SMALL, **options}
+    config = {"model_type": "qwen3_5_text" if family == "qwen3_5" else family, **SMALL, **options}
     # transformers refuses a tensor whose shape is not the one that it reads from the config.
     sizes = {*SMALL, *EXPERTS, "decoder_sparse_step", "mlp_only_layers"}
     plain = {name: value for name, value in config.items() if name in sizes or "head" in name}
+    if family.startswith("qwen3_5"):
+        plain = config | {"tie_word_embeddings": False}
     apart = ["model.layers.1.mlp.experts.0.up_proj.weight"] if "decoder_sparse_step" in options else []
     shapes = LlamaConfig.parse({"model_type": family, "num_attention_heads": 32, **plain}).tensor_shapes(
         apart
@@ -188,6 +205,8 @@ def write_model_case(folder, family, options, left_out, generation):
     draw = np.random.default_rng(0)
     tensors = {name: draw.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
     tensors.pop(left_out, None)
+    if family == "qwen3_5":
+        config, tensors = with_vision_tower(config, tensors)
     write_checkpoint(folder, config, tensors)
     if generation:
         write_json(folder / "generation_config.json", generation)

@@ -9,15 +9,19 @@ import openvino.opset13 as ops
 from openvino.utils.node_factory import NodeFactory
 
 from pagedcl.errors import ModelError
+from pagedcl.loading.families.delta_net import DeltaNetConfig, causal_convolution, gated_delta_rule
 from pagedcl.loading.families.experts import mixture
 from pagedcl.loading.families.llama_config import LlamaConfig
 from pagedcl.loading.families.weights import StoredTensor, weight_node
 from pagedcl.loading.formats.checkpoint import same_tensor
 from pagedcl.transformations.graph import DYNAMIC, new_input
 
+_CACHE_PARAMS = "cache_params.past.{0}cache_params.present.{0}"  # an export's name for a recurrent state
+
 
 def build_llama(config: LlamaConfig, weights: Mapping[str, StoredTensor]) -> ov.Model:
     """The model shares the weights' memory, so they must outlive it."""
+    weights = {name: each for name, each in weights.items() if not name.startswith(config.unused_tensors)}
     if config.tied_embeddings:
         config, weights = _settle_tie(config, weights)
     shapes = config.tensor_shapes(weights)
@@ -41,7 +45,7 @@ def _settle_tie(
     head = rest.pop("lm_head.weight", None)
     if head is None:
         return config, weights
-    embeddings = rest.setdefault("model.embed_tokens.weight", head)
+    embeddings = rest.setdefault(f"{config.root(weights)}.embed_tokens.weight", head)
     if isinstance(head, np.ndarray) and isinstance(embeddings, np.ndarray) and same_tensor(head, embeddings):
         return config, rest
     return replace(config, tied_embeddings=False), rest | {"lm_head.weight": head}
@@ -51,6 +55,7 @@ class _Builder:
     def __init__(self, config: LlamaConfig, weights: Mapping[str, StoredTensor]) -> None:
         self.config = config
         self.weights = weights
+        self.root = config.root(weights)
         self.input_ids = new_input("input_ids", ov.Type.i64, [DYNAMIC, DYNAMIC])
         self.attention_mask = new_input("attention_mask", ov.Type.i64, [DYNAMIC, DYNAMIC])
         self.position_ids = new_input("position_ids", ov.Type.i64, [DYNAMIC, DYNAMIC])
@@ -62,50 +67,88 @@ class _Builder:
         self.masks = {window: self.mask(window) for window in set(config.windows)}
 
     def model(self) -> ov.Model:
-        embeddings = self.weight("model.embed_tokens.weight")
+        embeddings = self.weight(f"{self.root}.embed_tokens.weight")
         x = ops.gather(embeddings, ops.convert(self.input_ids, ov.Type.i32), 0)
         for index in range(len(self.config.windows)):
-            layer = f"model.layers.{index}"
-            x = ops.add(x, self.attention(self.norm(x, f"{layer}.input_layernorm"), index))
+            layer = f"{self.root}.layers.{index}"
+            x = ops.add(x, self.mix_tokens(self.norm(x, f"{layer}.input_layernorm"), index))
             x = ops.add(x, self.feed_forward(self.norm(x, f"{layer}.post_attention_layernorm"), index))
         head = embeddings if self.config.tied_embeddings else self.weight("lm_head.weight")
-        logits = ops.matmul(self.norm(x, "model.norm"), head, False, True)
+        logits = ops.matmul(self.norm(x, f"{self.root}.norm"), head, False, True)
         logits.output(0).set_names({"logits"})
         inputs = [self.input_ids, self.attention_mask, self.position_ids, self.beam_idx]
         return ov.Model([ops.result(logits)], self.assigns, inputs, "llama")
 
-    def attention(self, x: ov.Node, index: int) -> ov.Node:
-        config, name = self.config, f"model.layers.{index}.self_attn"
+    def mix_tokens(self, x: ov.Node, index: int) -> ov.Node:
+        delta_net = self.config.delta_net
+        if delta_net and index in delta_net.layers:
+            return self.recurrence(x, index, delta_net)
+        return self.attention(x, index)
 
-        def heads(letter: str, count: int) -> ov.Node:
-            y = ops.reshape(
-                self.linear(x, f"{name}.{letter}_proj"), _ints(0, 0, count, config.head_size), True
-            )
+    def attention(self, x: ov.Node, index: int) -> ov.Node:
+        config, name = self.config, f"{self.root}.layers.{index}.self_attn"
+
+        def project(letter: str, heads: int, size: int = config.head_size) -> ov.Node:
+            return ops.reshape(self.linear(x, f"{name}.{letter}_proj"), _ints(0, 0, heads, size), True)
+
+        def by_head(y: ov.Node, letter: str) -> ov.Node:
             if config.qk_norm and letter != "v":
                 y = self.norm(y, f"{name}.{letter}_norm")
             return ops.transpose(y, _ints(0, 2, 1, 3))
 
-        query = self.rotate(heads("q", config.heads))
-        key = self.with_past(self.rotate(heads("k", config.kv_heads)), f"{index}.key")
-        value = self.with_past(heads("v", config.kv_heads), f"{index}.value")
+        if config.gated_attention:
+            both = project("q", config.heads, 2 * config.head_size)
+            query, gate = (_part(both, at, at + config.head_size) for at in (0, config.head_size))
+        else:
+            query, gate = project("q", config.heads), None
+        query = self.rotate(by_head(query, "q"))
+        key = self.with_past(self.rotate(by_head(project("k", config.kv_heads), "k")), f"{index}.key")
+        value = self.with_past(by_head(project("v", config.kv_heads), "v"), f"{index}.value")
         mask, scale = self.masks[config.windows[index]], _float(config.head_size**-0.5)
         y = ops.scaled_dot_product_attention(
             query, self.repeat(key), self.repeat(value), mask, scale, name=name
         )
-        y = ops.reshape(
-            ops.transpose(y, _ints(0, 2, 1, 3)), _ints(0, 0, config.heads * config.head_size), True
-        )
+        y = ops.transpose(y, _ints(0, 2, 1, 3))
+        if gate:
+            y = ops.multiply(y, ops.sigmoid(gate))
+        y = ops.reshape(y, _ints(0, 0, config.heads * config.head_size), True)
         return self.linear(y, f"{name}.o_proj")
 
+    def recurrence(self, x: ov.Node, index: int, config: DeltaNetConfig) -> ov.Node:
+        name, number = f"{self.root}.layers.{index}.linear_attn", config.layers.index(index)
+        x = self.without_padding(x)
+        qkv, z, a, b = (self.linear(x, f"{name}.in_proj_{part}") for part in ("qkv", "z", "a", "b"))
+
+        history, variable = self.state(_CACHE_PARAMS.format(f"conv.{number}"), *config.history_shape)
+        qkv, history = causal_convolution(qkv, self.weight(f"{name}.conv1d.weight"), history, config.taps)
+        self.assigns.append(ops.assign(history, variable))
+
+        rate = ops.negative(ops.exp(self.weight(f"{name}.A_log")))
+        log_decay = ops.multiply(rate, ops.softplus(ops.add(a, self.weight(f"{name}.dt_bias"))))
+        state, variable = self.state(_CACHE_PARAMS.format(f"ssm.{number}"), *config.state_shape)
+        y, updated = gated_delta_rule(config, _silu(qkv), log_decay, ops.sigmoid(b), state)
+        self.assigns.append(ops.assign(updated, variable))
+
+        gate = _silu(ops.reshape(z, _ints(0, 0, config.v_heads, config.v_head_size), True))
+        y = ops.multiply(self.rms_norm(y, self.weight(f"{name}.norm.weight"), f"{name}.norm"), gate)
+        return self.linear(ops.reshape(y, _ints(0, 0, config.widths[2]), True), f"{name}.out_proj")
+
+    def without_padding(self, x: ov.Node) -> ov.Node:
+        """Zeros in its place, so that padding on the left leaves a state at zero."""
+        new, total = (
+            ops.gather(ops.shape_of(each), _ints(1), 0) for each in (self.input_ids, self.attention_mask)
+        )
+        real = ops.slice(self.attention_mask, ops.subtract(total, new), total, _ints(1), _ints(1))
+        return ops.multiply(x, ops.unsqueeze(ops.convert(real, ov.Type.f32), 2))
+
     def feed_forward(self, x: ov.Node, index: int) -> ov.Node:
-        experts, name = self.config.experts, f"model.layers.{index}.mlp"
+        experts, name = self.config.experts, f"{self.root}.layers.{index}.mlp"
         if experts and index in experts.layers:
             return mixture(experts, x, name, self.weights, self.weight)
         return self.mlp(x, name)
 
     def mlp(self, x: ov.Node, name: str) -> ov.Node:
-        # Not ops.swish, which adds a second input that exports do not have.
-        gate = NodeFactory("opset13").create("Swish", self.linear(x, f"{name}.gate_proj").outputs())
+        gate = _silu(self.linear(x, f"{name}.gate_proj"))
         return self.linear(ops.multiply(gate, self.linear(x, f"{name}.up_proj")), f"{name}.down_proj")
 
     def linear(self, x: ov.Node, name: str) -> ov.Node:
@@ -113,9 +156,13 @@ class _Builder:
         return ops.add(y, self.weight(f"{name}.bias")) if f"{name}.bias" in self.weights else y
 
     def norm(self, x: ov.Node, name: str) -> ov.Node:
+        weight = self.weight(f"{name}.weight")
+        return self.rms_norm(x, ops.add(weight, _float(1)) if self.config.norms_add_one else weight, name)
+
+    def rms_norm(self, x: ov.Node | ov.Output, weight: ov.Node, name: str) -> ov.Node:
         variance = ops.reduce_mean(ops.power(x, _float(2)), _ints(-1), keep_dims=True)
         scale = ops.divide(_float(1), ops.sqrt(ops.add(variance, _float(self.config.epsilon))))
-        return ops.multiply(self.weight(f"{name}.weight"), ops.multiply(x, scale), name=name)
+        return ops.multiply(weight, ops.multiply(x, scale), name=name)
 
     def weight(self, name: str) -> ov.Node:
         return weight_node(self.weights[name], name)
@@ -132,22 +179,29 @@ class _Builder:
         return ops.unsqueeze(cos, 1), ops.unsqueeze(sin, 1)
 
     def rotate(self, x: ov.Node) -> ov.Node:
-        half = self.config.head_size // 2
-        first, second = (ops.slice(x, _ints(at), _ints(at + half), _ints(1), _ints(3)) for at in (0, half))
-        turned = ops.concat([ops.multiply(second, _float(-1)), first], -1)
-        return ops.add(ops.multiply(x, self.cos), ops.multiply(turned, self.sin))
+        half, size = len(self.config.frequencies), self.config.head_size
+        start = x if 2 * half == size else _part(x, 0, 2 * half)
+        turned = ops.concat(
+            [ops.multiply(_part(start, half, 2 * half), _float(-1)), _part(start, 0, half)], -1
+        )
+        rotated = ops.add(ops.multiply(start, self.cos), ops.multiply(turned, self.sin))
+        return rotated if start is x else ops.concat([rotated, _part(x, 2 * half, size)], -1)
 
     def with_past(self, new: ov.Node, name: str) -> ov.Node:
         """The state that `beam_idx` selects with `new` appended, which becomes the next state."""
         heads, size = self.config.kv_heads, self.config.head_size
-        info = ov.op.util.VariableInfo()
-        info.variable_id = f"past_key_values.{name}present.{name}"
-        info.data_type, info.data_shape = ov.Type.f32, ov.PartialShape([-1, heads, -1, size])
-        variable = ov.op.util.Variable(info)
-        empty = ops.broadcast(_float(0), ops.concat([self.batch, ops.constant(_ints(heads, 0, size))], 0))
-        present = ops.concat([ops.gather(ops.read_value(empty, variable), self.beam_idx, 0), new], -2)
+        past, variable = self.state(f"past_key_values.{name}present.{name}", heads, -1, size)
+        present = ops.concat([past, new], -2)
         self.assigns.append(ops.assign(present, variable))
         return present
+
+    def state(self, name: str, *shape: int) -> tuple[ov.Node, ov.op.util.Variable]:
+        """The rows of a new variable that `beam_idx` selects. It starts as zeros; an axis of -1 grows."""
+        info = ov.op.util.VariableInfo()
+        info.variable_id, info.data_type, info.data_shape = name, ov.Type.f32, ov.PartialShape([-1, *shape])
+        variable = ov.op.util.Variable(info)
+        zeros = ops.broadcast(_float(0), ops.concat([self.batch, ops.constant(_ints(*shape).clip(0))], 0))
+        return ops.gather(ops.read_value(zeros, variable), self.beam_idx, 0), variable
 
     def repeat(self, x: ov.Node) -> ov.Node:
         """Each key or value head, once for each query head of its group."""
@@ -167,6 +221,15 @@ class _Builder:
             visible = ops.bitwise_and(visible, ops.greater(keys, ops.subtract(queries, _ints(window))))
         real = ops.unsqueeze(ops.convert(self.attention_mask, ov.Type.boolean), _ints(1, 2))
         return ops.select(ops.bitwise_and(visible, real), _float(0), _float(-65504))
+
+
+def _silu(x: ov.Node) -> ov.Node:
+    """Not ops.swish, which adds a second input that exports do not have."""
+    return NodeFactory("opset13").create("Swish", x.outputs())
+
+
+def _part(heads: ov.Node, start: int, stop: int) -> ov.Node:
+    return ops.slice(heads, _ints(start), _ints(stop), _ints(1), _ints(3))
 
 
 def _ints(*values: int) -> np.ndarray:

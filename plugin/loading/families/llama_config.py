@@ -1,17 +1,19 @@
 """The config.json of a Llama-family checkpoint. Every option is implemented, has no effect, or is refused."""
 
 import math
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from pagedcl.errors import ModelError
+from pagedcl.loading.families import qwen3_5_config as qwen3_5
+from pagedcl.loading.families.advice import family_advice
+from pagedcl.loading.families.delta_net import DeltaNetConfig
 from pagedcl.loading.families.experts import ExpertsConfig
+from pagedcl.loading.families.options import ConfigOptions
 from pagedcl.loading.formats.files import whole
-from pagedcl.loading.formats.generation_config import NEUTRAL_SETTINGS
 
 # What each family's class in transformers takes for an option that is absent. Null is not the same.
 _SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -36,18 +38,10 @@ FAMILY_DEFAULTS = {
     "qwen3": _QWEN | {"head_dim": 128},
     "qwen3_moe": _QWEN
     | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4},
+    "qwen3_5_text": _SIZES
+    | {"vocab_size": 248_320, "intermediate_size": 12_288, "max_position_embeddings": 32_768}
+    | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256},
 }
-_EXPORT_HELP = "export the model with `optimum-cli export openvino` and load that folder"
-
-# Options that do not change the logits: labels, training settings, and settings of generation.
-_INERT = re.compile(
-    r"_.*|.*_token_ids?|.*_version|.*dropout.*|unsloth.*|transformers\.js_config|is_llama_config"
-    r"|(torch_)?dtype|initializer_range|pretraining_tp|use_cache|gradient_checkpointing|model_name"
-    r"|tokenizer_class|id2label|label2id|output_.*|return_dict|attn_implementation|max_sequence_length"
-    r"|chunk_size_feed_forward|is_decoder|finetuning_task|problem_type|task_specific_params|num_labels"
-    r"|length_penalty|num_beam_groups|diversity_penalty|early_stopping|remove_invalid_values"
-    r"|router_aux_loss_coef|cache_implementation|return_dict_in_generate|" + "|".join(NEUTRAL_SETTINGS)
-)
 
 
 @dataclass(frozen=True)
@@ -59,27 +53,26 @@ class LlamaConfig:
     kv_heads: int
     head_size: int
     windows: tuple[int, ...]  # one for each layer; 0 where it sees everything
-    frequencies: tuple[float, ...]  # RoPE's, one for each pair in a head
+    frequencies: tuple[float, ...]  # RoPE's, one for each pair at the start of a head
     epsilon: float
     biased: tuple[str, ...]  # the projections that have a bias
     qk_norm: bool
     tied_embeddings: bool
     rope_gain: float = 1.0  # multiplies RoPE's cosines and sines
     experts: ExpertsConfig | None = None
+    delta_net: DeltaNetConfig | None = None
+    gated_attention: bool = False  # q_proj gives each head a query and then a gate for its output
+    norms_add_one: bool = False  # to their weights
+    unused_tensors: tuple[str, ...] = ()  # how the names start of those that text does not need
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "LlamaConfig":
         """Read the spellings of transformers 4 and 5, with their defaults."""
-        family = config.get("model_type")
-        if not isinstance(family, str) or family not in FAMILY_DEFAULTS:
-            known = ", ".join(FAMILY_DEFAULTS)
-            raise ModelError(
-                f"model_type {family!r} cannot be built from a checkpoint, as {known} can; {_EXPORT_HELP}"
-            )
-        options = _Options({**FAMILY_DEFAULTS[family], **config, "model_type": None})
-        architectures = options.take("architectures", None)
-        if architectures and str(architectures).lower() != f"['{family.replace('_', '')}forcausallm']":
-            options.refuse("architectures", architectures)
+        options = ConfigOptions(decoder_config(config))
+        family = options.take("model_type", None)
+        hybrid = family == qwen3_5.TEXT
+        classes = qwen3_5.ARCHITECTURES if hybrid else [f"{family.replace('_', '')}ForCausalLM"]
+        options.expect_architecture(*classes)
         options.expect("hidden_act", "silu", "swish")
         options.expect("is_causal", True)
 
@@ -91,12 +84,13 @@ class LlamaConfig:
         if head_size % 2 or head_size > 4096:
             options.refuse("head_dim", head_size)
         biased = ["q_proj", "k_proj", "v_proj"] if family == "qwen2" else []
-        if family in ("llama", "qwen3", "qwen3_moe") and options.flag("attention_bias"):
+        if family in ("llama", "qwen3", "qwen3_moe", "qwen3_5_text") and options.flag("attention_bias"):
             biased += ["q_proj", "k_proj", "v_proj", "o_proj"]
         if family == "llama" and options.flag("mlp_bias"):
             biased += ["gate_proj", "up_proj", "down_proj"]
         windows = _windows(options, family)
-        frequencies, rope_gain = _rope(options, head_size)
+        rotated = qwen3_5.rotated_size(options, head_size) if hybrid else head_size
+        frequencies, rope_gain = _rope(options, rotated)
         parsed = cls(
             vocabulary=options.count("vocab_size"),
             hidden_size=hidden_size,
@@ -109,19 +103,23 @@ class LlamaConfig:
             rope_gain=rope_gain,
             epsilon=options.number("rms_norm_eps", 1e-6),
             biased=tuple(biased),
-            qk_norm=family in ("qwen3", "qwen3_moe"),
+            qk_norm=family.startswith("qwen3"),
             tied_embeddings=options.flag("tie_word_embeddings"),
             experts=_experts(options, len(windows)) if family == "qwen3_moe" else None,
+            delta_net=qwen3_5.delta_net(options, len(windows)) if hybrid else None,
+            gated_attention=hybrid and bool(options.expect("attn_output_gate", True)),
+            norms_add_one=hybrid,
+            unused_tensors=qwen3_5.NOT_FOR_TEXT if hybrid else (),
         )
         options.refuse_the_rest()
         return parsed
 
     def tensor_shapes(self, stored: Collection[str] = ()) -> dict[str, tuple[int, ...]]:
-        """Every tensor of a checkpoint with this config. The `stored` names show how it holds its experts."""
+        """Every tensor of a checkpoint with this config. The `stored` names show how it lays them out."""
         hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
         layer: dict[str, tuple[int, ...]] = {
             "input_layernorm": (hidden,),
-            "self_attn.q_proj": (queries, hidden),
+            "self_attn.q_proj": (2 * queries if self.gated_attention else queries, hidden),
             "self_attn.k_proj": (keys, hidden),
             "self_attn.v_proj": (keys, hidden),
             "self_attn.o_proj": (hidden, queries),
@@ -132,73 +130,51 @@ class LlamaConfig:
         }
         if self.qk_norm:
             layer |= {"self_attn.q_norm": (self.head_size,), "self_attn.k_norm": (self.head_size,)}
-        shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (self.vocabulary, hidden)}
+        root = self.root(stored)
+        shapes: dict[str, tuple[int, ...]] = {f"{root}.embed_tokens.weight": (self.vocabulary, hidden)}
         for index in range(len(self.windows)):
             has_experts = self.experts and index in self.experts.layers
+            recurs = self.delta_net and index in self.delta_net.layers
             for name, shape in layer.items():
-                if has_experts and name.startswith("mlp."):
+                if (has_experts and name.startswith("mlp.")) or (recurs and name.startswith("self_attn.")):
                     continue
-                shapes[f"model.layers.{index}.{name}.weight"] = shape
+                shapes[f"{root}.layers.{index}.{name}.weight"] = shape
                 if name.endswith(self.biased):
-                    shapes[f"model.layers.{index}.{name}.bias"] = shape[:1]
+                    shapes[f"{root}.layers.{index}.{name}.bias"] = shape[:1]
             if self.experts and has_experts:
-                shapes |= self.experts.tensor_shapes(f"model.layers.{index}.mlp", hidden, stored)
-        shapes["model.norm.weight"] = (hidden,)
+                shapes |= self.experts.tensor_shapes(f"{root}.layers.{index}.mlp", hidden, stored)
+            if self.delta_net and recurs:
+                shapes |= self.delta_net.tensor_shapes(f"{root}.layers.{index}.linear_attn", hidden)
+        shapes[f"{root}.norm.weight"] = (hidden,)
         if not self.tied_embeddings:
             shapes["lm_head.weight"] = (self.vocabulary, hidden)
         return shapes
 
+    def root(self, stored: Collection[str]) -> str:
+        """How the names of the decoder's tensors start. Qwen3.5 has two ways, with either of its configs."""
+        nested = self.delta_net and any(name.startswith(qwen3_5.ROOT_WITH_VISION) for name in stored)
+        return qwen3_5.ROOT_WITH_VISION if nested else "model"
 
-class _Options:
-    """Hands each option out once, so that those which nobody asked for can be refused."""
 
-    def __init__(self, options: Mapping[str, Any], prefix: str = "") -> None:
-        self.unread = dict(options)
-        self.prefix = prefix
-
-    def take(self, name: str, default: Any) -> Any:
-        value = self.unread.pop(name, None)
-        return default if value is None else value
-
-    def number(self, name: str, default: float | None = None) -> float:
-        value = self.take(name, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
-            raise ModelError(f"{self.prefix}{name} in config.json must be a positive number, not {value!r}")
-        return value
-
-    def count(self, name: str, default: int | None = None) -> int:
-        value = self.number(name, default)
-        if value != int(value):
-            raise ModelError(f"{self.prefix}{name} in config.json must be a whole number, not {value!r}")
-        return int(value)
-
-    def flag(self, name: str) -> bool:
-        return bool(self.expect(name, False, True))
-
-    def expect(self, name: str, *implemented: Any) -> Any:
-        """An option that must have one of these values. The first is its default."""
-        value = self.take(name, implemented[0])
-        if value not in implemented:
-            self.refuse(name, value)
-        return value
-
-    def refuse(self, name: str, value: Any) -> NoReturn:
+def decoder_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a checkpoint's decoder, with its family's defaults."""
+    if config.get("model_type") == qwen3_5.WITH_VISION:
+        config = qwen3_5.text_config(config)
+    family = config.get("model_type")
+    if not isinstance(family, str) or family not in FAMILY_DEFAULTS:
+        known = ", ".join([*FAMILY_DEFAULTS, qwen3_5.WITH_VISION])
         raise ModelError(
-            f"config.json sets {self.prefix}{name} to {value!r}, which is not implemented for checkpoints; "
-            + _EXPORT_HELP
+            f"model_type {family!r} cannot be built from a checkpoint, as {known} can; "
+            + family_advice(config)
         )
-
-    def refuse_the_rest(self) -> None:
-        for name, value in self.unread.items():
-            if value not in (None, {}, []) and value is not False and not _INERT.fullmatch(name):
-                self.refuse(name, value)
+    return {**FAMILY_DEFAULTS[family], **config}
 
 
-def _windows(options: _Options, family: str) -> tuple[int, ...]:
+def _windows(options: ConfigOptions, family: str) -> tuple[int, ...]:
     layers = options.count("num_hidden_layers")
     if layers > 4096:
         options.refuse("num_hidden_layers", layers)
-    if family == "llama":
+    if family in ("llama", "qwen3_5_text"):
         return (0,) * layers
     slides = family == "mistral" or options.flag("use_sliding_window")
     if not slides:
@@ -218,7 +194,7 @@ def _windows(options: _Options, family: str) -> tuple[int, ...]:
     return tuple(window if kind == sliding else 0 for kind in kinds)
 
 
-def _experts(options: _Options, layers: int) -> ExpertsConfig:
+def _experts(options: ConfigOptions, layers: int) -> ExpertsConfig:
     # transformers 5 saves the first of these names, and reads both.
     count = options.count("num_local_experts", options.count("num_experts", 128))
     top_k, step = options.count("num_experts_per_tok", 8), options.count("decoder_sparse_step", 1)
@@ -234,13 +210,13 @@ def _experts(options: _Options, layers: int) -> ExpertsConfig:
     return ExpertsConfig(count, top_k, width, options.flag("norm_topk_prob"), sparse)
 
 
-def _rope(options: _Options, head_size: int) -> tuple[np.ndarray, float]:
+def _rope(options: ConfigOptions, head_size: int) -> tuple[np.ndarray, float]:
     """Its frequencies and its gain."""
     name = "rope_scaling" if options.unread.get("rope_scaling") else "rope_parameters"
     parameters = options.take(name, {})
     if not isinstance(parameters, dict):
         options.refuse(name, parameters)
-    rope = _Options(parameters, f"{name}.")
+    rope = ConfigOptions(parameters, f"{name}.")
     theta = rope.number("rope_theta", options.number("rope_theta", 10000))
     options.expect("partial_rotary_factor", 1)
     rope.expect("partial_rotary_factor", 1)
@@ -269,7 +245,7 @@ def _rope(options: _Options, head_size: int) -> tuple[np.ndarray, float]:
     return frequencies, gain
 
 
-def _yarn_ramp(rope: _Options, head_size: int, theta: float, context: float) -> np.ndarray:
+def _yarn_ramp(rope: ConfigOptions, head_size: int, theta: float, context: float) -> np.ndarray:
     """For each pair: 0 if it turns more than beta_fast times in the context, 1 if fewer than beta_slow."""
     low, high = (
         head_size / 2 * math.log(context / (2 * math.pi * turns), theta)
@@ -281,7 +257,7 @@ def _yarn_ramp(rope: _Options, head_size: int, theta: float, context: float) -> 
     return np.clip((np.arange(head_size // 2) - low) / (high - low or 0.001), 0, 1)
 
 
-def _yarn_gain(rope: _Options, factor: float) -> float:
+def _yarn_gain(rope: ConfigOptions, factor: float) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
