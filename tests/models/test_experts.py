@@ -32,6 +32,8 @@ EXPORTS = {
     "experts/current/qwen2_moe": (2, 2),  # a shared expert with a gate
     "experts/current/phimoe": (2, 0),
 }
+# With seed 0, two of a token's router logits are 0.0007 apart, and f16 may choose either expert.
+SEEDS = {"experts/current/qwen3_moe_int4": 1}
 
 
 def check(name, precision, tolerance, monkeypatch, **config):
@@ -39,7 +41,8 @@ def check(name, precision, tolerance, monkeypatch, **config):
     counts = kinds(compiled.executable.model)
     assert (counts["Experts"], counts["Router"]) == EXPORTS[name]
     ours, theirs = compiled.create_infer_request(), on_cpu(model_path(name)).create_infer_request()
-    assert relative_error(conversation(ours, VOCABULARY), conversation(theirs, VOCABULARY)) < tolerance
+    seed = SEEDS.get(name, 0)
+    assert relative_error(*(conversation(each, VOCABULARY, seed) for each in (ours, theirs))) < tolerance
     if counts["PagedAttention"]:
         monkeypatch.setattr(Executable, "bind", lambda *_, **__: pytest.fail("a steady step was bound again"))
         for token in range(3):
