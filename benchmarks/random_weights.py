@@ -14,6 +14,9 @@ _INT4_GROUP = 128
 # and they would all choose the same experts. A sharp router and weak experts keep it a small change when
 # rounding turns a token's last choice, so that tokens can still be checked.
 _GAINS = {"o_proj": 0.25, "mlp.gate.": 3, "experts.down_proj": 0.15}
+# A recurrent head's output is normalised however small it is, which magnifies rounding. At full strength,
+# that could move a logit by more than the check of tokens allows.
+_RECURRENT_GAIN = 0.25
 
 
 def random_weights(
@@ -57,6 +60,8 @@ def random_weights(
         if has_experts:
             gain = math.prod(gain for part, gain in _GAINS.items() if part in name)
             deviation = 1 if "embed" in name else deviation * gain
+        if "linear_attn.out_proj" in name:
+            deviation *= _RECURRENT_GAIN
         if bits == 16:
             return sliced(size, deviation).reshape(shape)
         width = 8 if "embed" in name or "lm_head" in name else bits  # optimum-intel keeps these in int8
