@@ -60,7 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
             raise InputError(f"the output must be a file whose name ends in .xml, not {target}")
         inputs = _files_of(arguments.model)
         _check_outputs([target, target.with_suffix(".bin")], inputs)
-    rewrite = page_attention(Core().read_model(arguments.model))
+    original = Core().read_model(arguments.model)
+    rewrite = page_attention(original)
     for index, layer in enumerate(rewrite.layers):
         print(escaped(f"layer {index}: {_describe(layer)}"))
     for index, state in enumerate(rewrite.states):
@@ -76,6 +77,9 @@ def run(arguments: argparse.Namespace) -> None:
             layers = _layers_file(target.parent.resolve() / target.name)
             if min(str(layers)) < " ":
                 raise InputError(f"the GPU plugin cannot read a path with control characters: {layers}")
+            if rewrite.paged and rewrite.inputs and (lacking := _beyond_custom_ops(rewrite)):
+                print(f"the custom ops have no {lacking}, so the saved model keeps SDPA")
+                model = original
             model, config = to_custom_gpu_ops(model, drafts, name=layers.stem, **options)
         _save(model, drafts / target.name, target)
         names = sorted((draft.name for draft in drafts.iterdir()), key=lambda name: name == target.name)
@@ -84,6 +88,12 @@ def run(arguments: argparse.Namespace) -> None:
     print(escaped(f"saved {target}"))
     if arguments.custom_ops:
         print(f"compile it for GPU with {json_line(config | {'CONFIG_FILE': str(layers)})}")
+
+
+def _beyond_custom_ops(rewrite: Rewrite) -> str | None:
+    if rewrite.states:
+        return "recurrent layers"
+    return "shared caches" if any(layer.shares_cache for layer in rewrite.layers) else None
 
 
 def _layers_file(model: Path) -> Path:
