@@ -7,6 +7,7 @@ import openvino as ov
 
 from pagedcl.api.dense_session import DenseModel
 from pagedcl.api.session import ReserveOutputs, Session
+from pagedcl.api.weights_watch import WeightsWatch
 from pagedcl.cl_kernels.device import Device
 from pagedcl.config import Config
 from pagedcl.errors import InputError, ModelError
@@ -22,6 +23,7 @@ class DenseDetour:
 
     def __init__(self, original: ov.Model, device: Device, config: Config) -> None:
         self._original, self._device, self._config = original.clone(), device, config
+        self._weights = WeightsWatch(self._original)
         self._model: DenseModel | None = None
 
     def run(
@@ -34,7 +36,7 @@ class DenseDetour:
     ) -> list[np.ndarray]:
         if self._model is None:
             try:
-                self._model = DenseModel(Executable(self._original.clone(), self._device, self._config))
+                self._model = self._load()
             except ModelError as error:
                 raise InputError(
                     f"{refusal.args[0]}, so it must run as it is written, but {error}"
@@ -51,3 +53,13 @@ class DenseDetour:
 
     def release_memory(self) -> None:
         self._model = None
+
+    def _load(self) -> DenseModel:
+        self._require_same_weights()
+        executable = Executable(self._original.clone(), self._device, self._config)
+        self._require_same_weights()
+        return DenseModel(executable)
+
+    def _require_same_weights(self) -> None:
+        if what := self._weights.changed():
+            raise ModelError(f"{what} has changed since the model was compiled: compile it again")

@@ -27,9 +27,6 @@ def tokens_of(rewrite: Rewrite, inputs: Inputs) -> dict[str, np.ndarray]:
         name: np.moveaxis(inputs[name], (at.batch, at.sequence), (0, 1))
         for name, at in rewrite.inputs.items()
     }
-    for name in rewrite.zero_inputs:
-        if inputs[name].any():
-            raise NeedsDense(f"{name} is not all zeros")
     lead = "input_ids" if "input_ids" in arrays else max(arrays, key=lambda name: len(arrays[name]))
     batch, new = arrays[lead].shape[:2]
     if not batch or not new:
@@ -60,13 +57,8 @@ def beam_of(rewrite: Rewrite, inputs: Inputs, batch: int, state_batch: int) -> l
 
 
 def mask_of(rewrite: Rewrite, inputs: Inputs, batch: int, past: int, new: int) -> np.ndarray:
-    """[batch, past + new], False at padding."""
-    name, limit = rewrite.padding_input, rewrite.context_limit
-    if limit is not None and past + new > limit:
-        if rewrite.limit_reason:
-            raise NeedsDense(f"{past + new} tokens are more than {limit}, past which {rewrite.limit_reason}")
-        raise InputError(f"{past + new} tokens are more than the model's context limit of {limit}")
-    if name is None:
+    """[batch, past + new], 0 at padding."""
+    if (name := rewrite.padding_input) is None:
         return np.ones((batch, past + new), bool)
     mask = inputs[name]
     if mask.shape != (batch, past + new):
@@ -74,6 +66,20 @@ def mask_of(rewrite: Rewrite, inputs: Inputs, batch: int, past: int, new: int) -
             f"{name} has shape {list(mask.shape)}, not [{batch}, {past + new}]: "
             f"the state holds {past} tokens and {new} are new"
         )
+    return mask
+
+
+def kept_tokens(rewrite: Rewrite, inputs: Inputs, batch: int, past: int, new: int) -> np.ndarray:
+    """[batch, past + new], False at padding. It refuses a step that cannot be paged."""
+    for zero_input in rewrite.zero_inputs:
+        if inputs[zero_input].any():
+            raise NeedsDense(f"{zero_input} is not all zeros")
+    name, limit = rewrite.padding_input, rewrite.context_limit
+    if limit is not None and past + new > limit:
+        if rewrite.limit_reason:
+            raise NeedsDense(f"{past + new} tokens are more than {limit}, past which {rewrite.limit_reason}")
+        raise InputError(f"{past + new} tokens are more than the model's context limit of {limit}")
+    mask = mask_of(rewrite, inputs, batch, past, new)
     kept = mask != 0
     if not (mask == kept).all():
         raise NeedsDense(f"{name} holds values other than 0 and 1")

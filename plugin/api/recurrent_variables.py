@@ -15,7 +15,9 @@ class RecurrentVariables:
 
     def __init__(self, reports: Sequence[StateReport], cache: SharedCache) -> None:
         self._reports = {
-            report.variable: (f"state.{number}", report) for number, report in enumerate(reports)
+            report.variable: (f"state.{number}", report)
+            for number, report in enumerate(reports)
+            if report.variable is not None
         }
         self._cache = cache
         self.assigned: dict[str, np.ndarray | None] = {}  # as [batch, *shape]; None is zeros for any batch
@@ -24,7 +26,7 @@ class RecurrentVariables:
         return name in self._reports
 
     def get(self, name: str, rows: Sequence[BlockList]) -> np.ndarray | None:
-        if self.assigned.get(name, rows or None) is None:
+        if self._is_empty(name, rows):
             return None
         return self._read(name, rows).transpose(np.argsort(self._reports[name][1].axes)).copy()
 
@@ -51,9 +53,12 @@ class RecurrentVariables:
         """Give each new row the state of the row that `beam` names, with the values that were set."""
         slots = [row.slot for row in new]
         for name, (input, report) in self._reports.items():
-            is_empty = self.assigned.get(name, old or None) is None
+            is_empty = self._is_empty(name, old)
             state = np.zeros((len(new), *report.shape)) if is_empty else self._read(name, old)[beam]
             self._cache.runner.states.of_input(input).write(slots, state.astype(np.float32))
+
+    def _is_empty(self, name: str, rows: Sequence[BlockList]) -> bool:
+        return self.assigned[name] is None if name in self.assigned else not rows
 
     def _read(self, name: str, rows: Sequence[BlockList]) -> np.ndarray:
         if (value := self.assigned.get(name)) is not None:

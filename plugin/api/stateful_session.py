@@ -14,7 +14,15 @@ import numpy as np
 import openvino as ov
 
 from pagedcl.api.dense_detour import DenseDetour
-from pagedcl.api.padded_batch import NeedsDense, beam_of, derived_inputs, mask_of, padded, tokens_of
+from pagedcl.api.padded_batch import (
+    NeedsDense,
+    beam_of,
+    derived_inputs,
+    kept_tokens,
+    mask_of,
+    padded,
+    tokens_of,
+)
 from pagedcl.api.ports import find_port
 from pagedcl.api.recurrent_variables import RecurrentVariables
 from pagedcl.api.session import ReserveOutputs
@@ -42,10 +50,10 @@ class StatefulModel:
     """What the requests of one model share."""
 
     def __init__(self, original: ov.Model, rewrite: Rewrite, device: Device, config: Config) -> None:
-        self.executable = executable = Executable(rewrite.model, device, config)
         # For these, inputs that pages cannot represent are ordinary ones: an image, or a padded batch.
         may_detour = rewrite.zero_inputs or rewrite.states or any(each.chunk_size for each in rewrite.layers)
         self.detour = DenseDetour(original, device, config) if may_detour else None
+        self.executable = executable = Executable(rewrite.model, device, config)
         self.rewrite = rewrite
         self.cache = SharedCache(executable, rewrite.context_limit)
         names = filter(
@@ -76,6 +84,8 @@ class StatefulSession:
         self._kept = np.zeros((0, 0), bool)  # [batch, length]: the positions of the state that are cached
         # Variables that were set. They enter the cache at the next step, whose mask tells their padding.
         self._assigned: dict[str, np.ndarray] = {}
+        # [batch, length]: where a step dropped padding, so that the state has zeros for its keys and values.
+        self._dropped: np.ndarray | None = None
         self._recurrent = RecurrentVariables(model.rewrite.states, model.cache)
         weakref.finalize(self, self._cache.abandoned.append, self._rows)
 
@@ -85,20 +95,34 @@ class StatefulSession:
         try:
             return self._run_paged(inputs, timings, reserve)
         except NeedsDense as refusal:
-            if not self._model.detour or not self._kept.all():  # padding that was dropped cannot be put back
+            if not self._model.detour:
                 raise
-            return self._model.detour.run(self, inputs, timings, reserve, refusal)
+            dropped = self._dropped_after_detour(inputs)
+            outputs = self._model.detour.run(self, inputs, timings, reserve, refusal)
+            self._dropped = dropped
+            return outputs
+
+    def _dropped_after_detour(self, inputs: Sequence[np.ndarray]) -> np.ndarray | None:
+        """The original may run on a state that lacks some padding, as long as its mask hides that."""
+        if self._dropped is None:
+            return None
+        rewrite, named = self._model.rewrite, self._named(inputs)
+        batch, new = next(iter(tokens_of(rewrite, named).values())).shape[:2]
+        state_batch, past = self._dropped.shape
+        beam = beam_of(rewrite, named, batch, state_batch)
+        self._require_hidden(beam, mask_of(rewrite, named, batch, past, new)[:, :past] != 0)
+        return np.pad(self._dropped[beam], [(0, 0), (0, new)])
 
     def _run_paged(
         self, inputs: Sequence[np.ndarray], timings: Timings | None, reserve: ReserveOutputs
     ) -> list[np.ndarray]:
-        rewrite, cache = self._model.rewrite, self._cache
-        named = {name: inputs[position] for name, position in self._model.positions.items()}
+        rewrite, cache, named = self._model.rewrite, self._cache, self._named(inputs)
         tokens = tokens_of(rewrite, named)
         batch, new = next(iter(tokens.values())).shape[:2]
         state_batch, past = self._state_size()
         beam = beam_of(rewrite, named, batch, self._recurrent.batch(self._rows, state_batch if past else 0))
-        kept = mask_of(rewrite, named, batch, past, new)
+        kept = kept_tokens(rewrite, named, batch, past, new)
+        self._require_hidden(beam, kept[:, :past])
         tokens |= derived_inputs(rewrite, tokens, kept, new)
         fresh = kept[:, past:]
         unpadded = {each.name: tokens[each.name][fresh] for each in cache.runner.inputs}
@@ -118,6 +142,7 @@ class StatefulSession:
             raise
         cache.release(_without(self._rows, rows))
         self._rows[:], self._kept, self._assigned = rows, kept, {}
+        self._dropped = None if kept.all() else ~kept
         self._recurrent.assigned.clear()
         return outputs
 
@@ -138,11 +163,21 @@ class StatefulSession:
         if state.shape[1::2] != (heads, size):
             raise InputError(f"the state {name!r} must have {heads} heads of size {size}")
         self._assigned[name] = state
+        if len(self._assigned) == len(self._model.variables):
+            self._dropped = None
 
     def reset(self) -> None:
         self._cache.release(self._rows)
         self._rows[:], self._kept, self._assigned = [], np.zeros((0, 0), bool), {}
+        self._dropped = None
         self._recurrent.assigned.clear()
+
+    def _named(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: inputs[position] for name, position in self._model.positions.items()}
+
+    def _require_hidden(self, beam: list[int], shown: np.ndarray) -> None:
+        if self._dropped is not None and (shown & self._dropped[beam]).any():
+            raise NeedsDense(f"{self._model.rewrite.padding_input} shows a token that an earlier step hid")
 
     def _state_size(self) -> tuple[int, int]:
         """The batch size and length of the state, on which its variables must agree."""
@@ -173,12 +208,6 @@ class StatefulSession:
                 blocks.fork(row) if children[row] > 1 or blocks.shares_last_block(row) else row
                 for row in rows
             ]
-        if (
-            kept.size
-            and len(self._assigned) < len(self._model.variables)
-            and (kept & ~self._kept[beam]).any()
-        ):
-            raise NeedsDense(f"{self._model.rewrite.padding_input} shows a token that an earlier step hid")
         return self._cached_anew(beam, kept)
 
     def _cached_anew(self, beam: list[int], kept: np.ndarray) -> list[BlockList]:

@@ -5,6 +5,7 @@ An integrated GPU's memory is the host's, so the pages of a mapped weights file 
 
 import ctypes
 import mmap
+import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -48,15 +49,21 @@ class HostPages:
                 ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
 
 
-def _read_only_files() -> list[Span]:
+def mapped_files(addresses: list[int]) -> set[str]:
+    """The paths of the files in which any of these addresses lie, as far as the system tells."""
+    mappings = _read_only_files().items()
+    return {path for (start, size), path in mappings if any(0 <= at - start < size for at in addresses)}
+
+
+def _read_only_files() -> dict[Span, str]:
     """Linux's mappings of them. From any other memory, dropping a page would lose its content."""
     try:
         lines = Path("/proc/self/maps").read_bytes().splitlines()
     except OSError:
-        return []
-    spans = []
-    for addresses, permissions, _, _, inode, *_ in map(bytes.split, lines):
+        return {}
+    paths = {}
+    for addresses, permissions, _, _, inode, *path in (line.split(maxsplit=5) for line in lines):
         start, end = (int(each, 16) for each in addresses.split(b"-"))
         if permissions.startswith(b"r-") and int(inode):
-            spans.append(Span(start, end - start))
-    return spans
+            paths[Span(start, end - start)] = os.fsdecode(b"".join(path))
+    return paths
