@@ -8,6 +8,7 @@ import openvino as ov
 import pytest
 
 import pagedcl
+from pagedcl.cli import main
 from pagedcl.transformations import STATE_SLOTS, page_attention
 from tests.exports import VOCABULARY, model_path, unpack
 from tests.models.test_already_paged import holding, paged_step
@@ -116,12 +117,27 @@ def test_a_run_that_fails_leaves_the_state_as_it_was():
     assert slots_held() == 3
 
 
-def test_padding_between_tokens_is_refused():
-    request, mask = both()[0], ONES.copy()
-    mask[0, 4] = 0
-    infer(request, IDS[:, :5], mask[:, :5])
-    with pytest.raises(pagedcl.InputError, match=r"between tokens, and the model has recurrent layers"):
-        infer(request, IDS[:, 5:6], mask[:, :6])
+def test_padding_between_tokens_runs_as_written():
+    mask = ONES.copy()
+    mask[1, :2] = mask[0, 6] = 0  # the first is dropped by a paged step, before the second comes
+    with pytest.raises(pagedcl.InputError, match=r"between tokens.*recurrent.*OCL_CPU_FALLBACK is off"):
+        infer(both()[0], IDS[:, 5:10], mask[:, 5:10])
+
+    def logits(request):
+        steps = [
+            infer(request, IDS[:, start:end], mask[:, :end]) for start, end in [(0, 5), (5, 10), (10, 11)]
+        ]
+        return np.concatenate(steps, axis=1)[mask[:, :11] == 1]
+
+    compiled = on_device(model_path(f"hybrids/{QWEN}"), OCL_CPU_FALLBACK=True)
+    with pytest.warns(UserWarning, match="CPU plugin will run"):
+        assert relative_error(logits(compiled.create_infer_request()), logits(both()[1])) < 5e-3
+
+
+def test_custom_ops_leave_the_state_in_the_model(tmp_path, capsys):
+    assert main(["transform", str(model_path("hybrids/lfm2")), f"-o{tmp_path}/x.xml", "--custom-ops"]) == 0
+    assert "no recurrent layers, so the saved model keeps SDPA" in capsys.readouterr().out
+    assert (tmp_path / "x.xml").read_text().count('type="ReadValue"') == 4
 
 
 def test_a_saved_model_runs_on_the_slots_that_its_caller_names(tmp_path):
