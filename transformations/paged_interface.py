@@ -1,5 +1,6 @@
 """What every paged model has in common, whichever way it was made."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,17 +76,21 @@ def report_paged_model(model: ov.Model) -> Rewrite:
         stored_context_limit(model),
         states=tuple(map(report_state, sorted(recurrent, key=lambda node: inputs.index(node.state)))),
         position_switch=_stored_length(model, "position_switch"),
-        limit_reason=_stored(model, "limit_reason"),
+        limit_reason=stored_limit_reason(model),
     )
 
 
 def limit_to_one_chunk(model: ov.Model) -> None:
     """For a runtime that knows no chunks: within the first, attention is only causal."""
     chunks = [node.attributes["chunk_size"] for node in model.get_ops() if isinstance(node, PagedAttention)]
-    if any(chunks):
-        model.set_rt_info(
-            str(min(filter(None, [*chunks, stored_context_limit(model)]))), [_NOTES, "context_limit"]
-        )
+    chunk = min(filter(None, chunks), default=0)
+    if chunk and chunk < (stored_context_limit(model) or math.inf):
+        model.set_rt_info(str(chunk), [_NOTES, "context_limit"])
+        model.set_rt_info("it attends within chunks, and the custom GPU ops do not", [_NOTES, "limit_reason"])
+
+
+def stored_limit_reason(model: ov.Model) -> str | None:
+    return _stored(model, "limit_reason")
 
 
 def stored_context_limit(model: ov.Model) -> int | None:

@@ -17,7 +17,7 @@ from pagedcl.runtime.paged_runner import BLOCK_SIZE, PagedRunner
 from pagedcl.runtime.step import POSITIONS, StepInputs
 from pagedcl.transformations import STATE_SLOTS
 from pagedcl.transformations.graph import port_name
-from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
+from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, stored_limit_reason
 from pagedcl.transformations.report import FURTHEST_POSITIONS, furthest_in_sequence
 
 
@@ -132,6 +132,10 @@ class BlockSession:
             self._model.context_limit,
         )
         if limit and longest > limit:
+            if reason := stored_limit_reason(self._model.executable.model):
+                raise InputError(
+                    f"{longest} tokens are too many; pagedcl cannot page this model past {limit}: {reason}"
+                )
             raise InputError(f"{longest} tokens are more than the model's context limit of {limit}")
         tokens = {each.name: inputs[each.name] for each in runner.inputs if each.name in inputs}
         for name, value in tokens.items():

@@ -20,6 +20,7 @@ from pagedcl.custom_ops import to_custom_gpu_ops
 from pagedcl.errors import InputError
 from pagedcl.loading.formats.model_files import graph_files
 from pagedcl.transformations import LayerReport, Rewrite, page_attention
+from pagedcl.transformations.paged_interface import stored_context_limit, stored_limit_reason
 
 _CUSTOM_OPTIONS = {
     "num_blocks": "blocks in each cache (default: 256)",
@@ -81,6 +82,8 @@ def run(arguments: argparse.Namespace) -> None:
                 print(f"the custom ops have no {lacking}, so the saved model keeps SDPA")
                 model = original
             model, config = to_custom_gpu_ops(model, drafts, name=layers.stem, **options)
+            if (limit := stored_context_limit(model)) != rewrite.context_limit:
+                print(f"the saved model ends at {limit:,} tokens: {stored_limit_reason(model)}")
         _save(model, drafts / target.name, target)
         names = sorted((draft.name for draft in drafts.iterdir()), key=lambda name: name == target.name)
         _check_outputs([target.with_name(name) for name in names], inputs)

@@ -13,7 +13,11 @@ from pagedcl.custom_ops.dense import F32
 from pagedcl.errors import CapacityError, DeviceError, InputError, ModelError
 from pagedcl.transformations.gpu_ops import PagedclCheckTable, PagedclWriteCache
 from pagedcl.transformations.graph import DYNAMIC, port_name, require_model, shape_of, upstream
-from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, stored_context_limit
+from pagedcl.transformations.paged_interface import (
+    BLOCK_TABLE_INPUTS,
+    stored_context_limit,
+    stored_limit_reason,
+)
 from pagedcl.transformations.report import FURTHEST_POSITIONS, furthest_in_sequence
 
 _UNWRITTEN = -1  # the bits of a NaN that arithmetic does not produce
@@ -45,6 +49,7 @@ class PagedRequest:
         blocks, _, self.block_size, _ = next(iter(caches.values()))
         self.num_blocks = blocks - 1  # the last is the ops' own
         self.context_limit = stored_context_limit(model) or MAX_POSITION
+        self._limit_reason = stored_limit_reason(model)
         self._table = {port_name(port): shape_of(port)[0] for port in tables[0].input_values()}
         ours = caches.keys() | self._table.keys()
         self._other_inputs = {port_name(port): port for port in model.inputs if port_name(port) not in ours}
@@ -103,8 +108,9 @@ class PagedRequest:
         if len(np.unique(paged.slots)) < len(paged.slots):
             raise InputError("two new tokens would be written to one slot: block_indices repeats a block")
         if (longest := paged.sequences.keys.max(initial=0)) > self.context_limit:
+            why = f", which is pagedcl's: {self._limit_reason}" if self._limit_reason else ""
             raise CapacityError(
-                f"a sequence of {longest:,} tokens passes the limit of {self.context_limit:,}"
+                f"a sequence of {longest:,} tokens passes the limit of {self.context_limit:,}{why}"
             )
 
     def _padded(self, table: list[np.ndarray]) -> dict[str, np.ndarray]:

@@ -6,11 +6,13 @@ import openvino.opset13 as ops
 import pytest
 
 import pagedcl
+from pagedcl.custom_ops import PagedRequest
 from pagedcl.loading import LlamaConfig, ModelSource, load_model
 from pagedcl.transformations import page_attention
 from tests.exports import VOCABULARY, model_path, unpack
 from tests.models.folders import config_of
 from tests.oracle import core, count_nodes, decoder_inputs, on_cpu, on_device, relative_error
+from tests.subgraph.gpu_plugin import GpuPlugin
 from tests.subgraph.graphs import i64
 
 F32 = {"INFERENCE_PRECISION_HINT": "f32", "OCL_CPU_FALLBACK": False}
@@ -25,6 +27,14 @@ def logits_of(compiled, tokens, ends):
         inputs = decoder_inputs(request, [tokens[start:end]], np.ones((1, end)))
         logits.append(request.infer(inputs)[0][0].copy())
     return np.concatenate(logits)
+
+
+def whole_prompt(length):
+    """A step of a paged model."""
+    blocks = length // 16 + 1
+    tokens = {"input_ids": TOKENS[:length], "position_ids": np.arange(length)}
+    table = {"block_indices": np.arange(blocks), "block_indices_begins": [0, blocks]}
+    return tokens | table | {"past_lens": [0], "subsequence_begins": [0, length]}
 
 
 def check_core(model, ends):
@@ -108,6 +118,13 @@ def test_llm_attends_within_chunks():
     assert llm.stats()["preemptions"] and any(done.cached_tokens for done in answers)
 
 
+def test_the_custom_ops_refuse_a_second_chunk(device, tmp_path):
+    converted = pagedcl.to_custom_gpu_ops(page_attention(llama4(32)).model, tmp_path, num_blocks=4)
+    request = PagedRequest(*converted, core=GpuPlugin(device))
+    with pytest.raises(pagedcl.CapacityError, match="limit of 32, which is pagedcl's: it attends within"):
+        request.infer(whole_prompt(33) | {"padded_positions": np.arange(33)})
+
+
 @pytest.mark.parametrize(
     ("options", "context"),
     [
@@ -163,3 +180,5 @@ def test_a_limit_of_ours_says_so():
         pagedcl.InputError, match=r"more than 3000, past which its mask.*OCL_PAGED_ATTENTION=False"
     ):
         logits_of(on_device(model), TOKENS, [3001])
+    with pytest.raises(pagedcl.InputError, match="pagedcl cannot page this model past 3000: its mask"):
+        on_device(page_attention(model).model).create_infer_request().infer(whole_prompt(3001))

@@ -149,7 +149,7 @@ class MaskFit:
     def visible_to_last(self, value: np.ndarray, step: ProbeInputs) -> np.ndarray:
         """[total]: the keys that the last query of the first sequence attends to, in any head."""
         bias, _ = self._relative_bias(value, step)
-        return (bias[0, :, -1] > _MASKED).any(axis=0)
+        return bias[0, :, -1].max(axis=0) > _MASKED
 
     def _relative_bias(self, mask: np.ndarray, step: ProbeInputs) -> tuple[np.ndarray, np.ndarray]:
         """[batch, heads or 1, new, total] less each query's bias for itself, and how inexact that is."""

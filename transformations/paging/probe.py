@@ -105,10 +105,12 @@ class StepProgram:
 
 
 class _FoundChunks(Exception):
-    """A mask that looked causal starts anew after `size` tokens."""
+    """A mask that looked causal starts anew after `size` tokens. `fit` is what to assume of it instead."""
 
     def __init__(self, key: Key, size: int) -> None:
-        self.key, self.size = key, size
+        _, assumed = self.key = key
+        assert isinstance(assumed, MaskFit)
+        self.fit = dataclasses.replace(assumed, chunk=size)
 
 
 class Probe:
@@ -131,7 +133,7 @@ class Probe:
             try:
                 return self._longest_that_holds()
             except _FoundChunks as found:  # start again, so that every step is checked against the chunks
-                assumed[found.key] = dataclasses.replace(assumed[found.key], chunk=found.size)
+                assumed[found.key] = found.fit
                 self._fits = assumed
 
     def _longest_that_holds(self) -> int:
