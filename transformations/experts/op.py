@@ -1,7 +1,7 @@
 """The ops of a mixture of experts, which exist only while a model is compiled, and their formulas."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -148,7 +148,8 @@ def gated(gate: np.ndarray, up: np.ndarray, options: Attributes) -> np.ndarray:
 
 def route(logits: np.ndarray, bias: np.ndarray | None, options: Attributes) -> tuple[np.ndarray, np.ndarray]:
     """The ids and weights that `Router` gives."""
-    scores = {"logits": np.asarray, "softmax": _softmax, "sigmoid": _sigmoid}[options["scores"]](logits)
+    score: dict[str, Callable] = {"logits": np.asarray, "softmax": _softmax, "sigmoid": _sigmoid}
+    scores = score[options["scores"]](logits)
     keys = scores if bias is None else scores + bias
     if options["groups"] > 1:
         grouped = keys.reshape(*keys.shape[:-1], options["groups"], -1)

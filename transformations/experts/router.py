@@ -63,7 +63,8 @@ def _find_logits(keys: ov.Output) -> tuple[ov.Output, str]:
 
 def _guess(block: Block, logits: ov.Output, scores: str, nodes: list[ov.Node]) -> Routing:
     """From the ops, and the numbers that they take."""
-    options, bias = Router.DEFAULTS | {"top_k": block.top_k, "scores": scores}, None
+    options: dict[str, Any] = Router.DEFAULTS | {"top_k": block.top_k, "scores": scores}
+    bias = None
     roles = {"Add": "epsilon", "Multiply": "scale", "Select": "dropped_key"}
     for node in (node for node in nodes if node.get_input_size() and node.output(0) != logits):
         kind, source = node.get_type_name(), node.input_value(0)

@@ -1,6 +1,7 @@
 """Mixtures of experts. Tokens are routed and grouped on the device, so no launch depends on the data."""
 
 import math
+from typing import Any
 
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.experts import ClampedGate, Experts, Router, Routing
@@ -14,7 +15,7 @@ from pagedcl.lowering.trace import Trace
 
 
 def _make_router(node: Node, device: Device, precision: str) -> Router:
-    options = node.attributes | {"normalise": node.attributes["normalise"] or None}
+    options: dict[str, Any] = node.attributes | {"normalise": node.attributes["normalise"] or None}
     return Router(device, Routing(node.op.experts, **options), node.op.bias)
 
 
