@@ -98,9 +98,6 @@ class Kernel:
         self.name = stated(r"kernel (\S+)")
         self.platform = stated(r"platform (\S+)")
         self.registers = int(stated(r"thread_config numGRF=(\d+)") or 128)
-        # Private memory holds the arrays that the compiler could not keep in registers.
-        in_memory = stated(r"spill size (\d+)"), stated(r"private memory size (\d+)")
-        self.spilled_bytes = sum(int(size or 0) for size in in_memory)
         self.register_bytes = 64 if self.platform.startswith(("PVC", "XE2", "XE3")) else 32
 
         self.code: list[Instruction] = []
@@ -110,6 +107,11 @@ class Kernel:
                 self._labels[line[:-1]] = len(self.code)
             elif line and not line.startswith("//"):
                 self.code.append(Instruction.parse(line))
+        # Private memory holds the arrays that the compiler could not keep in registers. The size of a large
+        # one is not stated, so its loads stand for it.
+        in_memory = stated(r"spill size (\d+)"), stated(r"private memory size (\d+)")
+        loaded = sum(each.loaded_registers for each in self.code if "address space: private" in each.remark)
+        self.spilled_bytes = sum(int(size or 0) for size in in_memory) or loaded * self.register_bytes
         backward = {
             to: at + 1 for at in range(len(self.code)) if (to := self.target(at)) is not None and to <= at
         }

@@ -4,7 +4,8 @@ from functools import cache
 
 import pytest
 
-from benchmarks.intel.compiler import build, current_ocloc
+from benchmarks.intel.compiler import BuildError, build, build_together, current_ocloc
+from pagedcl.cl_kernels.device import Source
 from pagedcl.cl_kernels.targets import TARGETS
 from pagedcl.cli.programs import MOST_TOKENS, AttentionSizes, attention_programs, dry_run_on, typical_programs
 from pagedcl.config import Config
@@ -28,9 +29,22 @@ def uses(kernels, matches):
 def spills(programs, chip):
     """The bytes, by the name of each program that has any. A try that the compiler gave up on counts too."""
     names = {source: name for name, source in programs.items()}
+    if not any(kernel.spilled_bytes for kernel in build_together([*names], chip, current_ocloc())):
+        return {}
     built = {name: build(source, chip, current_ocloc()) for source, name in names.items()}
     worst = {name: max(kernel.spilled_bytes for kernel in kernels) for name, kernels in built.items()}
     return {name: size for name, size in worst.items() if size}
+
+
+def test_a_spill_or_a_failed_build_among_others_is_noticed():
+    def program(name, body):
+        return Source(f"kernel void {name}(global int *x) {{ {body}; }}", ())
+
+    lean = {"first": program("first", "x[0] = 1"), "last": program("last", "x[0] = 2")}
+    in_memory = "int all[9999]; for (int i = 0; i < x[0]; i++) all[x[i]] = i; x[0] = all[x[1]]"
+    assert list(spills({"large": program("large", in_memory)} | lean, "bmg")) == ["large"]
+    with pytest.raises(BuildError, match="undeclared"):
+        spills({"broken": program("broken", "x[0] = y")} | lean, "bmg")
 
 
 @pytest.mark.parametrize("chip", CHIPS)
