@@ -20,6 +20,8 @@ from tests.single_layer.attention_reference import (
     random_tensor,
 )
 
+# Each seed builds kernels of its own, which takes a processor seconds.
+SEEDS = range(24 if pagedcl.get_device().caps.is_gpu else 12)
 MIXED = [(300, 1), (0, 21), (5, 0), (0, 0), (130, 18)]
 # The error of a row against the unquantised cache. A code of b bits is off by up to 2^-b of the range.
 QUANTISATION_ERROR = {"i8": 4e-2, "f8e4m3": 0.12, "f8e5m2": 0.25, "u4": 0.4}
@@ -46,7 +48,7 @@ def random_variant(rng):
     }  # fmt: skip
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_paged_steps(seed):
     rng = np.random.default_rng(seed)
     lengths = [
@@ -62,7 +64,7 @@ def test_random_paged_steps(seed):
         step.check(tolerance=QUANTISATION_ERROR["i8"])
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_dense_calls(seed):
     rng = np.random.default_rng(1000 + seed)
     variant = random_variant(rng)

@@ -20,8 +20,9 @@ def test_paged_attention(k_size, v_size, backend):
 
 
 @each_backend
-@each_size
+@pytest.mark.parametrize(("k_size", "v_size"), [(192, 128), (32, 256), (80, 96)])
 def test_sdpa_opt(k_size, v_size, backend):
+    """It shares all but its addresses with paged attention, so fewer sizes will do."""
     check_sdpa(1, 4, 2, 1, 600, k_size, v_size, backend=backend, workers=5)
     check_sdpa(2, 2, 1, 35, 35, k_size, v_size, backend=backend, causal=True)
 

@@ -1,4 +1,4 @@
-"""Every hand-written attention, linear and experts' kernel, on shapes small enough for Oclgrind.
+"""Every hand-written kernel of a model's layers, on shapes small enough for Oclgrind.
 
 Under it, any race or stray access fails .ci/run.
 """
@@ -8,7 +8,9 @@ import pytest
 
 import pagedcl
 from pagedcl.cl_kernels.checks.experts import RandomExperts
+from pagedcl.cl_kernels.checks.recurrent_step import KnownLayer
 from tests.single_layer import test_experts as experts
+from tests.single_layer import test_recurrent as recurrent
 from tests.single_layer.attention_reference import PagedStep, check_sdpa
 from tests.single_layer.test_linear import check_linear
 
@@ -57,3 +59,12 @@ def test_experts(device):
     random = RandomExperts(device, 2, 2, (32, 6, 10), "f16", fused=True)
     for ids in ([[1, -1]], [[1, 0], [1, 1], [2, 1]]):
         experts.check_experts(random, np.array(ids), np.full((len(ids), 2), 0.5))
+
+
+def test_recurrent_layers(device):
+    for known in (
+        KnownLayer.convolution(device, 6, 3),
+        KnownLayer.delta_rule(device, 2, 1, 8, 4),
+        KnownLayer.selective_scan(device, 2, 1, 4, 8),
+    ):
+        recurrent.check(known, [(5, 1), (0, 3)])
