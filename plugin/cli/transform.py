@@ -82,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
                 print(f"the custom ops have no {lacking}, so the saved model keeps SDPA")
                 model = original
             model, config = to_custom_gpu_ops(model, drafts, name=layers.stem, **options)
-            if (limit := stored_context_limit(model)) != rewrite.context_limit:
+            if (limit := stored_context_limit(model)) not in (None, rewrite.context_limit):
                 print(f"the saved model ends at {limit:,} tokens: {stored_limit_reason(model)}")
         _save(model, drafts / target.name, target)
         names = sorted((draft.name for draft in drafts.iterdir()), key=lambda name: name == target.name)
