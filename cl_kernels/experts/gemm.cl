@@ -6,5 +6,6 @@ TILE_KERNEL void experts_gemm(LAYER_PARAMETERS, BLOCK_PARAMETERS) {
     local Workspace space;
     Layer layer = LAYER;
     Corner first;
-    if (select_block(&layer, stack, scratch, blocks_at, ROWS, COLUMNS, &first)) multiply_block(&layer, &space, first);
+    if (select_block(&layer, stack, scratch, blocks_at, own_spot(), ROWS, COLUMNS, &first))
+        multiply_block(&layer, &space, first);
 }

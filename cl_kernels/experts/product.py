@@ -14,6 +14,9 @@ from pagedcl.cl_kernels.experts.mixed import in_one_format
 from pagedcl.cl_kernels.experts.tiling import ExpertsProblem
 from pagedcl.cl_kernels.launch import Argument, Launch, Rows
 from pagedcl.cl_kernels.linear import Linear, programs
+from pagedcl.cl_kernels.linear.hopper import launches as hopper_launches
+from pagedcl.cl_kernels.linear.hopper import tiling as hopper
+from pagedcl.cl_kernels.linear.hopper.tiling import HopperTiling
 from pagedcl.cl_kernels.linear.intel import programs as strip_programs
 from pagedcl.cl_kernels.linear.intel.tiling import DEPTH_MULTIPLE, STRIP, StripTiling, choose_strips
 from pagedcl.cl_kernels.linear.linear import Tensors
@@ -25,6 +28,7 @@ from pagedcl.errors import InputError
 from pagedcl.weight import Weight
 
 _STACK = struct.Struct("2i")  # stack.cl's
+_GEMM_FILES = {GemmTiling: "gemm", HopperTiling: "hopper_gemm", StripTiling: "strip_gemm"}
 
 
 class Matrices(NamedTuple):
@@ -35,7 +39,7 @@ class Matrices(NamedTuple):
 
 
 class GroupedGemm(NamedTuple):
-    tiling: GemmTiling | StripTiling
+    tiling: GemmTiling | HopperTiling | StripTiling
     block_rows: int
     block_columns: int
 
@@ -87,6 +91,9 @@ class Product:
             strips = device.tuning.choose(problem, tilings.choose_grouped_strips(device, problem))
             block_rows = strips.row_subgroups * strips.subgroup_rows
             return GroupedGemm(strips, block_rows, strips.column_subgroups * STRIP)
+        if for_hopper := tilings.choose_grouped_hopper(device, problem):
+            for_hopper = device.tuning.choose(problem, for_hopper)
+            return GroupedGemm(for_hopper, for_hopper.rows, hopper.COLUMNS)
         tiling = device.tuning.choose(problem, tilings.choose_grouped_gemm(device, problem))
         return GroupedGemm(tiling, tiling.rows, tiling.columns)
 
@@ -112,17 +119,23 @@ class Product:
         """After `bind_gather` has made `prepared` of `x`. The table of blocks is in its buffer too."""
         device, tiling, launches = self._device, gemm.tiling, []
         tensors = self._tensors(x, out)._replace(x=prepared)
-        work_group = tiling.subgroups * device.backend.for_operand(self.format.operand).lanes
         across = ceil_div(self.stride * self._bands, gemm.block_columns)
-        grid = (across * work_group, self.experts + choices.pairs // gemm.block_rows)
+        blocks = self.experts + choices.pairs // gemm.block_rows
+        lanes, work_groups = device.backend.for_operand(self.format.operand).lanes, (across, blocks)
         for slab in self.slabs:
-            variant, arguments = self._describe(slab, tensors, "strip_gemm" if slab.strip_lanes else "gemm")
+            variant, arguments = self._describe(slab, tensors, _GEMM_FILES[type(tiling)])
             arguments += [self._stack(slab), prepared.buffer, np.int32(blocks_at)]
             if isinstance(tiling, StripTiling):
                 source = strip_programs.gemm_source(device, variant, tiling, False)
                 arguments += [np.int32(tiling.column_subgroups), np.int32(tiling.depth_subgroups)]
+            elif isinstance(tiling, HopperTiling):
+                source = hopper_launches.source(device, self._layer.problem(slab, 1), variant, tiling)
+                arguments += [np.int32(across), np.int32(blocks)]
+                work_groups = (min(across * blocks, device.caps.cores), 1)
             else:
                 source = programs.gemm_source(device, variant, tiling)
+            work_group = tiling.subgroups * lanes
+            grid = (work_groups[0] * work_group, work_groups[1])
             launches.append(Launch(device.compile(source), "experts_gemm", arguments, grid, (work_group, 1)))
         return launches
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pagedcl.cl_kernels.device import Target
+from pagedcl.cl_kernels.linear.hopper import tiling as hopper
 from pagedcl.cl_kernels.linear.intel.tiling import STRIP, StripTiling, choose_strips
 from pagedcl.cl_kernels.linear.tiling import (
     MAX_GEMV_ROWS,
@@ -16,6 +17,7 @@ from pagedcl.cl_kernels.linear.tiling import (
 from pagedcl.cl_kernels.pieces import ceil_div
 
 _LEAST_GEMV_WORK_GROUP = 64
+_MOST_MMA_ROWS = 32  # on Hopper
 # From few rows to many. Several work-groups fit a core, so one's start hides behind the others.
 _MMA_TILINGS = (
     GemmTiling(16, column_groups=4, column_tiles=2, depth_tiles=4, stages=4),
@@ -82,6 +84,15 @@ def choose_grouped_gemm(target: Target, problem: ExpertsProblem) -> GemmTiling:
     while tiling.local_bytes(format) > target.caps.local_memory and tiling.stages > 1:
         tiling = replace(tiling, stages=tiling.stages - 1)
     return tiling
+
+
+def choose_grouped_hopper(target: Target, problem: ExpertsProblem) -> hopper.HopperTiling | None:
+    """With few rows, mma.sync's many small work-groups keep more weights in flight."""
+    expert = problem.expert
+    if not target.backend.for_operand(expert.format.operand).warpgroups or expert.rows <= _MOST_MMA_ROWS:
+        return None
+    blocks = ceil_div(expert.rows, max(hopper.ROWS))
+    return hopper.with_rows(expert, next(rows for rows in hopper.ROWS if rows * blocks >= expert.rows))
 
 
 def choose_grouped_strips(target: Target, problem: ExpertsProblem) -> StripTiling:

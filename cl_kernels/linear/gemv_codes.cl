@@ -59,7 +59,7 @@ INLINE float stage_row(const Layer *layer, int row, local OperandPiece *to, loca
 }
 
 INLINE uint4 decode_pairs(CodeTable table, Piece piece, int part, uint scale) {
-    uint steps = (scale & 0xffff) * 0x10001, zeros = (scale >> 16) * 0x10001;
+    uint steps = low_halves(scale, scale), zeros = high_halves(scale, scale);
 #define DECODE(words) decode_pair(table, words, part, zeros, steps)
     return (uint4)(DECODE(piece.x), DECODE(piece.y), DECODE(piece.z), DECODE(piece.w));
 }

@@ -124,20 +124,29 @@ INLINE float8 unscale_and_add_bias(const Layer *layer, int column, float8 sums, 
     return layer->bias ? sums + LOAD8(f32, layer->bias, column) : sums;
 }
 
-// Finishes one band of outputs. `sums` points at its BANDS bands of columns, from `column` on.
-INLINE void write_band(const Layer *layer, int row, int column, const float8 *sums, float row_factor) {
-    const int first = column / BANDS, outputs = layer->size.outputs;
-    if (row >= layer->size.rows || first >= outputs) return;
+// The functions below take one band of outputs. `sums` points at its BANDS bands of columns, from `column` on.
+INLINE bool has_band(const Layer *layer, int row, int column) {
+    return row < layer->size.rows && column / BANDS < layer->size.outputs;
+}
+
+INLINE float8 finish_band(const Layer *layer, int row, int column, const float8 *sums, float row_factor) {
     float8 result = unscale_and_add_bias(layer, column, sums[0], row_factor);
     if (GATED)
         result = PASTE(activate_, GATE)(result) *
                  gated_factor(unscale_and_add_bias(layer, column + 8, sums[BANDS - 1], row_factor));
-    if (layer->residual) result += read_residual(layer->residual, layer->size.residual, row, first, outputs);
-    result *= layer->size.out_multiplier;
+    if (layer->residual)
+        result += read_residual(layer->residual, layer->size.residual, row, column / BANDS, layer->size.outputs);
+    return result * layer->size.out_multiplier;
+}
 
+INLINE void store_band(const Layer *layer, int row, int column, float8 result) {
     global OUT *to = layer->out + layer->size.out.offset + row * layer->size.out.stride;
     if (ALIGNED)
-        STORE8(OUT, to, first, result);
+        STORE8(OUT, to, column / BANDS, result);
     else
-        STORE8_RAGGED(OUT, to, first, result, outputs);
+        STORE8_RAGGED(OUT, to, column / BANDS, result, layer->size.outputs);
+}
+
+INLINE void write_band(const Layer *layer, int row, int column, const float8 *sums, float row_factor) {
+    if (has_band(layer, row, column)) store_band(layer, row, column, finish_band(layer, row, column, sums, row_factor));
 }

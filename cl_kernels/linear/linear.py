@@ -12,6 +12,7 @@ import pyopencl as cl
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.device.watchdog import rows_per_launch
 from pagedcl.cl_kernels.launch import Argument, Launch, Rows, replay
+from pagedcl.cl_kernels.linear.hopper import launches as hopper_launches
 from pagedcl.cl_kernels.linear.intel import launches as strip_launches
 from pagedcl.cl_kernels.linear.intel import programs as strip_programs
 from pagedcl.cl_kernels.linear.intel.tiling import DEPTH_MULTIPLE
@@ -196,11 +197,11 @@ class Linear:
             x_by_2d = not tensors.x_is_prepared
             return strip_launches.gemm(device, problem, variant, arguments, slab.columns, x_by_2d)
         backend = device.backend.for_operand(slab.format.operand)
+        if backend.warpgroups:
+            return hopper_launches.gemm(device, problem, variant, arguments)
         built_in = choose_gemm(device.caps, backend, slab.format, rows, slab.columns)
         tiling = device.tuning.choose(problem, built_in)
         work_groups = ceil_div(rows, tiling.rows) * ceil_div(slab.columns, tiling.columns)
-        if tiling.asynchronous:
-            work_groups = min(work_groups, device.caps.cores)
         program = device.compile(gemm_source(device, variant, tiling))
         work_group = tiling.subgroups * backend.lanes
         return Launch(program, "gemm", arguments, (work_groups * work_group,), (work_group,))

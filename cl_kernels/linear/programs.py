@@ -89,9 +89,12 @@ def gemm_source(target: Target, variant: Variant, tiling: GemmTiling) -> Source:
         "SCALE_DEPTH": math.gcd(variant.format.scale_span(variant.group_size), tiling.depth),
         "TABLE_COPIES": tiling.table_copies if variant.format.operand == "f16" else 1,
     }
-    if tiling.asynchronous:
-        return _assemble(target, "gemm_hopper", variant._replace(norm=False), defines)
     return _assemble(target, "gemm", variant._replace(norm=False), defines, "gemm")
+
+
+@_cached
+def hopper_source(target: Target, variant: Variant, *tiling: tuple[str, bool | int | float | str]) -> Source:
+    return _assemble(target, "hopper/gemm", variant._replace(norm=False), dict(tiling), "hopper_gemm")
 
 
 def kernel_files(variant: Variant, dense: str | None) -> list[str]:

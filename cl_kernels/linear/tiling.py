@@ -55,7 +55,6 @@ class GemmTiling:
     depth_groups: int = 1
     depth_tiles: int = 2  # even, since a piece of 4-bit codes is two tiles deep
     stages: int = 1
-    asynchronous: bool = False  # gemm_hopper.cl, in which four more subgroups do the copying
 
     @property
     def rows(self) -> int:
@@ -71,7 +70,7 @@ class GemmTiling:
 
     @property
     def subgroups(self) -> int:
-        return self.row_groups * self.column_groups * self.depth_groups + 4 * self.asynchronous
+        return self.row_groups * self.column_groups * self.depth_groups
 
     @property
     def table_copies(self) -> int:
@@ -84,7 +83,7 @@ class GemmTiling:
         stage = self.rows * round_up(self.depth, 64) * format.operand_bytes + self.columns * (
             format.row_bytes(self.depth) + scales
         )
-        sums = 0 if self.asynchronous else self.depth_groups * self.rows * (self.columns + 8) * 4
+        sums = self.depth_groups * self.rows * (self.columns + 8) * 4
         return max(self.stages * (stage + 128) + self.table_copies * format.table_bytes, sums)
 
     def defines(self) -> Defines:
@@ -115,10 +114,6 @@ GEMM_TILINGS = {
         GemmTiling(4, row_tiles=16, column_tiles=4, depth_tiles=4),
     ),
 }
-HOPPER_TILINGS = tuple(
-    GemmTiling(16, row_groups=8, column_tiles=tiles, depth_tiles=4, stages=stages, asynchronous=True)
-    for tiles, stages in [(4, 8), (8, 6), (16, 4)]
-)
 
 
 def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) -> GemvTiling:
@@ -148,13 +143,11 @@ def choose_gemm(
 ) -> GemmTiling:
     """The tiling whose busiest compute unit should finish first."""
     tilings = GEMM_TILINGS[backend.tiling_family(caps)]
-    if backend.warpgroups and format.name == format.operand:
-        tilings = (*tilings, *HOPPER_TILINGS)
 
     def cost(tiling: GemmTiling) -> float:
-        """In elements copied. A unit multiplies about 50 times as fast as it copies, or 100 by wgmma."""
+        """In elements copied. A unit multiplies about 50 times as fast as it copies."""
         copies = min(rows, tiling.rows) + tiling.columns / format.pack
-        products = tiling.rows * tiling.columns / (100 if tiling.asynchronous else 50)
+        products = tiling.rows * tiling.columns / 50
         work_groups = ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
         return ceil_div(work_groups, caps.cores) * (copies + products)
 

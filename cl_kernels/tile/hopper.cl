@@ -72,6 +72,9 @@ INLINE void init_ring(local Signals *ring, int stages) {
     }
 }
 
+// A barrier for the two that consume.
+INLINE void consumers_meet(void) { asm volatile("bar.sync 1, 256;" ::: "memory"); }
+
 // `use` counts the ring's fillings from the start of the kernel.
 INLINE void await_free(local Signals *ring, int stages, uint use) {
     await_signal(&ring[use % stages].free, use / stages);
@@ -121,12 +124,13 @@ INLINE void commit_products(void) { asm volatile(SM_90A("wgmma.commit_group.sync
 #define SUMS_1(s)                                                                       \
     "+f"((s)->at[0][0]), "+f"((s)->at[0][1]), "+f"((s)->at[1][0]), "+f"((s)->at[1][1]), \
     "+f"((s)->at[0][2]), "+f"((s)->at[0][3]), "+f"((s)->at[1][2]), "+f"((s)->at[1][3])
-#define SUMS_4(s) SUMS_1(s), SUMS_1(s + 1), SUMS_1(s + 2), SUMS_1(s + 3)
+#define SUMS_2(s) SUMS_1(s), SUMS_1(s + 1)
+#define SUMS_4(s) SUMS_2(s), SUMS_2(s + 2)
 #define SUMS_8(s) SUMS_4(s), SUMS_4(s + 4)
 #define SUMS_16(s) SUMS_8(s), SUMS_8(s + 8)
 #define NAMES_1 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define NAMES_4 NAMES_1 ", %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19" \
-                        ", %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_2 NAMES_1 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_4 NAMES_2 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_8 NAMES_4 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
                         ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define NAMES_16 NAMES_8 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
@@ -149,6 +153,12 @@ INLINE void keep_order(void) { asm volatile("pmevent 0;" ::: "memory"); }
 INLINE float pinned(float x) {
     asm volatile("" : "+f"(x));
     return x;
+}
+
+INLINE Left pinned_left(Left x) {
+    uint a = x.x, b = x.y, c = x.z, d = x.w;
+    asm volatile("" : "+r"(a), "+r"(b), "+r"(c), "+r"(d));
+    return (Left)(a, b, c, d);
 }
 
 // sums = left x right^T, or += if `add`; for 4, 8 or 16 tiles. Both are described rows_along_depth.
@@ -180,15 +190,18 @@ INLINE void multiply_by_panel(Sums *sums, int tiles, Left left, Operand right, i
 #undef OPERANDS
 }
 
-// Four lanes that each hold one word of four blocks trade them, until each holds one whole block.
-INLINE uint4 trade_blocks(uint *words) {
-    UNROLL for (int mask = 1; mask < 4; mask *= 2) UNROLL for (int low = 0; low < 4; low++) {
-        if (low & mask) continue;
-        bool upper = lane() & mask;
-        uint first = words[low], second = words[low + mask];
-        uint received = as_uint(lane_exchange(as_float(upper ? first : second), mask));
-        words[low] = upper ? received : first;
-        words[low + mask] = upper ? second : received;
-    }
-    return (uint4)(words[0], words[1], words[2], words[3]);
+// sums += left x right^T, for up to 16 tiles, from `column` on of rows_along_depth. Each bit of `tiles` is one product.
+INLINE void multiply_by_rows(Sums *sums, int tiles, Left left, Operand right, int column) {
+#define PRODUCT(count, rows, operands)                                             \
+    if (tiles & count)                                                             \
+        asm volatile(SM_90A(WGMMA(rows, NAMES_##count) operands ", 1, 1, 1, 0;")   \
+                     : SUMS_##count(sums + (tiles & -2 * count))                   \
+                     : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w),         \
+                       "l"(describe(right, 16 * (tiles & -2 * count), column)))
+    PRODUCT(16, 256, "{%128, %129, %130, %131}, %132");
+    PRODUCT(8, 128, "{%64, %65, %66, %67}, %68");
+    PRODUCT(4, 64, "{%32, %33, %34, %35}, %36");
+    PRODUCT(2, 32, "{%16, %17, %18, %19}, %20");
+    PRODUCT(1, 16, "{%8, %9, %10, %11}, %12");
+#undef PRODUCT
 }

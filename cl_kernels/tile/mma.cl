@@ -42,8 +42,8 @@ INLINE Left load_left(local const OperandPiece *pieces, int width, int row, int 
 
 // Two neighbouring columns, from two words of a piece. The last two operands have a half for each.
 INLINE uint decode_pair(CodeTable table, uint words, int part, uint zeros, uint steps) {
-    uint pair = HAS_TABLE ? look_up_pair(table, words, part) : unpack_pair(words, part);
-    if (HAS_ZERO) pair = subtract_pairs(pair, zeros);
+    uint pair = HAS_TABLE ? look_up_pair(table, words, part) : UNPACK(words, part);
+    if (HAS_ZERO) pair = HAS_TABLE ? subtract_pairs(pair, zeros) : centre_integers(words, part, zeros);
     if (GAIN != 1) pair = multiply_pairs(pair, GAIN_PAIR);
     return multiply_pairs(pair, steps);
 }
@@ -54,7 +54,7 @@ INLINE uint2 dequantise(Panel panel, uint words, int column, int low, int high) 
     int part = column / 8 % PACK;
     uint first = with_step(*(local const uint *)(panel.scales + low), panel.second_step);
     uint second = with_step(*(local const uint *)(panel.scales + high), panel.second_step);
-    uint steps = (first & 0xffff) | second << 16, zeros = first >> 16 | (second & 0xffff0000);
+    uint steps = low_halves(first, second), zeros = high_halves(first, second);
     return (uint2)(decode_pair(panel.table, words, part, zeros, steps),
                    decode_pair(panel.table, words, part + 1, zeros, steps));
 }

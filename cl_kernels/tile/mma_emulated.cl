@@ -27,7 +27,8 @@ INLINE uint pack_pair(float low, float high) { return NARROW(OPERAND, low) | (ui
 
 INLINE float2 widen_pair(uint pair) { return (float2)(WIDEN(OPERAND, pair & 0xffff), WIDEN(OPERAND, pair >> 16)); }
 
-INLINE uint unpack_pair(uint words, int part) { return UNPACK(words, part); }
+INLINE uint low_halves(uint a, uint b) { return (a & 0xffff) | b << 16; }
+INLINE uint high_halves(uint a, uint b) { return a >> 16 | (b & 0xffff0000); }
 
 INLINE uint subtract_pairs(uint a, uint b) {
     const float2 difference = widen_pair(a) - widen_pair(b);
@@ -38,6 +39,8 @@ INLINE uint multiply_pairs(uint a, uint b) {
     const float2 product = widen_pair(a) * widen_pair(b);
     return pack_pair(product.x, product.y);
 }
+
+INLINE uint centre_integers(uint words, int part, uint zeros) { return subtract_pairs(UNPACK(words, part), zeros); }
 
 // mma.sync.m16n8k16: `top` and `bottom` are this lane's pairs in the result's two blocks.
 static void mma_16x8x16(float *top, float *bottom, uint4 a, uint2 b) {

@@ -32,12 +32,18 @@ INLINE uint pack_pair(float low, float high) {
     return pair;
 }
 
-// UNPACK. The compiler would spend two instructions on an integer code's mask and bias.
-INLINE uint unpack_pair(uint words, int part) {
-    const uint bias = UNPACK(0u, 0), mask = UNPACK(~0u, 0) ^ bias;
-    if (!bias) return UNPACK(words, part);
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(words) : "r"(words >> 16 / PACK * part), "r"(mask), "r"(bias));
-    return words;
+// Spelled like this, a half that is used twice costs no instruction.
+#define JOIN_HALVES(a, b, chosen) \
+    asm("{ .reg .b16 al, ah, bl, bh; mov.b32 {al, ah}, %0; mov.b32 {bl, bh}, %1; mov.b32 %0, " chosen "; }" : "+r"(a) : "r"(b))
+
+INLINE uint low_halves(uint a, uint b) {
+    JOIN_HALVES(a, b, "{al, bl}");
+    return a;
+}
+
+INLINE uint high_halves(uint a, uint b) {
+    JOIN_HALVES(a, b, "{ah, bh}");
+    return a;
 }
 
 INLINE uint subtract_pairs(uint a, uint b) {
@@ -48,6 +54,17 @@ INLINE uint subtract_pairs(uint a, uint b) {
 INLINE uint multiply_pairs(uint a, uint b) {
     asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
+}
+
+// UNPACK(words, part) - zeros. The compiler would spend two instructions on a code's mask and bias. A high nibble is
+// not shifted down either: it becomes 1024 + 16 * code, and a sixteenth of that is 960 less than it should be.
+INLINE uint centre_integers(uint words, int part, uint zeros) {
+    const bool is_high = PACK == 4 && part % 2;
+    const uint bias = UNPACK(0u, 0), mask = (UNPACK(~0u, 0) ^ bias) << 4 * is_high;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(words) : "r"(words >> 16 / PACK * (part - is_high)), "r"(mask), "r"(bias));
+    if (!is_high) return subtract_pairs(words, zeros);
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(words) : "r"(0x2c002c00u), "r"(subtract_pairs(0x63806380u, zeros)));
+    return words;
 }
 
 INLINE void mma_16x8x16(float *top, float *bottom, uint4 a, uint2 b) {

@@ -16,13 +16,14 @@ from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.device.tuned import with_fields
 from pagedcl.cl_kernels.experts.tiling import ExpertsProblem
 from pagedcl.cl_kernels.launch import Launch, replay
+from pagedcl.cl_kernels.linear.hopper.tiling import HopperTiling, tilings_for
 from pagedcl.cl_kernels.linear.intel.tiling import StripTiling, is_allowed
-from pagedcl.cl_kernels.linear.tiling import HOPPER_TILINGS, GemmTiling, GemvTiling, LinearProblem
+from pagedcl.cl_kernels.linear.tiling import GemmTiling, GemvTiling, LinearProblem
 from pagedcl.cl_kernels.tuning.workloads import AttentionWorkload, ExpertsWorkload, LinearWorkload, Workload
 from pagedcl.errors import CapacityError, DeviceError
 
 Problem: TypeAlias = AttentionProblem | ExpertsProblem | LinearProblem
-AnyTiling: TypeAlias = Tiling | GemmTiling | GemvTiling | StripTiling
+AnyTiling: TypeAlias = Tiling | GemmTiling | GemvTiling | HopperTiling | StripTiling
 
 MARGIN = 1.03  # a smaller gain may be noise
 _ROUNDS = 7
@@ -145,9 +146,11 @@ def _changes(old: AnyTiling, new: AnyTiling) -> dict[str, int]:
 
 
 def _neighbours(device: Device, problem: Problem, tiling: Any) -> Iterator[AnyTiling]:
-    if getattr(tiling, "asynchronous", False):  # Hopper's schedules have a few fixed shapes
-        is_gemm = isinstance(tiling, GemmTiling)
-        yield from HOPPER_TILINGS if is_gemm else [replace(tiling, key_tiles=4)]
+    if getattr(tiling, "asynchronous", False):  # Hopper's attention has two shapes
+        yield replace(tiling, key_tiles=4)
+        return
+    if isinstance(tiling, HopperTiling):
+        yield from (each for each in _hopper_tilings(device, problem) if 0.5 <= each.rows / tiling.rows <= 2)
         return
     fields = asdict(tiling)
     options = [
@@ -163,8 +166,16 @@ def _neighbours(device: Device, problem: Problem, tiling: Any) -> Iterator[AnyTi
     yield from (each for each in changed if _fits(device, problem, each))
 
 
+def _hopper_tilings(device: Device, problem: Any) -> list[HopperTiling]:
+    if isinstance(problem, ExpertsProblem):
+        return [each for each in tilings_for(device.caps, problem.expert) if each.parts == 1]
+    return list(tilings_for(device.caps, problem))
+
+
 def _fits(device: Device, problem: Any, tiling: AnyTiling) -> bool:
     """Whether the kernel's text allows the tiling, and the device has room for it."""
+    if isinstance(tiling, HopperTiling):
+        return tiling in _hopper_tilings(device, problem)
     if isinstance(problem, ExpertsProblem):
         problem = problem.expert
     if isinstance(tiling, StripTiling):

@@ -40,10 +40,10 @@ Index: TypeAlias = Sequence[Operand]
 
 
 class Kernel:
-    """With `lanes` above one, a work-group of that size shares each row; otherwise a work-item has it."""
+    """A work-group has `group` work-items, of which `lanes` share each row."""
 
-    def __init__(self, lanes: int, store: Callable[[Tensor], View]) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: int, group: int, store: Callable[[Tensor], View]) -> None:
+        self.lanes, self.group = lanes, group
         self.body = Scope()
         self._store = store
         self._names = (f"v{number}" for number in itertools.count())
@@ -223,8 +223,8 @@ class Kernel:
             for _, declaration, value in self._parameters.values()
         ] + self._scalars
         lines = [
-            *(f"local {ctype} exchange_{ctype}[{self.lanes}];" for ctype in self._exchanges),
-            "const int lane = get_local_id(0);",
+            *(f"local {ctype} exchange_{ctype}[{self.group}];" for ctype in self._exchanges),
+            f"const int item = get_local_id(0), lane = item & {self.lanes - 1};",
             *self.body.lines,
         ]
         source = (
@@ -250,7 +250,7 @@ class Kernel:
     def _combine_lanes(self, total: Code, ctype: str, combine: str) -> None:
         if ctype not in self._exchanges:
             self._exchanges.append(ctype)
-        mine, other = f"exchange_{ctype}[lane]", f"exchange_{ctype}[lane + gap]"
+        mine, other = f"exchange_{ctype}[item]", f"exchange_{ctype}[item + gap]"
         total.scope.lines += [
             f"{mine} = {total.name};",
             BARRIER,
@@ -258,6 +258,6 @@ class Kernel:
             f"    if (lane < gap) {mine} = {combine.format(mine, other)};",
             f"    {BARRIER}",
             "}",
-            f"{total.name} = exchange_{ctype}[0];",
+            f"{total.name} = exchange_{ctype}[item - lane];",
             BARRIER,
         ]

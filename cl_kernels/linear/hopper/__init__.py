@@ -1,0 +1,1 @@
+"""GEMM on Hopper's warpgroups."""

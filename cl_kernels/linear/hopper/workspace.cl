@@ -1,0 +1,37 @@
+// What a work-group of gemm.cl holds in local memory, and who does what.
+
+#include "tile/hopper.cl"
+#include "linear/layer.cl"
+
+TAKES(ROWS, ROWS % 16 == 0 && ROWS <= 256);
+TAKES(DEPTH, DEPTH >= 64 && IS_POWER_OF_2(DEPTH));
+TAKES(RING, RING >= 2);
+TAKES(SCALE_DEPTH, DEPTH % SCALE_DEPTH == 0);  // no Scale ends inside it
+TAKES(WORK_GROUP, WORK_GROUP == 3 * WARPGROUP);
+
+#define COLUMNS 128  // 16 for each of the consumers' subgroups
+#define CONSUMER_ITEMS (2 * WARPGROUP)
+#define ROW_TILES (ROWS / 16)
+#define X_WIDTH (DEPTH / 8)
+#define WEIGHT_WIDTH (DEPTH / PIECE_COLUMNS)
+#define STAGE_SCALES (QUANTISED ? DEPTH / SCALE_DEPTH * COLUMNS : 0)
+#define PASS_ROWS (ROWS % 32 ? 16 : 32)                // of sums, that pass through local memory together
+#define SKEWED(column) ((column) + (column) / 32 * 4)  // spreads a row's bands, and a column, over the banks
+
+typedef struct {
+    OperandPiece x[RING][ROWS * X_WIDTH];
+    Piece weights[RING][COLUMNS * WEIGHT_WIDTH];
+    Scale scales[RING][MAX(STAGE_SCALES, 4)];
+    float sums[PASS_ROWS][SKEWED(COLUMNS) + 4];
+    TableSpace table;
+    Signals ring[RING];
+    int is_last;
+} __attribute__((aligned(1024))) Workspace;
+
+// The inputs that a work-group multiplies for one block. They begin at a multiple of DEPTH.
+typedef struct {
+    int begin, end;
+} Depths;
+
+INLINE int consumer_item(void) { return work_item() - WARPGROUP & CONSUMER_ITEMS - 1; }
+INLINE int own_column(void) { return consumer_item() / LANES * 16; }
