@@ -23,18 +23,21 @@ typedef struct {
 
 // Lists are read eight values at a time, so each is padded with a value that changes nothing.
 #define SHARED(index, count) for (int index = get_local_id(0); index < (count); index += WORK_GROUP)
-#define EACH_EIGHT(eight, count) for (int eight = 0; 8 * eight < (count); eight++)
+#define EACH_EIGHT(eight, count) _Pragma("unroll 4") for (int eight = 0; 8 * eight < (count); eight++)
+#define LIST(name) local float name[CAPACITY] __attribute__((aligned(sizeof(float8))))
+
+INLINE float8 eight_of(local const float *list, int eight) { return ((local const float8 *)list)[eight]; }
 
 INLINE float largest(local const float *list, int count) {
     float8 eights = -INFINITY;
-    EACH_EIGHT(eight, count) eights = fmax(eights, vload8(eight, list));
+    EACH_EIGHT(eight, count) eights = fmax(eights, eight_of(list, eight));
     const float4 fours = fmax(eights.lo, eights.hi);
     return fmax(fmax(fours.x, fours.y), fmax(fours.z, fours.w));
 }
 
 INLINE float total(local const float *list, int count) {
     float8 sums = 0;
-    EACH_EIGHT(eight, count) sums += vload8(eight, list);
+    EACH_EIGHT(eight, count) sums += eight_of(list, eight);
     const float4 fours = sums.lo + sums.hi;
     return (fours.x + fours.y) + (fours.z + fours.w);
 }
@@ -42,12 +45,13 @@ INLINE float total(local const float *list, int count) {
 // Of equal keys the first wins, as in OpenVINO's TopK.
 INLINE int place_of(local const float *keys, int count, int index) {
     const float key = keys[index];
-    int better = 0;
-    EACH_EIGHT(eight, count) UNROLL for (int i = 0; i < 8; i++) {
-        const int other = 8 * eight + i;
-        better += other < index ? keys[other] >= key : keys[other] > key;
+    int8 better = 0;  // a true comparison of vectors is -1
+    EACH_EIGHT(eight, count) {
+        const float8 others = eight_of(keys, eight);
+        better -= others > key | (others == key & (int8)(0, 1, 2, 3, 4, 5, 6, 7) < index - 8 * eight);
     }
-    return better;
+    const int4 fours = better.lo + better.hi;
+    return fours.x + fours.y + fours.z + fours.w;
 }
 
 INLINE float comparable(float key) { return isnan(key) ? -INFINITY : key; }
@@ -63,7 +67,7 @@ INLINE float group_key(local const float *keys, int count, int group_score) {
 
 kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1))) void route(
     global const LOGITS *logits, global const float *bias, Routing routing, CHOICE_PARAMETERS) {
-    local float keys[CAPACITY], scores[CAPACITY], group_keys[CAPACITY], chosen[CAPACITY];
+    LIST(keys); LIST(scores); LIST(group_keys); LIST(chosen);
     const int token = get_group_id(0), experts = choices.experts, padded = ROUND_UP(experts, 8);
     const int group_size = experts / routing.groups;
 

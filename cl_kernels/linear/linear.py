@@ -27,11 +27,11 @@ from pagedcl.cl_kernels.linear.programs import (
 )
 from pagedcl.cl_kernels.linear.scaling import factor_for
 from pagedcl.cl_kernels.linear.tiling import (
-    MAX_GEMV_ROWS,
     LinearProblem,
     choose_codes_gemv,
     choose_gemm,
     choose_gemv,
+    most_gemv_rows,
 )
 from pagedcl.cl_kernels.linear.weights import PackedWeights, pack_slabs
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
@@ -94,6 +94,7 @@ class Linear:
         self.outputs = sum(slab.outputs for slab in slabs)
         self.nbytes = sum(slab.nbytes for slab in slabs)
         self.slabs = slabs
+        self._most_gemv_rows = most_gemv_rows(device.backend.for_operand(self._format.operand))
         self._in_strips = bool(slabs[0].strip_lanes)
         self.prepared_stride = round_up(self.inputs, DEPTH_MULTIPLE if self._in_strips else 8)
         self._bias = (
@@ -124,7 +125,7 @@ class Linear:
         return bounds.reshape(-1, self.outputs).prod(axis=0)
 
     def scratch_bytes(self, rows: int) -> int:
-        if rows <= MAX_GEMV_ROWS:
+        if rows <= self._most_gemv_rows:
             return 0
         prepared_rows = round_up(rows, 8) if self._in_strips else rows
         return _row_factor_bytes(rows) + prepared_rows * self.prepared_stride * self._format.operand_bytes
@@ -148,12 +149,12 @@ class Linear:
         launches, operand = [], self._format.operand
         scaled_rows = operand == "f16" and x.dtype != "f16" and self._norm is None
         tensors = Tensors(rows, x, out, residual, x_factor, out_factor, scaled_rows, scratch)
-        if rows > MAX_GEMV_ROWS and (self._norm or x.dtype != operand or not self._gemm_can_read(x)):
+        if rows > self._most_gemv_rows and (self._norm or x.dtype != operand or not self._gemm_can_read(x)):
             offset = _row_factor_bytes(rows) // self._format.operand_bytes
             prepared = Rows(scratch, operand, self.prepared_stride, offset)
             launches.append(self._bind_prepare(tensors._replace(out=prepared, residual=None)))
             tensors = tensors._replace(x=prepared, x_is_prepared=True)
-        bind = self._bind_gemv if rows <= MAX_GEMV_ROWS else self._bind_gemm
+        bind = self._bind_gemv if rows <= self._most_gemv_rows else self._bind_gemm
         for slab in self.slabs:
             most = rows_per_launch(self._device, operand, 2 * slab.inputs * slab.stacked)
             launches += [

@@ -116,6 +116,11 @@ GEMM_TILINGS = {
 }
 
 
+def most_gemv_rows(backend: Backend) -> int:
+    """Each work-group of a GEMV reads all of x. From three rows on, NVIDIA's matrix units are done sooner."""
+    return 2 if backend.family == "mma" else MAX_GEMV_ROWS
+
+
 def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) -> GemvTiling:
     rows = 1 << (rows - 1).bit_length()
     if caps.is_cpu:

@@ -42,10 +42,12 @@ INLINE Left load_left(local const OperandPiece *pieces, int width, int row, int 
 
 // Two neighbouring columns, from two words of a piece. The last two operands have a half for each.
 INLINE uint decode_pair(CodeTable table, uint words, int part, uint zeros, uint steps) {
-    uint pair = HAS_TABLE ? look_up_pair(table, words, part) : UNPACK(words, part);
-    if (HAS_ZERO) pair = HAS_TABLE ? subtract_pairs(pair, zeros) : centre_integers(words, part, zeros);
-    if (GAIN != 1) pair = multiply_pairs(pair, GAIN_PAIR);
-    return multiply_pairs(pair, steps);
+    if (HAS_TABLE) {
+        const uint offsets = subtract_pairs(0, multiply_pairs(zeros, steps));
+        return multiply_add_pairs(look_up_pair(table, words, part), steps, offsets);
+    }
+    const uint pair = HAS_ZERO ? centre_integers(words, part, zeros) : UNPACK(words, part);
+    return multiply_pairs(GAIN != 1 ? multiply_pairs(pair, GAIN_PAIR) : pair, steps);
 }
 
 // One block of codes holds the left and the right block of the tile. `low` and `high` are the rows of a

@@ -40,6 +40,11 @@ INLINE uint multiply_pairs(uint a, uint b) {
     return pack_pair(product.x, product.y);
 }
 
+INLINE uint multiply_add_pairs(uint a, uint b, uint c) {
+    const float2 sum = widen_pair(a) * widen_pair(b) + widen_pair(c);
+    return pack_pair(sum.x, sum.y);
+}
+
 INLINE uint centre_integers(uint words, int part, uint zeros) { return subtract_pairs(UNPACK(words, part), zeros); }
 
 // mma.sync.m16n8k16: `top` and `bottom` are this lane's pairs in the result's two blocks.

@@ -56,15 +56,19 @@ INLINE uint multiply_pairs(uint a, uint b) {
     return a;
 }
 
+INLINE uint multiply_add_pairs(uint a, uint b, uint c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
 // UNPACK(words, part) - zeros. The compiler would spend two instructions on a code's mask and bias. A high nibble is
 // not shifted down either: it becomes 1024 + 16 * code, and a sixteenth of that is 960 less than it should be.
 INLINE uint centre_integers(uint words, int part, uint zeros) {
     const bool is_high = PACK == 4 && part % 2;
     const uint bias = UNPACK(0u, 0), mask = (UNPACK(~0u, 0) ^ bias) << 4 * is_high;
     asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(words) : "r"(words >> 16 / PACK * (part - is_high)), "r"(mask), "r"(bias));
-    if (!is_high) return subtract_pairs(words, zeros);
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(words) : "r"(0x2c002c00u), "r"(subtract_pairs(0x63806380u, zeros)));
-    return words;
+    const uint sixteenths = 0x2c002c00u, shortfalls = 0x63806380u;
+    return is_high ? multiply_add_pairs(words, sixteenths, subtract_pairs(shortfalls, zeros)) : subtract_pairs(words, zeros);
 }
 
 INLINE void mma_16x8x16(float *top, float *bottom, uint4 a, uint2 b) {
