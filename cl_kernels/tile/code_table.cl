@@ -44,11 +44,14 @@ INLINE CodeTable stage_table(global const Pair *from, local TableSpace *space, i
     return table;
 }
 
-// Compilers make a permutation of these subscripts, but not of the built-in `shuffle`.
-INLINE float8 look_up8(CodeTable table, Piece piece, int part) {
-    const uint8 c = piece.s00112233 >> ((uint8)(0, 4, 0, 4, 0, 4, 0, 4) + 8 * part) & 15;
-    const float16 t = table.entries;
+// Compilers make one permutation of these subscripts, but not of the built-in `shuffle`, nor with AVX2 of 16 entries.
+INLINE float8 permute(float8 t, uint8 c) {
     return (float8)(t[c.s0], t[c.s1], t[c.s2], t[c.s3], t[c.s4], t[c.s5], t[c.s6], t[c.s7]);
+}
+
+INLINE float8 look_up8(CodeTable table, Piece piece, int part) {
+    const uint8 codes = piece.s00112233 >> ((uint8)(0, 4, 0, 4, 0, 4, 0, 4) + 8 * part);
+    return select(permute(table.entries.lo, codes & 7), permute(table.entries.hi, codes & 7), codes << 28);
 }
 #else
 typedef struct {
