@@ -94,7 +94,7 @@ class Linear:
         self.outputs = sum(slab.outputs for slab in slabs)
         self.nbytes = sum(slab.nbytes for slab in slabs)
         self.slabs = slabs
-        self._most_gemv_rows = most_gemv_rows(device.backend.for_operand(self._format.operand))
+        self._most_gemv_rows = most_gemv_rows(device.backend.for_operand(self._format.operand), self._format)
         self._in_strips = bool(slabs[0].strip_lanes)
         self.prepared_stride = round_up(self.inputs, DEPTH_MULTIPLE if self._in_strips else 8)
         self._bias = (

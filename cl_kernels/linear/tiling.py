@@ -116,9 +116,11 @@ GEMM_TILINGS = {
 }
 
 
-def most_gemv_rows(backend: Backend) -> int:
-    """Each work-group of a GEMV reads all of x. From three rows on, NVIDIA's matrix units are done sooner."""
-    return 2 if backend.family == "mma" else MAX_GEMV_ROWS
+def most_gemv_rows(backend: Backend, format: PieceFormat) -> int:
+    """Each work-group of a GEMV reads all of x, so NVIDIA's GEMM soon overtakes it."""
+    if backend.family == "mma":
+        return 2 if format.quantised else 1
+    return MAX_GEMV_ROWS
 
 
 def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) -> GemvTiling:

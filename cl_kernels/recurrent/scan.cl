@@ -17,21 +17,16 @@
 TAKES(K_SIZE, K_SIZE >= 1);
 TAKES(V_SIZE, V_SIZE >= 1);
 TAKES(STAGES, STAGES >= 1);
-TAKES(STAGE_TOKENS, STAGE_TOKENS % SPAN == 0);
-TAKES(SPAN, IS_POWER_OF_2(SPAN));           // tokens that read and change S together
-TAKES(CHAINS, CHAINS == 1 || CHAINS == 2);  // of additions that a lane's part of a product is cut into
+TAKES(STAGE_TOKENS, STAGE_TOKENS % TOKENS_AT_ONCE == 0);
+TAKES(TOKENS_AT_ONCE, IS_POWER_OF_2(TOKENS_AT_ONCE));  // unrolled, so that one's work fills another's waits
+TAKES(CHAINS, CHAINS == 1 || CHAINS == 2);             // of additions that a lane's part of a product is cut into
 TAKES_FLAG(CORRECTS);
 
 #include "recurrent/stage.cl"
 
 #define BANDS CEIL_DIV(V_SIZE, GROUP_COLUMNS)
 #define HELD_ROWS (4 * HELD_QUADS)
-#define RESULTS (SPAN * COLUMNS)
-
-typedef union {
-    Columns all[SPAN];
-    float at[RESULTS];
-} SpanColumns;
+#define RESULTS (TOKENS_AT_ONCE * COLUMNS)
 
 INLINE void add_products(Columns sums[CHAINS], const Columns *rows, float4 factors) {
     sums[0] += rows[0] * factors.x;
@@ -40,49 +35,47 @@ INLINE void add_products(Columns sums[CHAINS], const Columns *rows, float4 facto
     sums[CHAINS - 1] += rows[3] * factors.w;
 }
 
-// This lane's part of x . S, where x is a token's key or query.
-INLINE Columns times_state(local const float4 *x, const Columns state[HELD_ROWS]) {
-    Columns sums[CHAINS];
-    UNROLL for (int chain = 0; chain < CHAINS; chain++) sums[chain] = 0;
-    EACH(i, HELD_QUADS) add_products(sums, state + 4 * i, x[held_quad(i)]);
-    return CHAINS == 2 ? sums[0] + sums[CHAINS - 1] : sums[0];
+INLINE Columns total(const Columns sums[CHAINS]) { return CHAINS == 2 ? sums[0] + sums[CHAINS - 1] : sums[0]; }
+
+// Gives this lane's part of query . S. The next token needs only S, so the parts are added up later.
+//
+//     S = decay * S + outer(key, write * (value - recall * key . S))
+INLINE Columns step_token(Columns state[HELD_ROWS], local const Token *token) {
+    Columns by_key[CHAINS], by_query[CHAINS], update = token->value[team()];
+    UNROLL for (int chain = 0; chain < CHAINS; chain++) by_key[chain] = by_query[chain] = 0;
+    if (CORRECTS) {
+        EACH(i, HELD_QUADS) add_products(by_key, state + 4 * i, token->key[held_quad(i)]);
+        EachColumn recalled = {total(by_key)};
+        TEAM_SUMS(recalled.at, COLUMNS);
+        update -= token->recall * recalled.all;
+    }
+    update *= token->write;
+    const float decay = token->decay;
+    EACH(i, HELD_QUADS) {
+        const float4 key = token->key[held_quad(i)];
+        Columns *rows = state + 4 * i;
+        // The decay needs no sum, so it can fill the wait for the exchanges.
+        UNROLL for (int row = 0; row < 4; row++) rows[row] *= decay;
+        rows[0] += key.x * update, rows[1] += key.y * update, rows[2] += key.z * update, rows[3] += key.w * update;
+        add_products(by_query, rows, token->query[held_quad(i)]);
+    }
+    return total(by_query);
 }
 
-// Takes a span, of which the first `real` tokens have rows in `out`. The head has `room` columns there.
-// stage.cl has the formulas. Only the few products among updates have to wait for each other.
-INLINE void step_span(Columns state[HELD_ROWS], local const Token *tokens, global float *out, long stride, int real,
-                      int room) {
-    SpanColumns recalled, results;
-    Columns updates[SPAN];
-    UNROLL for (int t = 0; t < SPAN; t++) recalled.all[t] = CORRECTS ? times_state(tokens[t].key, state) : 0;
-    if (CORRECTS) TEAM_SUMS(recalled.at, RESULTS);
-    UNROLL for (int t = 0; t < SPAN; t++) {
-        local const Factors *by = &tokens[t].factors;
-        updates[t] = by->write * tokens[t].value[team()];
-        if (CORRECTS) {
-            updates[t] -= by->recall_state * recalled.all[t];
-            UNROLL for (int earlier = 0; earlier < t; earlier++) updates[t] -= by->recall[earlier] * updates[earlier];
-        }
-        results.all[t] = by->read_state * times_state(tokens[t].query, state);
-        UNROLL for (int seen = 0; seen <= t; seen++) results.all[t] += by->read[seen] * updates[seen];
+// Takes TOKENS_AT_ONCE tokens, of which the first `real` have rows in `out`. The head has `room` columns there.
+INLINE void step_tokens(Columns state[HELD_ROWS], local const Token *tokens, global float *out, long stride, int real,
+                        int room) {
+    float results[RESULTS];
+    UNROLL for (int t = 0; t < TOKENS_AT_ONCE; t++) {
+        const EachColumn parts = {step_token(state, tokens + t)};
+        UNROLL for (int column = 0; column < COLUMNS; column++) results[t * COLUMNS + column] = parts.at[column];
     }
-    UNROLL for (int t = 0; t < SPAN; t++) updates[t] *= tokens[t].factors.lasting;
-    const float decay = tokens[SPAN - 1].factors.decay;
-    EACH(i, HELD_QUADS) {
-        Columns *rows = state + 4 * i;
-        UNROLL for (int row = 0; row < 4; row++) rows[row] *= decay;
-        UNROLL for (int t = 0; t < SPAN; t++) {
-            const float4 key = tokens[t].key[held_quad(i)];
-            rows[0] += key.x * updates[t], rows[1] += key.y * updates[t];
-            rows[2] += key.z * updates[t], rows[3] += key.w * updates[t];
-        }
-    }
-    DEAL_SUMS(results.at, RESULTS);
+    DEAL_SUMS(results, RESULTS);
     if (team_lane() * RESULTS % TEAM_LANES) return;  // a neighbour has the same sum
     UNROLL for (int i = 0; i < CEIL_DIV(RESULTS, TEAM_LANES); i++) {
         const uint result = team_lane() * RESULTS / TEAM_LANES + i;
         const int t = result / COLUMNS, column = result % COLUMNS;
-        if (t < real && column < room) out[t * stride + column] = results.at[i];
+        if (t < real && column < room) out[t * stride + column] = tokens[t].query_factor * results[i];
     }
 }
 
@@ -117,8 +110,8 @@ TILE_KERNEL void scan(global const float *query, global const float *key, global
             ADVANCE_RING(COPY_STAGE(step + STAGES - 1));
             find_factors(stage, &size, filled_tokens(left));
             barrier(CLK_LOCAL_MEM_FENCE);
-            _Pragma("nounroll") for (int t = 0; t < filled_tokens(left); t += SPAN)
-                step_span(state, stage + t, ROW(out, size.out, first + t), size.out.stride, left - t, room);
+            _Pragma("nounroll") for (int t = 0; t < filled_tokens(left); t += TOKENS_AT_ONCE)
+                step_tokens(state, stage + t, ROW(out, size.out, first + t), size.out.stride, left - t, room);
         }
         EACH(row, HELD_ROWS) held_state(states, chunk.target)[row * WORK_GROUP] = state[row];
         if (STAGES > 1) barrier(CLK_LOCAL_MEM_FENCE);  // the next chunk's first copies wait for nobody

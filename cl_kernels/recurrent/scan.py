@@ -83,9 +83,10 @@ class DeltaRule(Recurrence):
         sizes = struct.pack("12q3i2f4x", *places_of(matrices), *counts, self._scale, self._epsilon or 0)
         arguments = [*(each.buffer for each in matrices), states, plan.buffer, sizes]
         program, group = self.device.compile(_source(self.device, *defines.items())), self._tiling.work_group
-        return Launch(
-            program, "scan", arguments, (self._heads * self._bands * group, plan.chunks_at_once), (group, 1)
-        )
+        across, chunks = self._heads * self._bands, plan.chunks_at_once
+        if not plan.is_decode:  # among idle work-groups, two of a long prompt's would land on one core
+            chunks = min(chunks, max(1, self.device.caps.cores // across))
+        return Launch(program, "scan", arguments, (across * group, chunks), (group, 1))
 
 
 # From [slot, head, held quad, team lane, row of the quad, band, subgroup, team of the subgroup, column].

@@ -16,6 +16,10 @@ TAKES(HELD_QUADS, 4 * HELD_QUADS * TEAM_LANES >= K_SIZE);
 #define GROUP_COLUMNS (TEAMS * COLUMNS)
 
 typedef PASTE(float, COLUMNS) Columns;  // of one row
+typedef union {
+    Columns all;
+    float at[COLUMNS];
+} EachColumn;
 
 INLINE int team(void) { return subgroup() * SUBGROUP_TEAMS + lane() % SUBGROUP_TEAMS; }
 INLINE int team_lane(void) { return lane() / SUBGROUP_TEAMS; }

@@ -45,8 +45,7 @@ class Tiling:
 
     def defines(self, target: Target, is_decode: bool) -> Defines:
         caps = target.caps
-        factors = round_up(2 * self._span() + 5, 4)
-        token_bytes = 4 * round_up(2 * self.rows + self.band_columns + factors + 2, max(4, self.columns))
+        token_bytes = round_up(4 * (2 * self.rows + self.band_columns + 6), 4 * max(4, self.columns))
         if token_bytes > caps.local_memory:
             raise CapacityError(
                 f"a recurrent state of {self.rows:,} rows does not fit {caps.name}'s local memory"
@@ -65,15 +64,15 @@ class Tiling:
             "WORK_GROUP": self.work_group,
             "STAGES": stages,
             "STAGE_TOKENS": tokens,
-            "SPAN": min(tokens, self._span()),
+            "TOKENS_AT_ONCE": min(tokens, self._tokens_at_once()),
             "CHAINS": 2 if self.lanes == 1 else 1,
         }
 
-    def _span(self) -> int:
-        """As many tokens as Intel's registers have room for."""
+    def _tokens_at_once(self) -> int:
+        """As many as the registers have room for, which grow with the subgroup."""
         if self.lanes == 1 or 4 * self.held_quads > _HELD_ROWS:
             return 1
-        return 2 if self.lanes == 8 else 4
+        return self.lanes // 4
 
 
 def _power_of_two(count: int) -> int:

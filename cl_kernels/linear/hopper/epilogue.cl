@@ -48,9 +48,9 @@ INLINE void write_pass(const Layer *layer, local const Workspace *space, int fir
     float8 results[OWN_CELLS];
     EACH(cell, OWN_CELLS) {
         const int row = own_row + cell * CELL_STRIDE, inside = min(first_row + row, layer->size.rows - 1);
-        local const float4 *quads = (local const float4 *)&space->sums[row][SKEWED(column)];
+#define QUAD(at) *(local const float4 *)&space->sums[row][SWIZZLED(column) ^ (at)]
         float8 bands[BANDS];
-        EACH(band, BANDS) bands[band] = (float8)(quads[2 * band], quads[2 * band + 1]);
+        EACH(band, BANDS) bands[band] = (float8)(QUAD(8 * band), QUAD(8 * band + 4));
         results[cell] = finish_band(layer, inside, first_column + column, bands, prepared_factor(layer, inside));
     }
     EACH(cell, OWN_CELLS) {
@@ -64,7 +64,7 @@ INLINE void write_results(const Layer *layer, local Workspace *space, Corner fir
     _Pragma("nounroll") for (int row = 0; row < min(ROWS, layer->size.rows - first.row); row += PASS_ROWS) {
         consumers_meet();
         EACH(tile, ROW_TILES) if (16 * tile / PASS_ROWS * PASS_ROWS == row) EACH_HELD(i, j)
-            space->sums[16 * tile % PASS_ROWS + held_column(j)][SKEWED(own_column()) + held_row(i)] =
+            space->sums[16 * tile % PASS_ROWS + held_column(j)][SWIZZLED(own_column() + held_row(i))] =
                 pinned(sums[tile].at[i][j]);
         consumers_meet();
         write_pass(layer, space, first.row + row, first.column);

@@ -15,7 +15,6 @@ ROWS = (16, 32, 64, 96, 128, 160, 192, 256)
 _MOST_PARTS = 8
 _MOST_STAGES = 8
 _TABLE_COPIES = 32
-_OTHER_BYTES = 20 << 10  # of workspace.cl's Workspace: its sums and signals
 
 
 @dataclass(frozen=True)
@@ -32,16 +31,19 @@ class HopperTiling:
         return ceil_div(problem.rows, self.rows) * ceil_div(problem.stacked, COLUMNS)
 
     def defines(self, caps: Capabilities, problem: LinearProblem) -> Defines:
-        """The ring has as many stages as fit."""
+        """The ring has as many stages as fit in workspace.cl's Workspace."""
         format = problem.format
         scale_depth = math.gcd(format.scale_span(problem.group_size), self.depth)
         scales = 4 * format.quantised * self.depth // scale_depth
         stage = 2 * self.rows * self.depth + COLUMNS * (2 * self.depth // format.pack + scales)
-        room = caps.local_memory - _OTHER_BYTES - _TABLE_COPIES * format.table_bytes
+        pass_rows = 64 if self.rows == 256 else math.gcd(self.rows, 32)
+        sums, signals = 4 * pass_rows * (COLUMNS + 4), 1024
+        room = caps.local_memory - sums - signals - _TABLE_COPIES * format.table_bytes
         return {
             "ROWS": self.rows,
             "DEPTH": self.depth,
             "RING": min(room // stage, _MOST_STAGES),
+            "PASS_ROWS": pass_rows,
             "SCALE_DEPTH": scale_depth,
             "TABLE_COPIES": _TABLE_COPIES,
             "WORK_GROUP": WORK_GROUP,

@@ -15,14 +15,17 @@ TAKES(WORK_GROUP, WORK_GROUP == 3 * WARPGROUP);
 #define X_WIDTH (DEPTH / 8)
 #define WEIGHT_WIDTH (DEPTH / PIECE_COLUMNS)
 #define STAGE_SCALES (QUANTISED ? DEPTH / SCALE_DEPTH * COLUMNS : 0)
-#define PASS_ROWS (ROWS % 32 ? 16 : 32)                // of sums, that pass through local memory together
-#define SKEWED(column) ((column) + (column) / 32 * 4)  // spreads a row's bands, and a column, over the banks
+
+// Sums pass through local memory PASS_ROWS at a time. The swizzle spreads a row's bands over the banks, and the
+// padding a column.
+TAKES(PASS_ROWS, PASS_ROWS % 16 == 0 && ROWS % PASS_ROWS == 0);
+#define SWIZZLED(column) ((column) ^ (column) / 32 * 4)
 
 typedef struct {
     OperandPiece x[RING][ROWS * X_WIDTH];
     Piece weights[RING][COLUMNS * WEIGHT_WIDTH];
     Scale scales[RING][MAX(STAGE_SCALES, 4)];
-    float sums[PASS_ROWS][SKEWED(COLUMNS) + 4];
+    float sums[PASS_ROWS][COLUMNS + 4];
     TableSpace table;
     Signals ring[RING];
     int is_last;
