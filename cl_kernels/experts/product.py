@@ -93,7 +93,7 @@ class Product:
             return GroupedGemm(strips, block_rows, strips.column_subgroups * STRIP)
         if for_hopper := tilings.choose_grouped_hopper(device, problem):
             for_hopper = device.tuning.choose(problem, for_hopper)
-            return GroupedGemm(for_hopper, for_hopper.rows, hopper.COLUMNS)
+            return GroupedGemm(for_hopper, for_hopper.block_rows, hopper.COLUMNS)
         tiling = device.tuning.choose(problem, tilings.choose_grouped_gemm(device, problem))
         return GroupedGemm(tiling, tiling.rows, tiling.columns)
 

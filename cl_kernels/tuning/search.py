@@ -150,7 +150,11 @@ def _neighbours(device: Device, problem: Problem, tiling: Any) -> Iterator[AnyTi
         yield replace(tiling, key_tiles=4)
         return
     if isinstance(tiling, HopperTiling):
-        yield from (each for each in _hopper_tilings(device, problem) if 0.5 <= each.rows / tiling.rows <= 2)
+        yield from (
+            each
+            for each in _hopper_tilings(device, problem)
+            if 0.5 <= each.block_rows / tiling.block_rows <= 2
+        )
         return
     fields = asdict(tiling)
     options = [

@@ -19,8 +19,8 @@ _TABLE_COPIES = 32
 
 @dataclass(frozen=True)
 class HopperTiling:
-    rows: int
-    depth: int
+    block_rows: int
+    stage_depth: int
     parts: int = 1  # work-groups that share a block's depth
 
     @property
@@ -28,20 +28,22 @@ class HopperTiling:
         return WORK_GROUP // 32
 
     def blocks(self, problem: LinearProblem) -> int:
-        return ceil_div(problem.rows, self.rows) * ceil_div(problem.stacked, COLUMNS)
+        return ceil_div(problem.rows, self.block_rows) * ceil_div(problem.stacked, COLUMNS)
 
     def defines(self, caps: Capabilities, problem: LinearProblem) -> Defines:
         """The ring has as many stages as fit in workspace.cl's Workspace."""
         format = problem.format
-        scale_depth = math.gcd(format.scale_span(problem.group_size), self.depth)
-        scales = 4 * format.quantised * self.depth // scale_depth
-        stage = 2 * self.rows * self.depth + COLUMNS * (2 * self.depth // format.pack + scales)
-        pass_rows = 64 if self.rows == 256 else math.gcd(self.rows, 32)
+        scale_depth = math.gcd(format.scale_span(problem.group_size), self.stage_depth)
+        scales = 4 * format.quantised * self.stage_depth // scale_depth
+        stage = 2 * self.block_rows * self.stage_depth + COLUMNS * (
+            2 * self.stage_depth // format.pack + scales
+        )
+        pass_rows = 64 if self.block_rows == 256 else math.gcd(self.block_rows, 32)
         sums, signals = 4 * pass_rows * (COLUMNS + 4), 1024
         room = caps.local_memory - sums - signals - _TABLE_COPIES * format.table_bytes
         return {
-            "ROWS": self.rows,
-            "DEPTH": self.depth,
+            "ROWS": self.block_rows,
+            "DEPTH": self.stage_depth,
             "RING": min(room // stage, _MOST_STAGES),
             "PASS_ROWS": pass_rows,
             "SCALE_DEPTH": scale_depth,
@@ -53,14 +55,18 @@ class HopperTiling:
 def with_rows(problem: LinearProblem, rows: int, parts: int = 1) -> HopperTiling:
     """A stage costs the same waits whatever its size, so it is as deep as leaves room for four."""
     depth_bytes = 2 * rows + 2 * COLUMNS // problem.format.pack
-    return HopperTiling(rows, next((each for each in (256, 128) if each * depth_bytes <= 48 << 10), 64), parts)
+    return HopperTiling(
+        rows, next((each for each in (256, 128) if each * depth_bytes <= 48 << 10), 64), parts
+    )
 
 
 def tilings_for(caps: Capabilities, problem: LinearProblem) -> Iterator[HopperTiling]:
     """Each part needs a step, and a core of its own."""
     for rows in ROWS:
         whole = with_rows(problem, rows)
-        most = min(caps.cores // whole.blocks(problem), ceil_div(problem.inputs, whole.depth), _MOST_PARTS)
+        most = min(
+            caps.cores // whole.blocks(problem), ceil_div(problem.inputs, whole.stage_depth), _MOST_PARTS
+        )
         yield from (with_rows(problem, rows, parts) for parts in range(1, max(most, 1) + 1))
 
 
@@ -69,10 +75,10 @@ def choose_hopper(caps: Capabilities, problem: LinearProblem) -> HopperTiling:
 
     def nanoseconds(tiling: HopperTiling) -> float:
         """Fitted to an H100."""
-        rows, parts = min(tiling.rows, problem.rows), tiling.parts
-        tiles = ceil_div(ceil_div(problem.inputs, tiling.depth), parts) * tiling.depth / 16
-        products = tiles * (30 + 0.5 * tiling.rows)
-        adding = (1500 + 6 * tiling.rows * (parts + 1)) * (parts > 1)
+        rows, parts = min(tiling.block_rows, problem.rows), tiling.parts
+        tiles = ceil_div(ceil_div(problem.inputs, tiling.stage_depth), parts) * tiling.stage_depth / 16
+        products = tiles * (30 + 0.5 * tiling.block_rows)
+        adding = (1500 + 6 * tiling.block_rows * (parts + 1)) * (parts > 1)
         return ceil_div(tiling.blocks(problem), caps.cores) * (products + 15 * rows + 500) + adding
 
     return min(tilings_for(caps, problem), key=nanoseconds)
