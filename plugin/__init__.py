@@ -23,6 +23,7 @@ _HOMES = {
     "get_device": "pagedcl.cl_kernels.selection",
     "list_devices": "pagedcl.cl_kernels.device",
     "merge_states": "pagedcl.cl_kernels.library",
+    "patch_openvino": "pagedcl.api.patch",
     "sdpa": "pagedcl.cl_kernels.library",
     "to_custom_gpu_ops": "pagedcl.custom_ops",
 }

@@ -1,8 +1,8 @@
 """The errors of every layer. This module imports nothing, so all of them can share it."""
 
 
-class Error(Exception):
-    """Base of everything that pagedcl raises on purpose."""
+class Error(RuntimeError):
+    """Base of everything that pagedcl raises on purpose. Programs written for OpenVINO catch RuntimeError."""
 
 
 class InputError(Error, ValueError):

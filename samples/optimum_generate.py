@@ -1,4 +1,4 @@
-"""Generate with optimum-intel's OVModelForCausalLM, on pagedcl's infer request.
+"""Generate with optimum-intel's OVModelForCausalLM, on the device OCL.
 
 Needs optimum-intel and a folder that it exported:
 
@@ -24,9 +24,9 @@ def main() -> None:
     parser.add_argument("--compare", action="store_true", help="run in f32, and check against the CPU plugin")
     arguments = parser.parse_args()
 
-    model = OVModelForCausalLM.from_pretrained(arguments.folder, compile=False)
-    compiled = pagedcl.Core().compile_model(model.model, "OCL", EXACT if arguments.compare else {})
-    model.request = compiled.create_infer_request()  # all that changes
+    pagedcl.patch_openvino()
+    config = EXACT if arguments.compare else {}
+    model = OVModelForCausalLM.from_pretrained(arguments.folder, device="OCL", ov_config=config)
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.folder, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

@@ -18,6 +18,8 @@ from pagedcl.transformations.lifetime import own_ops
 class CompiledModel(LoadedModel):
     """Its requests may be used from different threads. They take turns on the device."""
 
+    __class__ = property(lambda self: ov.CompiledModel)  # for `isinstance`, which optimum-intel asks
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(port_name, ports)) for ports in (self.inputs, self.outputs))
         return f"<CompiledModel on {self.executable.device.id}: ({inputs}) -> ({outputs})>"

@@ -32,6 +32,8 @@ from pagedcl.transformations.graph import port_name
 class InferRequest:
     """Tensors, state and at most one run in progress. Inputs keep their values from run to run."""
 
+    __class__ = property(lambda self: ov.InferRequest)  # for `isinstance`
+
     def __init__(self, compiled: LoadedModel) -> None:
         self.model_inputs, self.model_outputs = compiled.inputs, compiled.outputs
         self.userdata: Any = None

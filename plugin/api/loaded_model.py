@@ -68,5 +68,6 @@ def _stand_in(port: ov.Output) -> ov.Output:
     node.output(0).get_tensor().set_names(port.get_names())
     if port.get_node().get_type_name() == "Result":
         node = ov.op.Result(node.output(0))
+    node.layout = port.get_node().layout
     node.set_friendly_name(port.get_node().get_friendly_name())
     return node.output(0)

@@ -23,6 +23,7 @@ COMMANDS = {
     "serve": "serve a model to clients of OpenAI's API",
     "bench": "measure a model's prefill and decode speed",
     "transform": "rewrite an IR's attention as PagedAttention",
+    "exec": "run a Python program in which OpenVINO has the device OCL",
     "devices": "list the OpenCL devices",
     "selftest": "check the kernels on a device, and print a report",
     "tune": "search for the fastest tilings on a device",
@@ -33,6 +34,8 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "exec":  # the program keeps its own flags, warnings and tracebacks
+        return import_module("pagedcl.cli.exec").main(argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot encode
         sys.stdout.reconfigure(errors="replace")
     try:

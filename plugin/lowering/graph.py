@@ -139,7 +139,7 @@ class Graph(Dataflow):
         node = Node(op, kind, rule, {}, inputs, outputs)
         if rule is not FALLBACK:
             node.attributes = op.attributes if is_ours(op) else op.get_attributes()
-        if rule is not FALLBACK and not is_ours(op):
+        if rule is not FALLBACK and not is_ours(op) and len(inputs) == op.get_input_size():
             key = kind, op.get_type_info().version_id, repr(node.attributes), node.dtype, *inputs
             if self._seen.setdefault(key, outputs) is not outputs:
                 return self._seen[key]
@@ -222,7 +222,9 @@ def _live_ops(model: ov.Model) -> list[tuple[ov.Node, LoweringRule, list[ov.Outp
 
 
 def _packed_bytes(node: Node, precision: str) -> int:
-    """About what a Linear's weights take on the device, where f16 narrows those in f32."""
+    """About what packed weights take on the device, where f16 narrows those in f32."""
+    if node.type.endswith("Convolution") and len(node.inputs) == 1:
+        return math.prod(node.op.get_input_shape(1)) * 2
     arrays = [matrix.values for matrix in getattr(node.op, "matrices", ())]
     return sum(array.size * min(array.itemsize, 2 if precision == "f16" else 4) for array in arrays)
 

@@ -45,6 +45,13 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     return remap(x, [x.shape[axis] for axis in order], [Walk(order.index(axis)) for axis in range(x.rank)])
 
 
+def channels_first(x: Tensor) -> Tensor:
+    """[batch, ..., channels] as [batch, channels, ...], which is best stored in the order that it had."""
+    moved = transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)])
+    moved.channels_last = True
+    return moved
+
+
 def narrow(x: Tensor, axis: int, start: int, length: int, step: int = 1) -> Tensor:
     """`length` elements along one axis."""
     walks = [Walk(axis, start, step) if each == axis else Walk(each) for each in range(x.rank)]

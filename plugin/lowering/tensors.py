@@ -39,6 +39,7 @@ class Storage:
 class Tensor:
     constant = False  # depends on weights alone; storing it would undo their compression
     has_statistic = False  # holds a reduction of each row that no kernel has computed yet
+    channels_last = False  # it is [batch, channels, ...], made from memory where the channels are adjacent
     complexity = 1  # about the number of kernel arguments that reading it takes
     stored: "View | None" = None
 

@@ -102,7 +102,10 @@ class Trace:
         """The tensor in memory. From now on it is read from there."""
         if isinstance(tensor, View):
             return tensor
-        if tensor.stored is None:
+        if tensor.stored is None and tensor.channels_last and not tensor.has_statistic:
+            [view] = self.copy([movement.transpose(tensor, [0, *range(2, tensor.rank), 1])])
+            tensor.stored = self.store(movement.channels_first(view))
+        elif tensor.stored is None:
             [tensor.stored] = self.copy([tensor])
         return tensor.stored
 

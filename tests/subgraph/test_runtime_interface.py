@@ -11,10 +11,12 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import openvino.properties as properties
+import openvino.properties.intel_gpu.hint as gpu_hint
 import pytest
 from openvino._offline_transformations import paged_attention_transformation
 
 import pagedcl
+from pagedcl.api.infer_queue import AsyncInferQueue
 from pagedcl.loading import ModelSource
 from tests import exports
 from tests.oracle import conversation, core, on_cpu, on_device, relative_error
@@ -103,6 +105,9 @@ def test_settings_in_the_other_forms_that_openvino_takes(tmp_path):
         {"INFERENCE_PRECISION_HINT": "f64"},
         {"OCL_CPU_FALLBACK": "maybe"},
         {"CACHE_DIR": 3},
+        {"GPU_NO_SUCH": 1},
+        {"DEVICE_ID": "first"},
+        {"CONFIG_FILE": "layers.xml"},
     ],
     ids=str,
 )
@@ -111,6 +116,88 @@ def test_a_bad_setting_is_named(config):
         core().compile_model(sum_and_product(), "OCL", config)
     with pytest.raises(pagedcl.InputError, match=next(iter(config))):
         core().set_property("OCL", config)
+
+
+def test_every_setting_of_the_gpu_plugin_is_taken(device):
+    keys = {
+        key for key, access in ov.Core().get_property("GPU", "SUPPORTED_PROPERTIES").items() if "W" in access
+    }
+    assert keys - core().get_property("OCL", "SUPPORTED_PROPERTIES").keys() == {"CONFIG_FILE", "MODEL_PTR"}
+    throttle = gpu_hint.queue_throttle
+    config = dict([throttle(gpu_hint.ThrottleLevel.LOW)]) | {"CONFIG_FILE": ""}
+    compiled = core().compile_model(sum_and_product(), "OCL", config | {"DEVICE_ID": device.id[4:]})
+    assert compiled.get_property(throttle) == gpu_hint.ThrottleLevel.LOW
+    with pytest.raises(RuntimeError, match=r"OCL\.77"):
+        core().compile_model(sum_and_product(), "OCL", {"DEVICE_ID": 77})
+
+
+def runs_on(compiled):
+    """The kind of device. While it starts, AUTO answers "(CPU)"."""
+    return "".join(compiled.get_property("EXECUTION_DEVICES")).strip("(")[:3]
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "expected"),
+    [
+        ("AUTO:OCL,CPU", {"ENABLE_STARTUP_FALLBACK": False, "INFERENCE_NUM_THREADS": 1}, "OCL"),
+        ("AUTO:NPU.7,OCL,CPU", {}, "OCL"),
+        ("AUTO:CPU,OCL", {"OCL_CPU_FALLBACK": False, "OCL": F32}, "CPU"),
+        ("AUTO", {"MULTI_DEVICE_PRIORITIES": "OCL,CPU"}, "OCL"),
+        ("HETERO:OCL,CPU", {}, "OCL"),
+    ],
+)
+def test_a_list_of_devices_runs_on_the_first_that_there_is(name, config, expected):
+    compiled = core().compile_model(sum_and_product(), name, config)
+    assert runs_on(compiled) == expected
+    np.testing.assert_array_equal(compiled([A, B])[0], A + B)
+
+
+def test_auto_gives_each_device_its_own_settings():
+    own = pagedcl.Core()
+    own.set_property("AUTO", {"MULTI_DEVICE_PRIORITIES": "OCL,CPU"})
+    apart = properties.device.properties({"OCL": {"PERF_COUNT": True}, "CPU": {"NUM_STREAMS": 3}})
+    compiled = own.compile_model(sum_and_product(), config=dict([apart]))
+    assert [compiled.get_property(key) for key in ("PERF_COUNT", "NUM_STREAMS")] == [True, 1]
+    assert own.get_versions("AUTO:OCL,CPU").keys() == {"OCL", "CPU"}
+    assert set(own.query_model(with_fallback(), "AUTO:OCL,CPU").values()) == {"OCL", "CPU"}
+
+
+def test_auto_says_why_it_does_not_use_ocl():
+    strict = {"OCL_CPU_FALLBACK": False}
+    with pytest.warns(UserWarning, match="AUTO passes over OCL: there is no OpenCL lowering for"):
+        assert runs_on(core().compile_model(with_fallback(), "AUTO:OCL,CPU", strict)) == "CPU"
+    with pytest.warns(UserWarning, match=r"no OpenCL device 'OCL\.77'"):
+        assert runs_on(core().compile_model(sum_and_product(), "AUTO:OCL.77,OCL")) == "OCL"
+    with pytest.raises(pagedcl.ModelError, match="no OpenCL lowering"):
+        core().compile_model(with_fallback(), "AUTO:OCL", strict)
+    with pytest.raises(pagedcl.InputError, match="NO_SUCH"):
+        core().compile_model(sum_and_product(), "AUTO:OCL,CPU", {"NO_SUCH": 1})
+    with pytest.raises(pagedcl.DeviceError, match="MULTI:OCL,CPU cannot use OCL"):
+        core().compile_model(sum_and_product(), "MULTI:OCL,CPU")
+
+
+def test_a_queues_request_is_busy_until_its_callback_returns(compiled):
+    queue, release = AsyncInferQueue(compiled), threading.Event()
+    queue.set_callback(lambda request, _: release.wait(60))
+    queue.start_async([A, B], "first")
+    assert not queue.is_ready()
+    release.set()
+    assert queue.get_idle_request_id() == 0 and queue.userdata == ["first"]
+    np.testing.assert_array_equal(queue[0].results["sum"], A + B)
+
+
+def test_a_queue_raises_each_error_once_and_goes_on(compiled):
+    queue, quotients = AsyncInferQueue(compiled, 2), []
+    queue.set_callback(lambda request, divisor: quotients.append(6 // divisor))
+    with pytest.raises(pagedcl.InputError, match="has shape"):
+        queue.start_async([A, np.ones(7)], 1)
+    for b, divisor, error in [(np.ones((5, 3)), 1, pagedcl.InputError), (B, 0, ZeroDivisionError)]:
+        queue.start_async([A, b], divisor)
+        with pytest.raises(error):
+            queue.wait_all()
+    queue.start_async([A, B], 2)
+    queue.wait_all()
+    assert quotients == [3]
 
 
 def test_ports(compiled):

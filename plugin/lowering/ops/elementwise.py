@@ -104,7 +104,9 @@ def apply_steps(trace: Trace, dtype: str, templates: Sequence[str], *operands: T
             values.append(kernel.let(C_TYPES[dtype], template, *values))
         return values[-1]
 
-    return Computed(shape, dtype, read, *expanded)
+    result = Computed(shape, dtype, read, *expanded)
+    result.channels_last = any(each.channels_last and each.rank == len(shape) for each in operands)
+    return result
 
 
 def expand(trace: Trace, x: Tensor, shape: Sequence[int]) -> Tensor:

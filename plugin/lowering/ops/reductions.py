@@ -9,7 +9,7 @@ from pagedcl.errors import InputError
 from pagedcl.lowering import movement
 from pagedcl.lowering.elements import C_TYPES, is_float, wrapping
 from pagedcl.lowering.kernel import Code, Index, Kernel, Operand
-from pagedcl.lowering.lengths import Length, is_fixed
+from pagedcl.lowering.lengths import Length, is_fixed, like
 from pagedcl.lowering.movement import normal_axis, replaced
 from pagedcl.lowering.nodes import Node, is_ours, lowers
 from pagedcl.lowering.ops.elementwise import apply, apply_steps, filled, takes_floats
@@ -135,14 +135,45 @@ def softmax(trace: Trace, node: Node, x: Tensor) -> Tensor:
 @lowers("MVN", host_inputs=[1], accepts=lambda op: op.get_input_size() == 2 and takes_floats(op))
 def mean_variance_norm(trace: Trace, node: Node, x: Tensor, along: Known) -> Tensor:
     axes = _axes(along, x)
-    centred = apply(trace, x.dtype, "{0} - {1}", x, mean(trace, x, axes))
     if not node.attributes["normalize_variance"]:
-        return centred
-    variance = mean(trace, apply(trace, x.dtype, "{0} * {0}", centred), axes)
+        return apply(trace, x.dtype, "{0} - {1}", x, mean(trace, x, axes))
     inside = node.attributes["eps_mode"].lower() == "inside_sqrt"
+    return _standardised(trace, x, axes, node.attributes["eps"], inside)
+
+
+def _standardised(
+    trace: Trace, x: Tensor, axes: Sequence[int], epsilon: float, inside: bool = True
+) -> Tensor:
+    centred = apply(trace, x.dtype, "{0} - {1}", x, mean(trace, x, axes))
+    variance = mean(trace, apply(trace, x.dtype, "{0} * {0}", centred), axes)
     inverse = "1 / sqrt({0} + {1})" if inside else "1 / (sqrt({0}) + {1})"
-    scale = apply(trace, x.dtype, inverse, variance, filled(node.attributes["eps"]))
-    return apply(trace, x.dtype, "{0} * {1}", centred, scale)
+    return apply(
+        trace, x.dtype, "{0} * {1}", centred, apply(trace, x.dtype, inverse, variance, filled(epsilon))
+    )
+
+
+@lowers("GroupNormalization", accepts=takes_floats)
+def group_norm(trace: Trace, node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    groups, (batch, channels, *sizes) = node.attributes["num_groups"], x.shape
+    if channels % groups:
+        raise InputError(f"{channels} channels do not make {groups} groups")
+    rows = movement.reshape(x, (batch, groups, like(channels // groups, channels) * math.prod(sizes)))
+    normal = movement.reshape(
+        trace.store(_standardised(trace, rows, [2], node.attributes["epsilon"])), x.shape
+    )
+    return apply(trace, x.dtype, "{0} * {1} + {2}", normal, *_by_channel(x, scale, bias))
+
+
+@lowers(
+    "BatchNormInference", accepts=lambda op: op.get_type_info().version_id != "opset1" and takes_floats(op)
+)
+def batch_norm(trace: Trace, node: Node, x: Tensor, *scale_bias_mean_variance: Tensor) -> Tensor:
+    operands = *_by_channel(x, *scale_bias_mean_variance), filled(node.attributes["epsilon"])
+    return apply(trace, x.dtype, "({0} - {3}) * {1} / sqrt({4} + {5}) + {2}", x, *operands)
+
+
+def _by_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
+    return [movement.reshape(vector, (x.shape[1], *[1] * (x.rank - 2))) for vector in vectors]
 
 
 @lowers("NormalizeL2", host_inputs=[1], accepts=takes_floats)

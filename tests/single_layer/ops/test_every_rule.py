@@ -3,12 +3,12 @@
 import contextlib
 
 from pagedcl.lowering.nodes import RULES
-from tests.single_layer.ops import test_elementwise, test_movement, test_reductions, test_state
+from tests.single_layer.ops import test_elementwise, test_movement, test_reductions, test_state, test_windows
 from tests.single_layer.ops.harness import factory
 
 TESTED_WITH_THEIR_KERNELS = {"Linear", "PagedAttention", "ScaledDotProductAttention", "RoPE"}
 TESTED_WITH_THEIR_KERNELS |= {"CausalConv", "GatedDeltaRule", "SelectiveScan", "Experts", "Router"}
-LEFT_TO_THE_CPU_PLUGIN = {"GatherND-5", "MVN-2"}
+LEFT_TO_THE_CPU_PLUGIN = {"BatchNormInference-1", "GatherND-5", "Interpolate-1", "MVN-2"}
 
 
 def versions_of(kind):
@@ -18,7 +18,7 @@ def versions_of(kind):
 
 
 def test_every_version_of_every_lowered_op_has_a_case():
-    modules = test_elementwise, test_movement, test_reductions, test_state
+    modules = test_elementwise, test_movement, test_reductions, test_state, test_windows
     checked = {op.name for module in modules for op in module.CHECKED}
     lowered = {
         f"{kind}-{version}"
