@@ -97,7 +97,8 @@ def _accumulates(node: Node, x: np.ndarray, *axes: np.ndarray) -> bool:
 
 def _grows(node: Node, x: np.ndarray, *sizes: np.ndarray) -> bool:
     """Pad's last input is its fill, and no size."""
-    return x.size > 0 and all((each >= 0).all() for each in sizes[:2])
+    repeats_edges = node.attributes.get("pad_mode", "constant") != "constant"
+    return x.size > 0 and not repeats_edges and all((each >= 0).all() for each in sizes[:2])
 
 
 def _gathers(node: Node, x: np.ndarray, at: np.ndarray, axis: np.ndarray) -> bool:

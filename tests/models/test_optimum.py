@@ -2,10 +2,10 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests.exports import unpack
 from tests.models.examples import example, has_run
 
 WHISPER = """
@@ -35,7 +35,7 @@ torch.testing.assert_close(model(**inputs).logits, expected, rtol=0, atol=1e-4)
 
 @pytest.mark.export
 def test_a_causal_model_loads_and_a_tiny_whisper_gives_transformers_logits(tmp_path):
-    (tmp_path / "smollm2").symlink_to(Path(os.environ["PAGEDCL_EXPORTS"], "smollm2-fp16"))
+    (tmp_path / "smollm2").symlink_to(unpack("llama"))
     program = example("plugin.md", "patch_openvino()") + WHISPER
     command = [os.environ["PAGEDCL_EXPORT_PYTHON"], "-c", program]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8", timeout=900)

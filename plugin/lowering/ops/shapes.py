@@ -21,6 +21,12 @@ from pagedcl.transformations.evaluate import NUMPY_TYPES
 
 _AFTER_DATA = EVERY[1:]
 _LONGEST_STEP = 2**24
+# Where padding finds the element for position `at` of an axis of size {2}.
+_PADDED_POSITIONS = {
+    "edge": "MIN(MAX(at, 0), {2} - 1)",
+    "reflect": "at < 0 ? -at : at < {2} ? at : 2 * {2} - 2 - at",
+    "symmetric": "at < 0 ? -1 - at : at < {2} ? at : 2 * {2} - 1 - at",
+}
 
 
 @lowers("ShapeOf")
@@ -156,20 +162,50 @@ def concat(trace: Trace, node: Node, *parts: Tensor) -> Tensor:
     return movement.concatenate(parts, axis)
 
 
-@lowers("Pad", host_inputs=[1, 2], accepts=lambda op: _mode(op, "pad_mode") == "constant")
+@lowers("Pad", host_inputs=[1, 2])
 def pad(
     trace: Trace, node: Node, x: Tensor, begins: Known, ends: Known, fill: Tensor | None = None
 ) -> Tensor:
+    mode = _mode(node.op, "pad_mode")
     fill = movement.reshape(fill, ()) if fill else filled(0, x.dtype)
     for axis, before, after in _entries(range(x.rank), begins.numbers(), ends.numbers()):
         if is_fixed(before, 0) and is_fixed(after, 0):
             continue
         left, right = like(max(before, 0), before), like(max(after, 0), after)
         [size] = _not_negative([x.shape[axis] + before + after])
+        if mode != "constant":
+            x = _repeating_pad(x, axis, before, size, mode)
+            continue
         sides = [movement.broadcast(fill, replaced(x.shape, axis, width)) for width in (left, right)]
         padded = movement.concatenate([sides[0], x, sides[1]], axis)
         x = movement.narrow(padded, axis, left - before, size)  # negative pads crop
     return x
+
+
+def _repeating_pad(x: Tensor, axis: int, before: int, size: int, mode: str) -> Tensor:
+    length = x.shape[axis]
+    widest = max(before, size - length - before)
+    if widest > {"edge": widest if length else 0, "reflect": max(length - 1, 0), "symmetric": length}[mode]:
+        raise InputError(f"an axis of size {length} is too short for {mode} padding of {widest}")
+    return _reindexed(x, axis, size, _PADDED_POSITIONS[mode].replace("at", "({0} - {1})"), before, length)
+
+
+@lowers("Roll", host_inputs=_AFTER_DATA, moves=[0])
+def roll(trace: Trace, node: Node, x: Tensor, shifts: Known, axes: Known) -> Tensor:
+    amounts = shifts.numbers() * (int(axes.size) if shifts.size == 1 else 1)
+    for axis, shift in _entries([normal_axis(axis, x.rank) for axis in axes.numbers()], amounts):
+        size = x.shape[axis]
+        x = _reindexed(x, axis, size, "({0} + {1}) % {2}", like(-shift % (size or 1), shift, size), size)
+    return x
+
+
+def _reindexed(x: Tensor, axis: int, size: int, position: str, *numbers: int) -> Tensor:
+    """Along the axis, element {0} is that of x at `position`, a template of it and the numbers."""
+
+    def read(kernel: Kernel, index: Index) -> Code:
+        return kernel.read(x, replaced(index, axis, kernel.let("extent", position, index[axis], *numbers)))
+
+    return Computed(replaced(x.shape, axis, size), x.dtype, read, x)
 
 
 @lowers("Range", host_inputs=EVERY)

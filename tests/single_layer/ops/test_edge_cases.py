@@ -176,7 +176,6 @@ WITHOUT_A_LOWERING = {
     "Elu": (lambda x: ops.elu(x, 2.0), np.int32([-3, 2])),
     "Softmax": (lambda x: ops.softmax(x, 0), np.int32([-30, 2])),
     "Add": (lambda x: ops.add(x, x, "pdpd"), MATRIX),
-    "Pad": (lambda x: ops.pad(x, [1], [1], "edge"), np.int64([1, 2])),
     "GatherND": (lambda x: ov.opset5.gather_nd(x, [[1], [0]], 1), MATRIX),
     "MVN": (lambda x: ov.opset2.mvn(x, True, True, 1e-3), np.float32([[[[1, 2, 4]]]])),
     "ScatterNDUpdate": (lambda x: ops.scatter_nd_update(x, [[0]], ONE, "sum"), VECTOR),
@@ -193,8 +192,8 @@ def test_a_variant_without_a_lowering_goes_to_the_cpu_plugin(kind):
 
 @pytest.mark.filterwarnings("ignore:OpenVINO's CPU plugin")
 def test_the_cpu_plugin_is_not_given_integers_that_it_would_cut_short():
-    wide = np.int64([2**40, 1])
-    with pytest.raises(pagedcl.InputError, match=f"Roll.*{2**40}"):
-        run(lambda x: ops.roll(x, 1, 0), wide, OCL_CPU_FALLBACK=True)
-    with pytest.raises(pagedcl.ModelError, match=f"Roll.*{2**40}"):
-        run(lambda by: ops.roll(wide, by, 0), np.array(1), OCL_CPU_FALLBACK=True)
+    wide = np.int64([[2**40, 1]])
+    with pytest.raises(pagedcl.InputError, match=f"ReverseSequence.*{2**40}"):
+        run(lambda x: ops.reverse_sequence(x, [2], 0, 1), wide, OCL_CPU_FALLBACK=True)
+    with pytest.raises(pagedcl.ModelError, match=f"ReverseSequence.*{2**40}"):
+        run(lambda lengths: ops.reverse_sequence(wide, lengths, 0, 1), np.array([2]), OCL_CPU_FALLBACK=True)

@@ -1,4 +1,4 @@
-"""Convolutions, pools, resizing and the norms of images, against the CPU plugin.
+"""Convolutions, pools, resizing and the other ops of images and sound, against the CPU plugin.
 
 Sizes are dynamic where they can be, so that each case builds one kernel for all its inputs.
 """
@@ -69,6 +69,7 @@ CASES = {
     "mean, same": (pool("AvgPool-16", exclude=True, auto_pad="same_upper"), IMAGES),
     "adaptive max": (op("AdaptiveMaxPool-8", np.array([4, 7]), index_element_type="i32"), IMAGES),
     "adaptive mean": (op("AdaptiveAvgPool-8", np.array([5])), SOUNDS),
+    "roll": (op("Roll-7", np.array([-2, 25, 1]), np.array([2, -1, 2])), IMAGES),
     "batch norm": (op("BatchNormInference-5", *noise(3, 8), noise(8) ** 2, epsilon=0.1), IMAGES),
     "group norm": (op("GroupNormalization-12", *noise(2, 8), num_groups=2, epsilon=0.1), SOUNDS),
     "version 4": (resize("cubic", by="scales", version=4), IMAGES),
@@ -80,6 +81,8 @@ for mode, coordinates in itertools.product(["linear", "linear_onnx", "cubic"], C
     CASES[f"{mode} {coordinates}"] = resize(mode, coordinates), IMAGES
 for rounding, coordinates in zip(ROUNDINGS, COORDINATES, strict=True):
     CASES[f"nearest {rounding}"] = resize("nearest", coordinates, nearest_mode=rounding), IMAGES
+for mode in "edge", "reflect", "symmetric":
+    CASES[f"pad {mode}"] = op("Pad-12", np.array([0, 0, 7]), np.array([0, -1, 3]), pad_mode=mode), SOUNDS
 CHECKED = [each for each, _ in CASES.values()]
 
 
@@ -153,6 +156,8 @@ def test_an_empty_batch_and_inputs_that_do_not_fit():
         compiled(noise(1, 7, 5, 5))
     with pytest.raises(pagedcl.InputError, match="a window of 3 is larger than an axis of 2"):
         compiled(noise(1, 8, 5, 0))
+    with pytest.raises(pagedcl.InputError, match="size 7 is too short for reflect padding of 7"):
+        on_device(alone(CASES["pad reflect"][0], 3))(noise(2, 8, 7))
 
 
 def test_a_maximum_whose_indices_are_read_is_left_to_the_cpu_plugin():
