@@ -4,9 +4,9 @@
 
 It needs what make_tiny.py does, with optimum-intel==2.4.0 and these releases in a folder on PYTHONPATH:
 
-    qwen3_5_text, granitemoehybrid, nemotron_h   transformers==5.15.1 huggingface_hub==1.33.0
-    lfm2                                         transformers==5.2.0
-    qwen3_next                                   transformers==4.57.6 huggingface_hub==0.36.2
+    lfm2         transformers==5.2.0
+    qwen3_next   transformers==4.57.6 huggingface_hub==0.36.2
+    the others   transformers==5.15.1 huggingface_hub==1.33.0
 """
 
 import argparse
@@ -32,6 +32,9 @@ ROPE_AXES = {
 }
 HYBRIDS = {
     "qwen3_5_text": DELTA_RULE | {"rope_parameters": ROPE_AXES},
+    "qwen3_5_moe_text": DELTA_RULE
+    | make_tiny.QWEN_EXPERTS
+    | {"rope_parameters": ROPE_AXES, "shared_expert_intermediate_size": 32},
     "qwen3_next": DELTA_RULE | {"mlp_only_layers": [0, 1, 2]},
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "block_auto_adjust_ff_dim": False},
     "granitemoehybrid": {

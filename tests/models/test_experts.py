@@ -16,6 +16,8 @@ from tests.subgraph.graphs import f32
 from tests.subgraph.mixtures import Mixture
 from tests.unit.test_loading_experts import CONFIG, apart
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 # How many layers have experts, and how many of those have a router that the Router op is.
 EXPORTS = {
     "gpt_oss": (2, 2),
@@ -25,7 +27,9 @@ EXPORTS = {
     "experts/old/granitemoe_int4": (2, 2),  # sorted by expert, and sliced
     "experts/v4/qwen3_moe_int4": (2, 2),  # by NonZero
     "experts/current/qwen3_moe_int4": (2, 2),
+    "experts/current/mixtral_int4": (2, 2),
     "experts/current/gpt_oss_grouped": (2, 2),
+    "experts/current/gpt_oss_grouped_mxfp4": (2, 2),  # its biases are compressed too
     "experts/current/granitemoe": (2, 2),
     "experts/current/deepseek_v3_moe_int8": (1, 1),
     "experts/current/deepseek_v3_moe_sorted": (1, 1),
@@ -40,6 +44,8 @@ def check(name, precision, tolerance, monkeypatch, **config):
     compiled = on_device(model_path(name), precision, **config)
     counts = kinds(compiled.executable.model)
     assert (counts["Experts"], counts["Router"]) == EXPORTS[name]
+    layers = [node.prepared for node in compiled.executable.graph.nodes if node.type == "Experts"]
+    assert not any(layer.decompressed for layer in layers)
     ours, theirs = compiled.create_infer_request(), on_cpu(model_path(name)).create_infer_request()
     seed = SEEDS.get(name, 0)
     assert relative_error(*(conversation(each, VOCABULARY, seed) for each in (ours, theirs))) < tolerance

@@ -63,6 +63,12 @@ def test_a_conversation_through_core(name):
     assert slots_held(name) == 0
 
 
+def test_experts_and_compressed_convolutions():
+    name = "qwen3_5_moe_text_int8"
+    assert count_nodes(ours(name).executable.model, "Experts") == 3
+    assert relative_error(*(conversation(request, VOCABULARY) for request in both(name))) < 5e-3
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
 def test_in_f16(name):

@@ -34,6 +34,16 @@ def squared_weights(logits, top_k):
     return ids, weights * weights
 
 
+def scaled_by_expert(logits, top_k, picks=lambda ids: ids):
+    """As in Gemma 4."""
+    ids, weights = softmax_router(logits, top_k)
+    return ids, weights * ops.gather(f32([0.5, 1, 2, 3]), picks(ids), i64(0))
+
+
+def scaled_by_another_expert(logits, top_k):
+    return scaled_by_expert(logits, top_k, reversed_along(1))
+
+
 def two_votes(logits, top_k):
     """Both may name one expert."""
     weights, ids = zip(*(top(keys, 1) for keys in (logits, ops.abs(logits))), strict=True)
@@ -98,8 +108,19 @@ def test_sizes_may_be_fixed(leading):
     assert fused(Mixture().model(leading))["Experts"] == 1
 
 
+def test_a_factor_for_each_expert_follows_the_router():
+    counts = fused(Mixture(router=scaled_by_expert).model())
+    assert (counts["Experts"], counts["Router"], counts["TopK"]) == (1, 1, 0)
+
+
 @pytest.mark.parametrize(
-    ("spelling", "router"), [("dense", squared_weights), ("dense", two_votes), ("non-zero", two_votes)]
+    ("spelling", "router"),
+    [
+        ("dense", squared_weights),
+        ("dense", scaled_by_another_expert),
+        ("dense", two_votes),
+        ("non-zero", two_votes),
+    ],
 )
 def test_another_router_stays_and_feeds_the_experts(spelling, router):
     counts = fused(Mixture(spelling, router=router).model())

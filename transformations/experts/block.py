@@ -135,7 +135,7 @@ def _back_to_products(values: list[ov.Output], kinds: frozenset[str]) -> tuple[l
     """The nodes between values and the nearest products, and those products in the order of the inputs."""
 
     def sources(node: ov.Node) -> Sequence[ov.Output]:
-        if node.get_type_name() in (*_PRODUCTS, "Constant"):
+        if node.get_type_name() in (*_PRODUCTS, "Constant") or _is_lookup(node.output(0)):
             return []
         if node.get_type_name() not in kinds:
             raise Unproved
@@ -155,14 +155,17 @@ def _before_picks(x: ov.Output) -> ov.Output:
     """The value whose rows these are."""
     while kind_of(x) in _PICKS:
         source = x.get_node().input_value(0)
-        if shape_of(source)[-1:] != shape_of(x)[-1:] or (kind_of(x) == "Gather" and _is_lookup(x)):
+        if shape_of(source)[-1:] != shape_of(x)[-1:] or _is_lookup(x):
             break
         x = source
     return x
 
 
-def _is_lookup(gathered: ov.Output) -> bool:
-    table = gathered.get_node().input_value(0)
+def _is_lookup(value: ov.Output) -> bool:
+    """In a table of embeddings or of biases, which may be compressed."""
+    if kind_of(value) != "Gather":
+        return False
+    table = value.get_node().input_value(0)
     return DYNAMIC not in shape_of(table) and is_constant(table)
 
 

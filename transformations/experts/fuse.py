@@ -4,6 +4,7 @@ Its router becomes a `Router` if it is one, and otherwise stays as it is. A shar
 `FuseLinear`, and joins the residual.
 """
 
+import dataclasses
 import functools
 from contextlib import suppress
 
@@ -26,6 +27,7 @@ from pagedcl.transformations.graph import (
     NodePass,
     constant,
     convert,
+    either_order,
     is_near_source,
     kind_of,
     other_operand,
@@ -34,6 +36,7 @@ from pagedcl.transformations.graph import (
     shape_of,
     sole_consumer,
 )
+from pagedcl.transformations.weights import describe_weight
 
 
 class FuseExperts(NodePass):
@@ -111,7 +114,10 @@ def _biases(projections: list[list[Product]], mixture: Mixture) -> list[ov.Outpu
 
 def _bias(product: Product) -> np.ndarray:
     shape = product.experts, product.outputs
-    values = np.zeros(shape) if product.bias is None else constant_value(product.bias, shape[0] * shape[1])
+    if product.bias is None:
+        return np.zeros(shape)
+    table = describe_weight(product.bias)  # NNCF compresses biases that are looked up, as it does embeddings
+    values = table.floats() if table else constant_value(product.bias, shape[0] * shape[1])
     if values is None:
         raise Unproved
     return values.reshape(shape)
@@ -120,11 +126,15 @@ def _bias(product: Product) -> np.ndarray:
 def _choices(block: Block, mixture: Mixture) -> list[ov.Output]:
     """The ids and weights, from a Router if possible."""
     with suppress(Unproved):
-        routing = prove_router(block)
+        unscaled, scales = _before_expert_scales(block)
+        routing = prove_router(dataclasses.replace(block, weights=unscaled))
         bias = [] if routing.bias is None else [constant(routing.bias, np.float32)]
         router = Router([routing.logits, *bias], **routing.attributes)
         router.set_friendly_name(block.ids.get_node().get_friendly_name())
-        return router.outputs()
+        ids, weights = router.outputs()
+        if scales is not None:
+            weights = ops.multiply(weights, ops.gather(scales, ids, constant(0))).output(0)
+        return [ids, weights]
     picks = block.ids.get_node().input_values() if kind_of(block.ids) == "Concat" else [block.ids]
     if not all(_is_choice_among(block.experts, pick) for pick in picks):
         raise Unproved
@@ -134,6 +144,20 @@ def _choices(block: Block, mixture: Mixture) -> list[ov.Output]:
             raise Unproved
         weights = _without_repeats(block.ids, weights)
     return [convert(block.ids, ov.Type.i32), weights]
+
+
+def _before_expert_scales(block: Block) -> tuple[ov.Output, ov.Output | None]:
+    """If the weights end by taking a factor for each expert: what they were before, and those factors."""
+    for unscaled, factor in (
+        either_order(block.weights.get_node()) if kind_of(block.weights) == "Multiply" else ()
+    ):
+        if kind_of(factor) == "Gather" and shape_of(unscaled) == shape_of(block.weights):
+            scales, ids, _ = factor.get_node().input_values()
+            if kind_of(ids) == "Convert" and ids.get_element_type() in (ov.Type.i32, ov.Type.i64):
+                ids = ids.get_node().input_value(0)
+            if ids == block.ids and shape_of(scales) == (block.experts,):
+                return unscaled, scales
+    return block.weights, None
 
 
 def _is_choice_among(experts: int, ids: ov.Output) -> bool:
