@@ -1,7 +1,7 @@
 """Makes the archives of tiny vision models, in archives/vision. It needs what make_tiny.py needs, with
 optimum-intel 2.4 and transformers 5.15:
 
-    python tests/exports/make_vision.py gemma3 gemma4 gemma4_plain qwen3_5
+    python tests/exports/make_vision.py gemma3 gemma4 gemma4_plain qwen3_5 qwen3_5_moe
 
 The models that read images are left as empty files. Each archive also has transformers.json: some prompts,
 and the tokens that transformers generates from them.
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from make_tiny import GROUPED, MIXED_WINDOWS, SIZES, TOKENS, anonymous
+from make_tiny import GROUPED, MIXED_WINDOWS, QWEN_EXPERTS, SIZES, TOKENS, anonymous
 
 TASK = "image-text-to-text"
 TOWER = {"hidden_size": 16, "intermediate_size": 16}
@@ -88,6 +88,11 @@ ARCHITECTURES = {
         "vision_start_token_id": 125,
         "vision_end_token_id": 124,
     },
+}
+ARCHITECTURES["qwen3_5_moe"] = ARCHITECTURES["qwen3_5"] | {
+    "text_config": ARCHITECTURES["qwen3_5"]["text_config"]
+    | QWEN_EXPERTS
+    | {"shared_expert_intermediate_size": 32}
 }
 PROMPTS = [[1, 17, 42], [1, *range(30, 100, 3)]]  # the second is longer than any window
 NEW_TOKENS = 12

@@ -73,7 +73,7 @@ def conversation(compiled, name, image=NO_IMAGE):
     return np.concatenate(logits)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4_plain", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4_plain", "qwen3_5", "qwen3_5_moe"])
 def test_text_gets_the_tokens_of_transformers(name):
     prompts, answers = json.loads((folder_of(name) / "transformers.json").read_text()).values()
     generated = llm_of(name).generate(prompts, 12, temperature=0, ignore_eos=True)

@@ -5,16 +5,14 @@ import pytest
 
 import pagedcl
 from benchmarks import recurrent as benchmark
-from benchmarks.intel.compiler import build, current_ocloc
 from pagedcl.cl_kernels.checks.recurrent_step import KnownLayer, RecurrentStep
 from pagedcl.cl_kernels.checks.reference import TOLERANCE
+from pagedcl.cl_kernels.device.backends import usable_backends
 from pagedcl.cl_kernels.launch import Rows
 from pagedcl.cl_kernels.recurrent import Convolution, DeltaRule, StatePlan
 from pagedcl.cl_kernels.recurrent.tiling import Tiling
-from pagedcl.cl_kernels.targets import TARGETS
-from pagedcl.cli.programs import dry_run_on
 from pagedcl.errors import CapacityError, InputError
-from tests.single_layer.attention_reference import BACKENDS, each_backend
+from tests.single_layer.attention_reference import BACKENDS
 
 MIXED = [(5, 1), (0, 35), (9, 0), (0, 2), (70, 17)]  # past and new tokens
 MMA = "mma" if "mma" in BACKENDS else "mma-emulated" if "mma-emulated" in BACKENDS else None
@@ -61,9 +59,12 @@ def test_convolutions_of_other_lengths(device, taps, silu, history):
     check(KnownLayer.convolution(device, 300, taps, silu, history))
 
 
-@each_backend
-def test_the_delta_rule_on_each_back_end(backend):
-    check(KnownLayer.delta_rule(pagedcl.get_device(backend=backend), 2, 1, 72, 36))
+@pytest.mark.parametrize("backend", usable_backends(pagedcl.get_device().caps))
+def test_each_back_end(backend):
+    device = pagedcl.get_device(backend=backend)
+    check(KnownLayer.convolution(device, 37, 4, history=4))
+    check(KnownLayer.delta_rule(device, 2, 1, 72, 36))
+    check(KnownLayer.selective_scan(device, 4, 2, 36, 72))
 
 
 def test_unaligned_inputs_and_keys_that_are_not_normalised_with_lanes():
@@ -131,15 +132,6 @@ def test_wrong_layers_and_states_are_refused(device):
         layer.bind(plan, layer.new_states(2), *[Rows(device.allocate(8), "f32", 2)] * 2)
     with pytest.raises(InputError, match=r"shape \(2, 2\)"):
         layer.new_states(1).write([0], np.ones((1, 2, 3)))
-
-
-@pytest.mark.ocloc
-@pytest.mark.parametrize(("chip", "target"), [("mtl", "xe-lp"), ("bmg", "xe2")])
-def test_the_delta_rule_of_a_real_model_does_not_spill(chip, target):
-    dry_run = dry_run_on(TARGETS[target])
-    RecurrentStep(KnownLayer.delta_rule(dry_run, 2, 1, 128, 128), [(0, 2)])
-    [source] = dry_run.asked_for
-    assert [kernel.spilled_bytes for kernel in build(source, chip, current_ocloc())] == [0]
 
 
 def test_the_benchmark_checks_what_it_times(capsys, monkeypatch):

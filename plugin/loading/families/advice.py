@@ -7,9 +7,9 @@ from typing import Any
 TEXT_EXPORTS = (
     *("bloom", "deepseek_v3", "falcon", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss"),
     *("gptj", "granite", "granitemoe", "granitemoehybrid", "lfm2", "mixtral", "mpt", "olmo2", "opt", "phi"),
-    *("phi3", "phimoe", "qwen2_moe", "stablelm", "starcoder2", "xglm"),
+    *("phi3", "phimoe", "qwen2_moe", "qwen3_5_moe_text", "stablelm", "starcoder2", "xglm"),
 )
-VISION_EXPORTS = ("gemma3", "gemma4")
+VISION_EXPORTS = ("gemma3", "gemma4", "qwen3_5_moe")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
