@@ -208,7 +208,10 @@ class StaticModel:
             self.axes = choice
             return
         sizes = self.sizes
-        raise Declined(f"the model rejects {sizes[BATCH]} x {sizes[NEW]} tokens after {sizes[PAST]} cached")
+        raise Declined(
+            f"the model rejects {sizes[BATCH]} x {sizes[NEW]} tokens after {sizes[PAST]} cached, "
+            "and paging needs one that takes several new tokens after a past"
+        )
 
 
 def with_tokens(shape: Shape, axes: TokenAxes, sizes: Mapping[str, int]) -> list[int]:
