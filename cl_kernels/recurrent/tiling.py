@@ -69,10 +69,10 @@ class Tiling:
         }
 
     def _tokens_at_once(self) -> int:
-        """As many as Intel's registers have room for."""
+        """As many as the registers have room for, which grow with the subgroup."""
         if self.lanes == 1 or 4 * self.held_quads > _HELD_ROWS:
             return 1
-        return 2 if self.lanes == 8 else 4
+        return self.lanes // 4
 
 
 def _power_of_two(count: int) -> int:
