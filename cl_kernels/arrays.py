@@ -1,4 +1,4 @@
-"""Callers' arguments: numpy or pyopencl arrays as tensors on the device, and lists as checked integers."""
+"""Callers' arguments: arrays as tensors on the device, and lists as checked integers."""
 
 import math
 from collections.abc import Callable
@@ -8,12 +8,13 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
+from pagedcl.cl_kernels import dlpack
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES, float_type_name
 from pagedcl.cl_kernels.launch import Rows
 from pagedcl.errors import InputError
 
-Array: TypeAlias = "np.ndarray | pyopencl.array.Array"
+Array: TypeAlias = Any  # of numpy or pyopencl, or any DLPack tensor on the host
 _MAX_POOLED = 1 << 26  # bytes; a driver may take longer to allocate a small result than to compute it
 
 
@@ -34,13 +35,36 @@ def is_on_device(array: object) -> bool:
     return isinstance(array, pyopencl.array.Array)
 
 
-def require_array(array: Any, name: str) -> None:
-    if not isinstance(array, (np.ndarray, pyopencl.array.Array)):
-        raise InputError(f"{name} must be a numpy or pyopencl array, not {type(array).__name__}")
+def _is_foreign(array: object) -> bool:
+    return not isinstance(array, (np.ndarray, pyopencl.array.Array)) and hasattr(array, "__dlpack__")
 
 
-def check_array(device: Device, array: Any, name: str, dtype: str, shape: tuple[int, ...]) -> None:
-    require_array(array, name)
+def as_array(array: Array, name: str) -> Any:
+    """A numpy or pyopencl array with the same memory."""
+    if isinstance(array, (np.ndarray, pyopencl.array.Array)):
+        return array
+    if not _is_foreign(array):
+        raise InputError(
+            f"{name} must be a numpy or pyopencl array or a DLPack tensor, not {type(array).__name__}"
+        )
+    return dlpack.to_numpy(array, name)
+
+
+def on_host(values: Any, name: str) -> np.ndarray:
+    """Any array, or nested lists."""
+    if _is_foreign(values):
+        return dlpack.to_numpy(values, name)
+    if is_on_device(values):
+        return values.get()
+    try:
+        return np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array, or lists of numbers that have one length") from error
+
+
+def checked_array(device: Device, array: Array, name: str, dtype: str, shape: tuple[int, ...]) -> Any:
+    """`as_array`, if it has this type and shape and the device can read it."""
+    array = as_array(array, name)
     if array.dtype != FLOAT_TYPES[dtype]:
         raise InputError(f"{name} must be of type {dtype} ({FLOAT_TYPES[dtype]}), not {array.dtype}")
     if array.shape != shape:
@@ -49,11 +73,25 @@ def check_array(device: Device, array: Any, name: str, dtype: str, shape: tuple[
         check_context(device, array, name)
         if shape[-1] > 1 and array.strides[-1] != array.dtype.itemsize:
             raise InputError(f"the last axis of {name} must be contiguous on the device")
+    return array
+
+
+def checked_tokens(device: Device, array: Array, name: str, dtype: str, shape: tuple[int, int, int]) -> Any:
+    """`checked_array` for [tokens, heads, size] or [tokens, heads * size], whose rows are contiguous."""
+    array, (tokens, heads, size) = as_array(array, name), shape
+    array = checked_array(device, array, name, dtype, shape if array.ndim == 3 else (tokens, heads * size))
+    has_heads = array.ndim == 3 and is_on_device(array) and array.size and heads > 1
+    if has_heads and array.strides[1] != size * array.dtype.itemsize:
+        raise InputError(f"the last two axes of {name} must be contiguous on the device")
+    return array
 
 
 def check_context(device: Device, array: Any, name: str) -> None:
     if array.context != device.context:
-        raise InputError(f"{name} belongs to another OpenCL context; make it on the queue of {device.id}")
+        raise InputError(
+            f"{name} belongs to another OpenCL context; make it on the queue of {device.id}, "
+            "or pass its own queue as the device"
+        )
 
 
 def to_device(device: Device, array: Any) -> Strided:
@@ -69,14 +107,17 @@ def to_device(device: Device, array: Any) -> Strided:
 
 
 def prepare_result(
-    device: Device, out: Any, dtype: str, shape: tuple[int, ...], on_device: bool
+    device: Device, out: Array, dtype: str, shape: tuple[int, ...], like: Array
 ) -> tuple[Strided, Callable[[], Array]]:
-    """Where a kernel is to write, and a function that then gives the caller's array. `out` may be None."""
+    """Where a kernel is to write, and a function that then gives the caller's array.
+
+    That is `out`, or if that is None, a new one of the same kind as `like`.
+    """
     if out is not None:
-        check_array(device, out, "out", dtype, shape)
+        target = checked_array(device, out, "out", dtype, shape)
         if is_on_device(out):
             return to_device(device, out), lambda: out
-        if not out.flags.writeable:
+        if not target.flags.writeable:
             raise InputError("out is read-only")
     numpy_type = FLOAT_TYPES[dtype]
     size = math.prod(shape) * numpy_type.itemsize
@@ -88,11 +129,12 @@ def prepare_result(
 
     def collect() -> Array:
         if out is not None:
-            out[...] = device.download(buffer, shape, numpy_type)
+            target[...] = device.download(buffer, shape, numpy_type)
             return out
-        if on_device:
+        if is_on_device(like):
             return pyopencl.array.Array(device.queue, shape, numpy_type, data=buffer)
-        return device.download(buffer, shape, numpy_type)
+        result = device.download(buffer, shape, numpy_type)
+        return dlpack.to_kind_of(like, result) if _is_foreign(like) else result
 
     return Strided(buffer, dtype, shape, _packed_strides(shape)), collect
 
@@ -101,10 +143,7 @@ def integers(values: Any, name: str) -> np.ndarray:
     """A list or array of whole numbers, as a one-dimensional int32 array."""
     if isinstance(values, np.ndarray) and values.dtype == np.int32 and values.ndim == 1:
         return values
-    try:
-        array = values.get() if is_on_device(values) else np.asarray(values)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be a flat list of integers") from error
+    array = on_host(values, name)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise InputError(f"{name} must be a flat list of integers, not {array.dtype} of shape {array.shape}")
     if array.size and not -(2**31) <= lowest(array) <= highest(array) < 2**31:

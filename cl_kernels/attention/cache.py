@@ -11,10 +11,9 @@ import pyopencl as cl
 
 from pagedcl.cl_kernels.arrays import (
     Array,
-    check_array,
     check_range,
+    checked_tokens,
     integers,
-    require_array,
     to_device,
     whole_number,
 )
@@ -69,11 +68,11 @@ class KVCache:
         self.keys, self.values = self._buffers[0], self._buffers[-1]
         _alive.add(self)
 
-    def write(self, key: Array, value: "Array | None", slot_mapping: Any) -> None:
+    def write(self, key: Array, value: Array, slot_mapping: Any) -> None:
         """Store token i at slot `block * block_size + offset`, or skip it if its slot is -1."""
         slots = integers(slot_mapping, "slot_mapping")
         check_range(slots, "slot_mapping", -1, self.num_slots)
-        self.check_tokens(key, value, len(slots))
+        key, value = self.checked_tokens(key, value, len(slots))
         if len(slots):
             launch = self.bind_write(*self.upload_tokens(key, value), self.device.upload(slots), len(slots))
             replay(self.device.queue, [launch])
@@ -142,16 +141,16 @@ class KVCache:
             cl.enqueue_copy(self.device.queue, target, source, byte_count=min(source.size, target.size))
         return other
 
-    def check_tokens(self, key: Any, value: Any, tokens: int) -> None:
-        geometry = self.geometry
-        check_array(self.device, key, "key", geometry.dtype, (tokens, geometry.kv_heads * geometry.k_size))
+    def checked_tokens(self, key: Array, value: Array, tokens: int) -> tuple[Any, Any]:
+        device, geometry, dtype = self.device, self.geometry, self.geometry.dtype
+        key = checked_tokens(device, key, "key", dtype, (tokens, geometry.kv_heads, geometry.k_size))
         if not geometry.v_in_k:
-            require_array(value, "value")
-            check_array(
-                self.device, value, "value", geometry.dtype, (tokens, geometry.kv_heads * geometry.v_size)
+            value = checked_tokens(
+                device, value, "value", dtype, (tokens, geometry.kv_heads, geometry.v_size)
             )
         elif value is not None:
             raise InputError("value must be None: a latent cache takes its values from the keys")
+        return key, value
 
     def upload_tokens(self, key: Any, value: Any) -> tuple[Rows, Rows]:
         keys = to_device(self.device, key).as_rows()

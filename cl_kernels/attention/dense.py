@@ -8,11 +8,12 @@ import numpy as np
 from pagedcl.cl_kernels.arrays import (
     Array,
     Strided,
-    check_array,
+    as_array,
     check_context,
+    checked_array,
     is_on_device,
+    on_host,
     prepare_result,
-    require_array,
     to_device,
     whole_number,
 )
@@ -35,7 +36,7 @@ def sdpa(
     mask: Any = None,
     causal: bool = False,
     scale: float | None = None,
-    out: "Array | None" = None,
+    out: Array = None,
     *,
     sliding_window: int = 0,
     alibi_slopes: Any = None,
@@ -50,23 +51,23 @@ def sdpa(
     Keys and values may have fewer heads. A boolean mask is true where a key is seen. `causal` is aligned
     top left and, as in the operator, replaces the mask.
     """
+    like = query
+    query, key, value = as_array(query, "query"), as_array(key, "key"), as_array(value, "value")
     tensors = {"query": query, "key": key, "value": value}
     for name, tensor in tensors.items():
-        require_array(tensor, name)
         if tensor.ndim != 4:
             raise InputError(f"{name} must be [batch, heads, length, size], not of shape {tensor.shape}")
     dtype = float_type_name(query.dtype, "the type of query")
     for name, tensor in tensors.items():
-        check_array(device, tensor, name, dtype, tensor.shape)
+        checked_array(device, tensor, name, dtype, tensor.shape)
     batch, geometry = _measure(query.shape, key.shape, value.shape, dtype)
     rows = (batch, geometry.heads, query.shape[2])
     mask = _checked_mask(device, mask, (*rows, key.shape[2]))
 
-    on_device = is_on_device(query)
-    result, collect = prepare_result(device, out, dtype, (*rows, geometry.v_size), on_device)
+    result, collect = prepare_result(device, out, dtype, (*rows, geometry.v_size), like)
     lse = None
     if return_lse:
-        lse, collect_lse = prepare_result(device, None, "f32", rows, on_device)
+        lse, collect_lse = prepare_result(device, None, "f32", rows, like)
     launches = bind_sdpa(
         device, to_device(device, query), to_device(device, key), to_device(device, value), result,
         mask=None if mask is None else to_device(device, mask), causal=causal, scale=scale, lse=lse,
@@ -158,10 +159,7 @@ def _checked_mask(device: Device, mask: Any, scores: tuple[int, ...]) -> Any:
     if is_on_device(mask):
         check_context(device, mask, "mask")
     else:
-        try:
-            mask = np.asarray(mask)
-        except ValueError as error:
-            raise InputError("mask must be an array") from error
+        mask = on_host(mask, "mask")
         if mask.dtype == np.float64:
             largest = np.finfo(np.float32).max
             mask = np.where(np.isinf(mask), mask, mask.clip(-largest, largest)).astype(np.float32)

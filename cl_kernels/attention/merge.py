@@ -7,10 +7,10 @@ import numpy as np
 
 from pagedcl.cl_kernels.arrays import (
     Array,
-    check_array,
+    as_array,
+    checked_array,
     is_on_device,
     prepare_result,
-    require_array,
     to_device,
 )
 from pagedcl.cl_kernels.device import Device
@@ -22,12 +22,12 @@ from pagedcl.errors import InputError
 
 def merge_states(out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, device: Device) -> tuple[Any, Any]:
     """The result and log-sum-exp over the keys of both, from what `return_lse=True` gave for each."""
-    require_array(out_a, "out_a")
-    require_array(lse_a, "lse_a")
+    like, out_a, lse_a = out_a, as_array(out_a, "out_a"), as_array(lse_a, "lse_a")
     dtype, shape, lse_shape = float_type_name(out_a.dtype, "the type of out_a"), out_a.shape, lse_a.shape
     inputs: dict[str, Any] = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
-    for name, array in inputs.items():
-        check_array(device, array, name, *((dtype, shape) if name.startswith("out") else ("f32", lse_shape)))
+    for name, given in inputs.items():
+        expected = (dtype, shape) if name.startswith("out") else ("f32", lse_shape)
+        array = inputs[name] = checked_array(device, given, name, *expected)
         if is_on_device(array) and (array.offset or not array.flags.c_contiguous):
             raise InputError(f"{name} must be a whole, contiguous array on the device")
     # Either [..., size] beside [...], or [tokens, heads * size] beside [tokens, heads].
@@ -35,8 +35,8 @@ def merge_states(out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, device:
     if shape[:-1] != lse_shape and not (heads_are_flat and lse_shape[-1] and shape[-1] % lse_shape[-1] == 0):
         raise InputError(f"results of shape {shape} do not go with log-sum-exps of shape {lse_shape}")
 
-    out, collect = prepare_result(device, None, dtype, shape, is_on_device(out_a))
-    lse, collect_lse = prepare_result(device, None, "f32", lse_shape, is_on_device(out_a))
+    out, collect = prepare_result(device, None, dtype, shape, like)
+    lse, collect_lse = prepare_result(device, None, "f32", lse_shape, like)
     if out_a.size:
         rows = math.prod(lse_shape)
         program = device.build(

@@ -6,8 +6,7 @@ import numpy as np
 
 from pagedcl.cl_kernels.arrays import (
     Array,
-    check_array,
-    is_on_device,
+    checked_tokens,
     prepare_result,
     to_device,
     whole_number,
@@ -116,15 +115,22 @@ class PagedAttention:
         Sequence s has `past_lens[s]` cached tokens, and its new ones are the rows from
         `subsequence_begins[s]` to `subsequence_begins[s + 1]`. Its blocks are listed in the same way.
         Or pass a `BlockTable` and each sequence's row in it (by default 0, 1, ...); this commits the table.
+        Or pass an array of [rows, blocks] in the same way; its unused entries may hold anything.
         """
         paged = read_sequences(
-            self.geometry, past_lens, subsequence_begins, block_indices, block_indices_begins
+            self.geometry,
+            past_lens,
+            subsequence_begins,
+            block_indices,
+            block_indices_begins,
+            self._scoring.window,
         )
         table = block_indices if isinstance(block_indices, BlockTable) else None
         blocks = NOTHING if table else paged.blocks
-        if table and table.device.id != self.device.id:
+        if table and table.device.queue != self.queue:
             raise InputError(
-                f"the block table is on {table.device.id}, and this attention on {self.device.id}"
+                f"the block table is on {table.device.id}, and this attention on {self.device.id}: "
+                "they must have one device and queue"
             )
         if into is None:
             schedules = schedule_passes(self._passes, paged.sequences)
@@ -145,31 +151,36 @@ class PagedAttention:
         self,
         plan: Plan,
         query: Array,
-        key: "Array | None",
-        value: "Array | None",
+        key: Array,
+        value: Array,
         cache: KVCache,
-        out: "Array | None" = None,
+        out: Array = None,
         *,
         return_lse: bool = False,
     ) -> Any:
         """Write the new keys and values to the cache, unless they are None, and attend.
 
-        Tensors are [tokens, heads * size]. The log-sum-exp, if asked for, is f32 [tokens, heads].
+        Tensors are [tokens, heads * size] or [tokens, heads, size], and the result is like the query.
+        The log-sum-exp, if asked for, is f32 [tokens, heads].
         """
         geometry, device = self.geometry, self.device
         self.check(plan, cache)
-        check_array(device, query, "query", geometry.dtype, (plan.tokens, geometry.heads * geometry.k_size))
+        like, rows = query, (plan.tokens, geometry.heads)
+        query = checked_tokens(device, query, "query", geometry.dtype, (*rows, geometry.k_size))
         writes = key is not None or value is not None
         if writes:
-            cache.check_tokens(key, value, plan.tokens)
+            key, value = cache.checked_tokens(key, value, plan.tokens)
             if len(np.unique(plan.slots)) < plan.tokens:
                 raise InputError("two new tokens would be written to one slot: block_indices repeats a block")
-        on_device = is_on_device(query)
-        shape = (plan.tokens, geometry.heads * geometry.v_size)
-        result, collect = prepare_result(device, out, geometry.dtype, shape, on_device)
+        shape: tuple[int, ...] = (*rows, geometry.v_size)
+        if out is not None:
+            shape = checked_tokens(device, out, "out", geometry.dtype, (*rows, geometry.v_size)).shape
+        elif query.ndim == 2:
+            shape = (plan.tokens, geometry.heads * geometry.v_size)
+        result, collect = prepare_result(device, out, geometry.dtype, shape, like)
         lse = None
         if return_lse:
-            lse, collect_lse = prepare_result(device, None, "f32", (plan.tokens, geometry.heads), on_device)
+            lse, collect_lse = prepare_result(device, None, "f32", rows, like)
         if plan.tokens:
             keys, values = cache.upload_tokens(key, value) if writes else (None, None)
             queries = to_device(device, query).as_rows()
@@ -203,11 +214,7 @@ class PagedAttention:
     def check(self, plan: Plan, cache: KVCache) -> None:
         """Raise unless the plan and the cache belong to this attention, and to each other."""
         self._check_plan(plan)
-        if (
-            not isinstance(cache, KVCache)
-            or cache.layout != self._layout
-            or cache.device.id != self.device.id
-        ):
+        if not isinstance(cache, KVCache) or cache.layout != self._layout or cache.device.queue != self.queue:
             raise InputError(
                 "the cache must come from new_cache of an attention with the same sizes, types, device "
                 "and back end"

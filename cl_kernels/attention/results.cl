@@ -7,14 +7,17 @@
 #include "attention/state.cl"
 
 #define ROW_CELLS CEIL_DIV(V_HEAD_SIZE, 8)
-#define PART_FLOATS ROUND_UP(ROWS * (16 * V_TILES + 2), 32)
+#ifndef PART_ROWS  // a kernel may merge the parts of one with other tiles
+#define PART_ROWS ROWS
+#endif
+#define PART_FLOATS ROUND_UP(PART_ROWS * (16 * V_TILES + 2), 32)
 
 INLINE global float *part_values(const Tensors *t, int part, int row) {
     return t->parts + (long)part * PART_FLOATS + row * 16 * V_TILES;
 }
 
 INLINE global float2 *part_weights(const Tensors *t, int part, int row) {
-    return (global float2 *)part_values(t, part, ROWS) + row;
+    return (global float2 *)part_values(t, part, PART_ROWS) + row;
 }
 
 // A sink is one more score, with no value.

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyopencl as cl
 
-from pagedcl.cl_kernels.arrays import is_on_device, whole_number
+from pagedcl.cl_kernels.arrays import on_host, whole_number
 from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.cl_kernels.device import Device
 from pagedcl.errors import InputError
@@ -66,7 +66,7 @@ def _per_head(
     if values is None or isinstance(values, cl.MemoryObjectHolder):
         return values
     try:
-        array = np.asarray(values.get() if is_on_device(values) else values, np.float32).reshape(-1)
+        array = on_host(values, name).astype(np.float32).reshape(-1)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be numbers, one for each head") from error
     if array.size != heads:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagedcl.cl_kernels.arrays import check_range, highest, integers, lowest
+from pagedcl.cl_kernels.arrays import check_range, highest, integers, lowest, on_host
 from pagedcl.cl_kernels.attention.block_table import BlockTable
 from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.cl_kernels.attention.planner import Sequences
@@ -19,7 +19,12 @@ class PagedSequences(NamedTuple):
 
 
 def read_sequences(
-    geometry: Geometry, past_lens: Any, subsequence_begins: Any, blocks: Any, block_begins: Any
+    geometry: Geometry,
+    past_lens: Any,
+    subsequence_begins: Any,
+    blocks: Any,
+    block_begins: Any,
+    window: int = MAX_POSITION,
 ) -> PagedSequences:
     block_size = geometry.block_size or 1
     past = integers(past_lens, "past_lens")
@@ -27,6 +32,10 @@ def read_sequences(
     if isinstance(blocks, BlockTable):
         blocks, first_block, block_counts, largest = blocks.describe(block_begins, len(past))
     else:
+        if not isinstance(blocks, np.ndarray):
+            blocks = on_host(blocks, "block_indices")
+        if blocks.ndim == 2:
+            blocks, block_begins = _list_blocks(blocks, block_begins, past, queries, block_size, window)
         blocks = integers(blocks, "block_indices")
         first_block, block_counts, end = _ranges(block_begins, "block_indices_begins", len(past))
         if end > len(blocks):
@@ -59,6 +68,26 @@ def read_sequences(
         first_block = first_block.repeat(queries)
     slots = blocks.take(first_block + (positions >> shift)) << shift | positions & (block_size - 1)
     return PagedSequences(sequences, slots, blocks, largest)
+
+
+def _list_blocks(
+    table: np.ndarray, rows: Any, past: np.ndarray, queries: np.ndarray, block_size: int, window: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a table, as block_indices and their begins. Blocks that no query sees become 0."""
+    if rows is not None:
+        rows = integers(rows, "rows")
+        check_range(rows, "rows", 0, len(table))
+    if (count := len(table if rows is None else rows)) != len(past):
+        raise InputError(f"{len(past)} sequences need as many rows of the block table, not {count}")
+    counts = np.clip(-(-(past.astype(np.int64) + queries) // block_size), 0, table.shape[1])
+    columns = np.arange(counts.max(initial=0))
+    table = table[slice(None) if rows is None else rows, : len(columns)]
+    first_seen = np.where(
+        queries > 0, np.maximum(past.astype(np.int64) - window + 1, 0) // block_size, counts
+    )
+    if first_seen.any():
+        table = table * (columns >= first_seen[:, None])
+    return table[columns < counts[:, None]], np.concatenate([[0], counts.cumsum()])
 
 
 def _ranges(begins: Any, name: str, count: int) -> tuple[np.ndarray, np.ndarray, int]:

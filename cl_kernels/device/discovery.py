@@ -34,6 +34,18 @@ def find_device(wanted: str) -> str:
     return matches[0]
 
 
+def device_of(queue: cl.CommandQueue) -> str:
+    """The id of the device that a caller's queue feeds, if we can work in that queue."""
+    if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+        raise DeviceError("the queue must run its commands in order")
+    if queue.context.num_devices > 1:
+        raise DeviceError(f"the queue's context must have one device, not {queue.context.num_devices}")
+    for id, (device, _) in _discover().items():
+        if device == queue.device:
+            return id
+    raise DeviceError(f"the queue must be on a whole device, not on a part of {queue.device.name.strip()}")
+
+
 @cache
 def _discover() -> dict[str, tuple[cl.Device, Capabilities]]:
     try:
