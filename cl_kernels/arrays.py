@@ -55,7 +55,7 @@ def on_host(values: Any, name: str) -> np.ndarray:
     if _is_foreign(values):
         return dlpack.to_numpy(values, name)
     if is_on_device(values):
-        return values.get()
+        return _download(values)
     try:
         return np.asarray(values)
     except (TypeError, ValueError) as error:
@@ -151,6 +151,21 @@ def integers(values: Any, name: str) -> np.ndarray:
     return array.astype(np.int32)
 
 
+def finite_numbers(
+    values: Any, name: str, count: int, things: str, or_minus_infinity: bool = False
+) -> np.ndarray:
+    """One for each of `count` things, as f32."""
+    try:
+        array = on_host(values, name).astype(np.float32).reshape(-1)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers, one for each of the {things}") from error
+    if array.size != count:
+        raise InputError(f"{name} must have one value for each of the {count} {things}, not {array.size}")
+    if not (np.isfinite(array) | (or_minus_infinity & np.isneginf(array))).all():
+        raise InputError(f"{name} must be finite")
+    return array
+
+
 def whole_number(value: Any, name: str, low: int, high: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or not low <= int(value) <= high:
         raise InputError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}")
@@ -171,6 +186,17 @@ def check_range(values: np.ndarray, name: str, low: int, high: int) -> None:
     if values.size and not low <= lowest(values) <= highest(values) < high:
         wrong = values[~((low <= values) & (values < high))][0]
         raise InputError(f"{name} holds {wrong}, which is out of range: {low} to {high - 1} are valid")
+
+
+def _download(array: Any) -> np.ndarray:
+    """pyopencl's `get` takes no view with gaps."""
+    if array.flags.forc or not array.size:
+        return array.get()
+    reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
+    before = -sum(min(reach, 0) for reach in reaches)
+    span = np.empty(sum(map(abs, reaches)) + array.dtype.itemsize, np.uint8)
+    cl.enqueue_copy(array.queue, span, array.base_data, src_offset=array.offset - before)
+    return np.ndarray(array.shape, array.dtype, span, before, array.strides)
 
 
 def _packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -25,3 +25,17 @@ INLINE ulong slot_piece(int width, uint slot, int head, int piece) {
 INLINE ulong slot_scale(int width, uint slot, int head) {
     return cache_tile_start(width, slot, head) + 16 * width * sizeof(Piece) + (slot & 15) * sizeof(Scale);
 }
+
+typedef struct {
+    long token;
+    int head, piece, size, width;
+    bool is_value;
+} TokenPiece;
+
+// A piece's first column, and its place in the cache. intel/cache_layout.cl has its own.
+#ifndef PIECE_START
+#define FIRST_COLUMN(own, part) own.piece * PIECE_COLUMNS + 8 * part
+#define PIECE_START(own, slot) slot_piece(own.width, slot, own.head, own.piece)
+#define READ_PIECE(own, at) *(global const Piece *)(at)
+#define WRITE_PIECE(Type, own, at, bits) *(global Type *)(at) = bits
+#endif

@@ -27,7 +27,7 @@ class Variant(NamedTuple):
     """What a call's options and tensors decide of the text."""
 
     switches: Switches
-    mask_type: str = "none"
+    mask_type: str = "none"  # scoring.cl's MASK, or "new" for its NEW_MASK
     aligned: bool = True  # whether all vectors consist of whole pieces
     bulk: bool = False  # whether Hopper's copy engine can fetch the keys and values
 
@@ -71,7 +71,8 @@ class KernelConfig:
             **dict(switches),
             "GROUP": geometry.group,
             "WORK_GROUP": self.work_group,
-            "MASK": mask_type,
+            "MASK": "none" if mask_type == "new" else mask_type,
+            "NEW_MASK": mask_type == "new",
             "ELEMENT_IS_OPERAND": geometry.dtype == geometry.format.operand,
             "FOLD_REDUCTION": self.folds_reduction,
             "READ_ONCE": self._reads_once,
@@ -88,7 +89,7 @@ class KernelConfig:
             defines |= {
                 "BULK": variant.bulk,
                 "HAS_MASK": variant.mask_type != "none",
-                "ADDED_MASK": variant.mask_type not in ("none", "bool"),
+                "ADDED_MASK": variant.mask_type not in ("none", "bool", "new"),
                 "QUERY_STAGES": self.tiling.query_stages(self.geometry, self.target.caps),
             }
         paths = [f"attention/{file}.cl" for file in (*files, "reduce_parts")]

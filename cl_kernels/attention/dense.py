@@ -19,8 +19,8 @@ from pagedcl.cl_kernels.arrays import (
 )
 from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.cl_kernels.attention.kernel import AttentionKernel, Operand, Operands, attention_kernels
-from pagedcl.cl_kernels.attention.plan import Pass, Plan, schedule_passes
 from pagedcl.cl_kernels.attention.planner import Sequences
+from pagedcl.cl_kernels.attention.schedules import Pass, Room, Schedules, schedule_passes
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.dtypes import FLOAT_TYPES, float_type_name
@@ -121,13 +121,13 @@ def _plan(
     batch: int,
     queries: int,
     keys: int,
-) -> Plan:
+) -> Schedules:
     passes = [Pass(kernel, kernel.planner(causal, window, workers)) for kernel in kernels]
     index, ones = np.arange(batch), np.ones(batch, np.int64)
     schedules = schedule_passes(
         passes, Sequences(index, index, 0 * ones, 0 * ones, queries * ones, keys * ones)
     )
-    plan = Plan.fitting(kernels[0].device, passes, schedules)
+    plan = Schedules(kernels[0].device, passes, list(map(Room.of, schedules)))
     plan.fill(schedules)
     return plan
 

@@ -12,7 +12,7 @@ from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.planner import MIN_SHARE, Planner
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.launch import Launch, replay
+from pagedcl.cl_kernels.launch import Argument, Launch, replay
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 
 _SETTINGS = struct.Struct("25q2f9i4x")  # item.cl's Settings
@@ -48,6 +48,32 @@ class Sections(NamedTuple):
     team_size: int
     parts_per_member: int
     plan_lines: int
+
+
+def is_aligned(geometry: Geometry, operands: Operands) -> bool:
+    """Whether all vectors consist of whole pieces."""
+    layouts = (*operands.query.layout, *operands.out.layout, *operands.key.layout, *operands.value.layout)
+    return math.gcd(8, geometry.k_size, geometry.v_size, *layouts) == 8
+
+
+def tensor_arguments(
+    scoring: Scoring,
+    operands: Operands,
+    plan: cl.Buffer,
+    blocks: cl.Buffer,
+    sections: Sections,
+    parts: cl.Buffer | None,
+) -> tuple[Argument, ...]:
+    """item.cl's TENSOR_PARAMETERS."""
+    query, out, lse, key, value, mask, mask_type, mask_key_stride = operands
+    settings = _SETTINGS.pack(
+        *query.layout, *out.layout, *lse.layout, *key.layout, *value.layout, *mask.layout, mask_key_stride,
+        scoring.score_factor, scoring.unit, scoring.causal and mask_type != "new", scoring.window, *sections,
+    )  # fmt: skip
+    return (
+        plan, blocks, query.buffer, key.buffer, value.buffer, mask.buffer, scoring.slopes, scoring.sinks,
+        out.buffer, lse.buffer, parts, settings,
+    )  # fmt: skip
 
 
 class AttentionKernel(KernelConfig):
@@ -86,21 +112,12 @@ class AttentionKernel(KernelConfig):
         parts: cl.Buffer | None,
     ) -> list[Launch]:
         """The kernel, and then the reduction if there may be `parts`."""
-        query, out, lse, key, value, mask, mask_type, mask_key_stride = operands
-        settings = _SETTINGS.pack(
-            *query.layout, *out.layout, *lse.layout, *key.layout, *value.layout, *mask.layout,
-            mask_key_stride, scoring.score_factor, scoring.unit, scoring.causal, scoring.window, *sections,
-        )  # fmt: skip
-        sizes = (self.geometry.k_size, self.geometry.v_size)
-        aligned = math.gcd(8, *sizes, *query.layout, *out.layout, *key.layout, *value.layout) == 8
+        key, value, aligned = operands.key, operands.value, is_aligned(self.geometry, operands)
         bulk = aligned and self._copies_in_bulk(key, value)
-        program = self._program(Variant(scoring.switches, mask_type, aligned, bulk))
+        program = self._program(Variant(scoring.switches, operands.mask_type, aligned, bulk))
         if bulk and not self.geometry.block_size:
             blocks = self._map_tensors(program, key, value)
-        arguments = (
-            plan, blocks, query.buffer, key.buffer, value.buffer, mask.buffer, scoring.slopes, scoring.sinks,
-            out.buffer, lse.buffer, parts, settings,
-        )  # fmt: skip
+        arguments = tensor_arguments(scoring, operands, plan, blocks, sections, parts)
         launches = [Launch(program, self.name, arguments, (workers * self.work_group,), (self.work_group,))]
         if parts is not None and not self.folds_reduction:
             cells = self.tiling.rows * ceil_div(self.geometry.v_size, 8)

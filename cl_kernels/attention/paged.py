@@ -1,25 +1,34 @@
 """Attention over a paged KV cache: plan a step once, then run it for each layer."""
 
+import functools
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+import pyopencl as cl
 
 from pagedcl.cl_kernels.arrays import (
     Array,
     checked_tokens,
+    finite_numbers,
     prepare_result,
     to_device,
     whole_number,
 )
 from pagedcl.cl_kernels.attention.block_table import BlockTable
-from pagedcl.cl_kernels.attention.cache import KVCache, Layout
+from pagedcl.cl_kernels.attention.cache import KVCache
+from pagedcl.cl_kernels.attention.digits import KeyDigits
 from pagedcl.cl_kernels.attention.geometry import Geometry
 from pagedcl.cl_kernels.attention.kernel import Operand, Operands, attention_kernels
-from pagedcl.cl_kernels.attention.plan import NOTHING, Bounds, Pass, Plan, Room, schedule_passes
+from pagedcl.cl_kernels.attention.key_scores import bind_key_scores, read_score_windows
+from pagedcl.cl_kernels.attention.masks import read_masks
+from pagedcl.cl_kernels.attention.plan import Plan, PlanKey, Sizes, Step
+from pagedcl.cl_kernels.attention.planner import Sequences
+from pagedcl.cl_kernels.attention.schedules import NOTHING, Pass
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.attention.sequences import read_sequences
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.dtypes import float_type_name
+from pagedcl.cl_kernels.dtypes import FLOAT_TYPES, float_type_name
 from pagedcl.cl_kernels.launch import Launch, Rows, replay
 from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.errors import CapacityError, InputError
@@ -32,6 +41,7 @@ class PagedAttention:
 
     `latent` stores keys only, and takes the first `v_head_size` values of each as its value (MLA).
     `workers` overrides how many work-groups share a step.
+    `key_magnitudes` tells a quantised cache which channels are outliers; else its first keys do.
     """
 
     def __init__(
@@ -52,6 +62,7 @@ class PagedAttention:
         device: Device,
         latent: bool = False,
         workers: int | None = None,
+        key_magnitudes: Any = None,
     ) -> None:
         dtype = float_type_name(dtype)
         format = PieceFormat.choose(_stored_format(kv_dtype, dtype), dtype)
@@ -62,44 +73,46 @@ class PagedAttention:
         self.device = device
         self.queue = self.device.queue
         self.block_size = block_size
-        self.bytes_per_block = block_size * self.geometry.kv_heads * self.geometry.bytes_per_key
         self._scoring = Scoring(
             self.device, self.geometry, True, scale, sliding_window, alibi_slopes, softcap, sinks
         )
         workers = None if workers is None else whole_number(workers, "workers", 1, 2**16)
-        kernels = attention_kernels(self.device, self.geometry)
-        self._passes = [
-            Pass(kernel, kernel.planner(True, self._scoring.window, workers)) for kernel in kernels
-        ]
-        self._layout = Layout(self.geometry, kernels[0].products)
-        self.plan_key = (self.device, self.geometry, self._scoring.window, workers)
+        self.plan_key = PlanKey(self.device, self.geometry, self._scoring.window, workers)
         """Layers with equal keys can share a plan."""
+        self._passes_of = functools.cache(functools.partial(_make_passes, self.plan_key))
+        self._watches_keys, self._digits = key_magnitudes is None, None
+        if key_magnitudes is not None:
+            channels = self.geometry.kv_heads * self.geometry.k_size
+            magnitudes = finite_numbers(key_magnitudes, "key_magnitudes", channels, "channels of the keys")
+            self._digits = KeyDigits.choose(self.geometry, magnitudes)
+        stored = self._digits.stored if self._digits else self.geometry
+        self._passes_of(stored, False)  # refuses now what the device cannot hold
+        self.bytes_per_block = block_size * stored.kv_heads * stored.bytes_per_key
+        self.cache_layout: Hashable = self._digits or self.geometry
+        """Layers with equal layouts can keep their blocks in one cache."""
 
     def new_cache(self, num_blocks: int) -> KVCache:
-        return KVCache(self.device, self.geometry, num_blocks)
+        return KVCache(self.device, self.geometry, num_blocks, self._digits, self._watches_keys)
 
-    def reserve_plan(self, max_tokens: int, max_sequences: int, max_blocks: int | BlockTable) -> Plan:
+    def reserve_plan(
+        self, max_tokens: int, max_sequences: int, max_blocks: int | BlockTable, max_mask: int = 0
+    ) -> Plan:
         """An empty plan of fixed shape. Launches bound to it stay valid as `plan(into=...)` refills it.
 
         `max_blocks` bounds the length of `block_indices`, or is the table that plans will be made from.
+        `max_mask` bounds the new tokens of a sequence that has a mask.
         With no more tokens than sequences, only the decode kernel is launched.
         """
         table = max_blocks if isinstance(max_blocks, BlockTable) else None
-        bounds = Bounds(
-            whole_number(max_tokens, "max_tokens", 1),
+        tokens = whole_number(max_tokens, "max_tokens", 1)
+        bounds = Sizes(
+            tokens,
             whole_number(max_sequences, "max_sequences", 1),
             0 if table else whole_number(max_blocks, "max_blocks", 0),
+            min(whole_number(max_mask, "max_mask", 0), tokens),
         )
-        passes = self._passes if bounds.tokens > bounds.sequences else self._passes[:1]
-        rooms = []
-        for _, planner in passes:
-            # Beside a wide pass, the narrow one gets a tile's worth of tokens from each sequence at most.
-            most = bounds.tokens if planner.wide else bounds.sequences * max(1, planner.rows // planner.group)
-            items = planner.max_items(min(most, bounds.tokens), min(bounds.sequences, bounds.tokens))
-            rooms.append(Room(planner.teams, items, planner.max_parts))
-        plan = Plan(self.device, passes, rooms, bounds.tokens, bounds.blocks)
-        plan.key, plan.bounds, plan.table = self.plan_key, bounds, table
-        return self.plan([], [0], table or [], None if table else [0], into=plan)
+        empty = self._read_step([], [0], table or [], None if table else [0], None, 1)
+        return Plan(self.plan_key, self._passes_of, table, empty, bounds)
 
     def plan(
         self,
@@ -108,6 +121,8 @@ class PagedAttention:
         block_indices: Any,
         block_indices_begins: Any = None,
         *,
+        mask: Any = None,
+        score_window: Any = 1,
         into: Plan | None = None,
     ) -> Plan:
         """Plan one step and send it to the device, without waiting.
@@ -116,36 +131,22 @@ class PagedAttention:
         `subsequence_begins[s]` to `subsequence_begins[s + 1]`. Its blocks are listed in the same way.
         Or pass a `BlockTable` and each sequence's row in it (by default 0, 1, ...); this commits the table.
         Or pass an array of [rows, blocks] in the same way; its unused entries may hold anything.
+
+        `mask` has, for each sequence, None or bool [new, new]: which of its new tokens see which.
+        The last `score_window` new tokens of each sequence count in the scores, if a layer asks for those.
         """
-        paged = read_sequences(
-            self.geometry,
-            past_lens,
-            subsequence_begins,
-            block_indices,
-            block_indices_begins,
-            self._scoring.window,
+        step = self._read_step(
+            past_lens, subsequence_begins, block_indices, block_indices_begins, mask, score_window
         )
         table = block_indices if isinstance(block_indices, BlockTable) else None
-        blocks = NOTHING if table else paged.blocks
-        if table and table.device.queue != self.queue:
-            raise InputError(
-                f"the block table is on {table.device.id}, and this attention on {self.device.id}: "
-                "they must have one device and queue"
-            )
-        if into is None:
-            schedules = schedule_passes(self._passes, paged.sequences)
-            plan = Plan.fitting(self.device, self._passes, schedules, len(paged.slots), len(blocks))
-            plan.key, plan.table = self.plan_key, table
-        else:
-            plan = into
-            self._check_refill(plan, table, Bounds(len(paged.slots), len(paged.sequences.past), len(blocks)))
-            schedules = schedule_passes(plan.passes, paged.sequences)
+        if into is not None:
+            self._check_refill(into, table, step.sizes)
         if table:
             table.commit()
-            plan.table_generation = table.generation
-        plan.fill(schedules, paged.slots, blocks)
-        plan.largest_block = paged.largest_block
-        return plan
+        if into is None:
+            return Plan(self.plan_key, self._passes_of, table, step)
+        into.fill(step)
+        return into
 
     def run(
         self,
@@ -157,11 +158,12 @@ class PagedAttention:
         out: Array = None,
         *,
         return_lse: bool = False,
+        return_scores: bool = False,
     ) -> Any:
         """Write the new keys and values to the cache, unless they are None, and attend.
 
         Tensors are [tokens, heads * size] or [tokens, heads, size], and the result is like the query.
-        The log-sum-exp, if asked for, is f32 [tokens, heads].
+        The log-sum-exp, if asked for, is f32 [tokens, heads]. The scores come last, as f32 [plan.keys].
         """
         geometry, device = self.geometry, self.device
         self.check(plan, cache)
@@ -170,7 +172,7 @@ class PagedAttention:
         writes = key is not None or value is not None
         if writes:
             key, value = cache.checked_tokens(key, value, plan.tokens)
-            if len(np.unique(plan.slots)) < plan.tokens:
+            if len(np.unique(plan.step.slots)) < plan.tokens:
                 raise InputError("two new tokens would be written to one slot: block_indices repeats a block")
         shape: tuple[int, ...] = (*rows, geometry.v_size)
         if out is not None:
@@ -178,17 +180,21 @@ class PagedAttention:
         elif query.ndim == 2:
             shape = (plan.tokens, geometry.heads * geometry.v_size)
         result, collect = prepare_result(device, out, geometry.dtype, shape, like)
-        lse = None
+        results, lse, scores = [collect], None, None
         if return_lse:
-            lse, collect_lse = prepare_result(device, None, "f32", rows, like)
-        if plan.tokens:
+            lse, collect = prepare_result(device, None, "f32", rows, like)
+            results.append(collect)
+        if return_scores:
+            scores, collect = prepare_result(device, None, "f32", (plan.keys,), like)
+            results.append(collect)
+        if writes:
+            cache.look_at(key, value, plan.step.slots)
+        if plan.tokens or (return_scores and plan.keys):
             keys, values = cache.upload_tokens(key, value) if writes else (None, None)
             queries = to_device(device, query).as_rows()
-            launches = self.bind(
-                plan, queries, keys, values, cache, result.as_rows(), lse.as_rows() if lse else None
-            )
-            replay(self.queue, launches)
-        return (collect(), collect_lse()) if return_lse else collect()
+            outputs = result.as_rows(), lse.as_rows() if lse else None, scores.buffer if scores else None
+            replay(self.queue, self._launches(plan, queries, keys, values, cache, *outputs))
+        return tuple(each() for each in results) if len(results) > 1 else collect()
 
     def bind(
         self,
@@ -199,29 +205,26 @@ class PagedAttention:
         cache: KVCache,
         out: Rows,
         lse: Rows | None = None,
+        scores: cl.Buffer | None = None,
     ) -> list[Launch]:
-        """What `run` enqueues, for replaying. After each refill, `check` tells if that is safe."""
-        operands = Operands(
-            _heads_of(query, self.geometry.k_size),
-            _heads_of(out, self.geometry.v_size),
-            _heads_of(lse, 1) if lse else Operand(),
-            Operand(cache.keys),
-            Operand(cache.values),
-        )
-        write = [cache.bind_write(key, value or key, plan.buffer, plan.slot_room)] if key else []
-        return write + plan.launches(self._scoring, operands)
+        """What `run` enqueues, for replaying. After each refill, `check` tells if that is safe.
+
+        `scores` must have room for `plan.keys` floats.
+        """
+        cache.is_undecided = False  # the launches hold its buffers
+        return self._launches(plan, query, key, value, cache, out, lse, scores)
 
     def check(self, plan: Plan, cache: KVCache) -> None:
         """Raise unless the plan and the cache belong to this attention, and to each other."""
         self._check_plan(plan)
-        if not isinstance(cache, KVCache) or cache.layout != self._layout or cache.device.queue != self.queue:
+        if not isinstance(cache, KVCache) or not cache.serves(self.device, self.geometry):
             raise InputError(
                 "the cache must come from new_cache of an attention with the same sizes, types, device "
                 "and back end"
             )
-        if plan.largest_block >= cache.num_blocks:
+        if plan.step.largest_block >= cache.num_blocks:
             raise InputError(
-                f"block {plan.largest_block} is out of range: the cache has {cache.num_blocks} blocks"
+                f"block {plan.step.largest_block} is out of range: the cache has {cache.num_blocks} blocks"
             )
         if plan.table and plan.table.generation != plan.table_generation:
             raise InputError("rows of the block table were moved or cleared after this plan was made")
@@ -232,15 +235,77 @@ class PagedAttention:
                 "the plan must come from an attention with the same sizes, types, window and device"
             )
 
-    def _check_refill(self, plan: Plan, table: BlockTable | None, needed: Bounds) -> None:
+    def _check_refill(self, plan: Plan, table: BlockTable | None, needed: Sizes) -> None:
         self._check_plan(plan)
         if plan.bounds is None or plan.table is not table:
             raise InputError("`into` must come from reserve_plan, with the same block table or with none")
-        for name, count in vars(needed).items():
-            if count > getattr(plan.bounds, name):
-                raise CapacityError(
-                    f"the plan was reserved for {getattr(plan.bounds, name)} {name}, not {count}"
-                )
+        for name, count, most in zip(Sizes._fields, needed, plan.bounds, strict=True):
+            if count > most:
+                raise CapacityError(f"the plan was reserved for {most} {name.replace('_', ' ')}, not {count}")
+
+    def _read_step(
+        self, past_lens: Any, token_begins: Any, blocks: Any, block_begins: Any, mask: Any, score_window: Any
+    ) -> Step:
+        paged = read_sequences(
+            self.geometry, past_lens, token_begins, blocks, block_begins, self._scoring.window
+        )
+        has_table = isinstance(blocks, BlockTable)
+        if has_table and blocks.device.queue != self.queue:
+            raise InputError(
+                f"the block table is on {blocks.device.id}, and this attention on {self.device.id}: "
+                "they must have one device and queue"
+            )
+        # A layer may need the sequences later, when the caller has changed the arrays that they came from.
+        number, origin, past, first_block, queries, keys = paged.sequences
+        sequences = Sequences(number, origin.copy(), past.copy(), first_block.copy(), queries, keys)
+        return Step(
+            sequences,
+            paged.slots,
+            NOTHING if has_table else paged.blocks,
+            paged.largest_block,
+            None if mask is None else read_masks(mask, sequences),
+            read_score_windows(score_window, len(past)),
+        )
+
+    def _launches(
+        self,
+        plan: Plan,
+        query: Rows,
+        key: Rows | None,
+        value: Rows | None,
+        cache: KVCache,
+        out: Rows,
+        lse: Rows | None,
+        scores: cl.Buffer | None,
+    ) -> list[Launch]:
+        stored, tokens = cache.layout.geometry, plan.room.tokens
+        launches = [cache.bind_write(key, value or key, plan.buffer, tokens)] if key else []
+        if cache.digits:
+            width = stored.heads * stored.k_size
+            scratch = plan.scratch("queries", width * FLOAT_TYPES[stored.dtype].itemsize)
+            launches.append(cache.bind_widening(query, scratch, plan.buffer, tokens))
+            query = Rows(scratch, stored.dtype, width)
+        if scores and not lse:
+            lse = Rows(plan.scratch("lse", 4 * stored.heads), "f32", stored.heads)
+        operands = Operands(
+            _heads_of(query, stored.k_size),
+            _heads_of(out, stored.v_size),
+            _heads_of(lse, 1) if lse else Operand(),
+            Operand(cache.keys),
+            Operand(cache.values),
+        )
+        launches += plan.launches(stored, self._scoring, operands)
+        if scores:
+            operands, table = plan.with_masks(operands), plan.score_table()
+            launches.append(
+                bind_key_scores(self.device, stored, self._scoring, operands, table, plan.blocks, scores)
+            )
+        return launches
+
+
+def _make_passes(key: PlanKey, stored: Geometry, masked: bool) -> list[Pass]:
+    kernels = attention_kernels(key.device, stored)
+    return [Pass(kernel, kernel.planner(not masked, key.window, key.workers), masked) for kernel in kernels]
 
 
 def _heads_of(rows: Rows, size: int) -> Operand:

@@ -1,166 +1,182 @@
-"""A plan on the device: the schedules of one step, in one buffer that one copy fills.
+"""The plan of a paged step: its schedules, its masks, and what its layers share besides."""
 
-The buffer holds int32 sections, each aligned to 128 bytes:
-
-    slots of the new tokens | for each kernel: teams' first items, counters, items | block list
-"""
-
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from pagedcl.cl_kernels.arrays import highest, lowest
 from pagedcl.cl_kernels.attention.block_table import BlockTable
-from pagedcl.cl_kernels.attention.kernel import AttentionKernel, Operands, Sections
-from pagedcl.cl_kernels.attention.planner import ITEM_FIELDS, Planner, Schedule, Sequences
+from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.kernel import Operand, Operands
+from pagedcl.cl_kernels.attention.key_scores import score_table, table_bytes
+from pagedcl.cl_kernels.attention.masks import Masks, most_packed_ints
+from pagedcl.cl_kernels.attention.planner import Sequences
+from pagedcl.cl_kernels.attention.schedules import (
+    NOTHING,
+    Pass,
+    Room,
+    Schedules,
+    allocate_workspace,
+    schedule_passes,
+)
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch
-from pagedcl.cl_kernels.pieces import round_up
-from pagedcl.errors import CapacityError
-
-NOTHING = np.zeros(0, np.int32)
-_IDLE = Schedule(np.zeros((0, len(ITEM_FIELDS)), np.int32), np.zeros(1, np.int32), 0)
-_ALIGNMENT = 32  # ints
 
 
-class Pass(NamedTuple):
-    """One kernel's share of a plan."""
+class PlanKey(NamedTuple):
+    """Layers with equal keys can share a plan."""
 
-    kernel: AttentionKernel
-    planner: Planner
-
-
-class Room(NamedTuple):
-    """What a plan keeps free for one pass."""
-
-    teams: int
-    items: int
-    parts: int  # for each member of a team
+    device: Device
+    geometry: Geometry
+    window: int
+    workers: int | None
 
 
-@dataclass(frozen=True)
-class Bounds:
+class Sizes(NamedTuple):
+    """Of a step, or the most that a reserved plan takes."""
+
     tokens: int
     sequences: int
     blocks: int
+    tokens_in_a_mask: int
 
 
-def schedule_passes(passes: list[Pass], sequences: Sequences) -> list[Schedule]:
-    """Sequences whose rows fit a narrow tile go to the first pass, and the others to the last."""
-    narrow = passes[0].planner
-    limit = max(1, narrow.rows // narrow.group) if len(passes) > 1 else 2**31
-    if len(sequences.queries) and 0 < lowest(sequences.queries) <= highest(sequences.queries) <= limit:
-        return [narrow.schedule(sequences), *[_IDLE] * (len(passes) - 1)]  # nothing to sort out
-    is_wide = sequences.queries > limit
-    if passes[-1].kernel.tiling.asynchronous and is_wide.any():
-        # That kernel also decodes as fast as memory allows, and prefill then uses the idle matrix units.
-        is_wide = sequences.queries > 0
-    shares = (~is_wide & (sequences.queries > 0), is_wide)
-    return [
-        each.planner.schedule(sequences.select(share)) if share.any() else _IDLE
-        for each, share in zip(passes, shares, strict=False)
-    ]
+class Step(NamedTuple):
+    """What a plan is made from, checked."""
+
+    sequences: Sequences
+    slots: np.ndarray  # of the new tokens
+    blocks: np.ndarray  # none, if a BlockTable has them
+    largest_block: int
+    masks: Masks | None
+    score_windows: np.ndarray | int
+
+    @property
+    def sizes(self) -> Sizes:
+        largest_mask = self.masks.largest if self.masks else 0
+        return Sizes(len(self.slots), len(self.sequences.past), len(self.blocks), largest_mask)
 
 
 class Plan:
-    """Who computes what in one step. `PagedAttention.plan` and `reserve_plan` make one."""
+    """Who computes what in one step. `PagedAttention.plan` and `reserve_plan` make one.
+
+    A cache with longer keys (digits.py) has other kernels. Their schedules are made when a layer first needs
+    them, and so is the table for scores. From then on, each `fill` renews them too.
+    """
 
     def __init__(
-        self, device: Device, passes: list[Pass], rooms: list[Room], slots: int, blocks: int
+        self,
+        key: PlanKey,
+        passes_of: Callable[[Geometry, bool], list[Pass]],  # for stored sizes, without or with masks
+        table: BlockTable | None,
+        step: Step,
+        bounds: Sizes | None = None,
     ) -> None:
-        self.device = device
-        self.passes = passes
-        self.key: Hashable = None  # the `plan_key` that it serves
-        self.bounds: Bounds | None = None  # of a reserved plan
-        self.table: BlockTable | None = None
-        self.table_generation = 0
-        self.largest_block = -1
-        self.slots = NOTHING
-        self.slot_room = slots
-        self._rooms = rooms
-        self._schedules = [_IDLE] * len(passes)
-
-        self._sections: list[tuple[int, int, int]] = []
-        end, part_bytes = round_up(slots, _ALIGNMENT), 0
-        for (kernel, planner), room in zip(passes, rooms, strict=True):
-            parts = room.parts * planner.team_size
-            counters = end + round_up(room.teams + 1, _ALIGNMENT)
-            items = counters + round_up(parts, _ALIGNMENT)
-            self._sections.append((end, items, counters))
-            # workers.cl reads the item with its team's number before it knows if there is one.
-            end = items + round_up(max(room.items, room.teams) * len(ITEM_FIELDS), _ALIGNMENT)
-            part_bytes = max(part_bytes, 4 * parts * kernel.part_floats)
-        self._blocks_at = end
-        self._lines = min(end + blocks + _ALIGNMENT - 1, 1 << 15) // _ALIGNMENT  # that kernels prefetch
-        self.nbytes = 4 * (end + blocks) + part_bytes
+        self.key, self.device, self.table, self.bounds = key, key.device, table, bounds
+        self.room = bounds or step.sizes
+        self._passes_of = passes_of
+        self._schedules: dict[Geometry, Schedules] = {}
+        self._scratch: dict[Hashable, cl.Buffer] = {}
+        self._score_table: cl.Buffer | None = None
+        self._masks: cl.Buffer | None = None
+        if self.room.tokens_in_a_mask:
+            most = most_packed_ints(self.room.tokens, self.room.tokens_in_a_mask)
+            self._masks = allocate_workspace(
+                self.device, 4 * (len(step.masks.packed) if step.masks else most)
+            )
+        self.fill(step)
+        own = self._schedules[key.geometry]
+        self.buffer = own.buffer
+        """Begins with the slots of the new tokens, and -1 for the rest of its room."""
+        self.blocks = (table.buffer, 0) if table else own.blocks
+        self.nbytes = own.nbytes + (self._masks.size if self._masks else 0)
         """The size of the workspace on the device."""
-        self.buffer = self._allocate(4 * (end + blocks))
-        self._parts = self._allocate(part_bytes) if part_bytes else None  # the passes run in turn
-
-    @classmethod
-    def fitting(
-        cls, device: Device, passes: list[Pass], schedules: list[Schedule], slots: int = 0, blocks: int = 0
-    ) -> "Plan":
-        """A plan with just the room that these schedules take."""
-        rooms = [Room(len(each.begins) - 1, len(each.items), each.parts) for each in schedules]
-        return cls(device, passes, rooms, slots, blocks)
 
     @property
     def tokens(self) -> int:
-        return len(self.slots)
+        return len(self.step.slots)
 
-    def fill(
-        self, schedules: list[Schedule], slots: np.ndarray = NOTHING, blocks: np.ndarray = NOTHING
-    ) -> None:
-        def write(memory: np.ndarray) -> None:
-            memory[: len(slots)] = slots
-            memory[len(slots) : self.slot_room] = -1
-            for schedule, room, sections in zip(schedules, self._rooms, self._sections, strict=True):
-                begins, items, counters = sections
-                if room.teams:
-                    memory[begins : begins + len(schedule.begins)] = schedule.begins
-                    memory[begins + len(schedule.begins) : counters] = len(schedule.items)  # idle teams
-                    memory[counters:items] = 0
-                    memory[items : items + schedule.items.size] = schedule.items.ravel()
-            memory[self._blocks_at :] = blocks
+    @property
+    def keys(self) -> int:
+        """Cached and new, of all sequences: how many scores there are."""
+        return int(self.step.sequences.keys.sum())
 
-        self.device.uploader.send(self.buffer, self._blocks_at + len(blocks), write)
-        self._schedules, self.slots = schedules, slots
+    def fill(self, step: Step) -> None:
+        self.step = step
+        self.table_generation = self.table.generation if self.table else 0
+        if self._score_table:
+            self._send_score_table(self._score_table)
+        for geometry in self._schedules or [self.key.geometry]:
+            self._schedule(geometry)
+        if step.masks:
+            self._send(self._masks, step.masks.packed)
 
-    def launches(self, scoring: Scoring, operands: Operands) -> list[Launch]:
-        blocks, blocks_at = (self.table.buffer, 0) if self.table else (self.buffer, self._blocks_at)
-        launches = []
-        for (kernel, planner), room, starts in zip(self.passes, self._rooms, self._sections, strict=True):
-            if room.teams:
-                sections = Sections(*starts, blocks_at, planner.team_size, room.parts, self._lines)
-                workers, parts = room.teams * planner.team_size, self._parts if room.parts else None
-                launches += kernel.launches(scoring, operands, self.buffer, blocks, sections, workers, parts)
-        return launches
+    def launches(self, stored: Geometry, scoring: Scoring, operands: Operands) -> list[Launch]:
+        if stored not in self._schedules:
+            self._schedule(stored)
+        return self._schedules[stored].launches(scoring, operands, self.with_masks(operands), self.blocks)
+
+    def with_masks(self, operands: Operands) -> Operands:
+        return operands._replace(mask=Operand(self._masks), mask_type="new") if self._masks else operands
+
+    def score_table(self) -> cl.Buffer:
+        if not self._score_table:
+            buffer = allocate_workspace(self.device, table_bytes(self.room.sequences))
+            self._send_score_table(buffer)
+            self._score_table = buffer
+        return self._score_table
+
+    def scratch(self, purpose: str, bytes_a_token: int) -> cl.Buffer:
+        """Memory that the layers use in turn."""
+        if (key := (purpose, bytes_a_token)) not in self._scratch:
+            self._scratch[key] = allocate_workspace(self.device, max(self.room.tokens, 1) * bytes_a_token)
+        return self._scratch[key]
 
     def items(self) -> np.ndarray:
         """Each worker's items in running order: item.cl's fields, and `worker`, `wide` and `steps`."""
-        tables = []
-        for (_, planner), schedule in zip(self.passes, self._schedules, strict=True):
-            items, workers = planner.expand(schedule)
-            tables.append(
-                np.column_stack([items, workers, np.full(len(items), planner.wide), planner.steps(items)])
-            )
-        columns = [(name, np.int32) for name in (*ITEM_FIELDS, "worker", "wide", "steps")]
-        return np.concatenate(tables).astype(np.int32).view(columns).reshape(-1)
+        return self._schedules[self.key.geometry].items()
 
-    def _allocate(self, size: int) -> cl.Buffer:
-        caps = self.device.caps
-        if size > caps.max_buffer:
-            raise CapacityError(
-                f"a plan's workspace needs {size:,} bytes; {caps.name} allows {caps.max_buffer:,} at once"
+    def _schedule(self, geometry: Geometry) -> None:
+        step, known = self.step, self._schedules.get(geometry)
+        passes = known.passes if known else self._passes(geometry)
+        if self._masks:
+            half = len(passes) // 2
+            is_masked = step.masks.is_masked if step.masks else np.zeros(len(step.sequences.past), bool)
+            reach = step.masks.reach if step.masks else None
+            schedules = schedule_passes(passes[:half], step.sequences.select(~is_masked))
+            schedules += schedule_passes(passes[half:], step.sequences.select(is_masked), reach)
+        else:
+            schedules = schedule_passes(passes, step.sequences)
+        has_lists = geometry is self.key.geometry  # the others read its slots and blocks
+        if not known:
+            rooms = (
+                [self._room_for(each) for each in passes] if self.bounds else list(map(Room.of, schedules))
             )
-        try:
-            return self.device.uploader.pool.allocate(size)
-        except cl.Error as error:
-            raise CapacityError(
-                f"{caps.name} has no room for the plan's workspace ({size:,} bytes)"
-            ) from error
+            lists = (self.room.tokens, self.room.blocks) if has_lists else (0, 0)
+            known = self._schedules[geometry] = Schedules(self.device, passes, rooms, *lists)
+        known.fill(schedules, *((step.slots, step.blocks) if has_lists else (NOTHING, NOTHING)))
+
+    def _passes(self, geometry: Geometry) -> list[Pass]:
+        count = 1 if self.bounds and self.bounds.tokens <= self.bounds.sequences else 2
+        masked = self._passes_of(geometry, True)[:count] if self._masks else []
+        return self._passes_of(geometry, False)[:count] + masked
+
+    def _room_for(self, each: Pass) -> Room:
+        planner, (tokens, sequences, *_) = each.planner, self.room
+        # Beside a wide pass, the narrow one gets a tile's worth of tokens from each sequence at most.
+        most = tokens if planner.wide else sequences * max(1, planner.rows // planner.group)
+        return Room(
+            planner.teams, planner.max_items(min(most, tokens), min(sequences, tokens)), planner.max_parts
+        )
+
+    def _send_score_table(self, buffer: cl.Buffer) -> None:
+        step, key = self.step, self.key
+        self._send(
+            buffer,
+            score_table(step.sequences, step.masks, step.score_windows, key.geometry.group, key.window),
+        )
+
+    def _send(self, buffer: cl.Buffer, ints: np.ndarray) -> None:
+        self.device.uploader.send(buffer, len(ints), lambda memory: np.copyto(memory, ints))

@@ -91,8 +91,9 @@ class Planner:
     def steps(self, items: np.ndarray) -> np.ndarray:
         return (items[:, KEY_END] - (items[:, KEY_BEGIN] & ~15) + (self.keys - 1)) // self.keys
 
-    def schedule(self, sequences: Sequences) -> Schedule:
-        jobs = self._jobs(sequences)
+    def schedule(self, sequences: Sequences, reach: np.ndarray | None = None) -> Schedule:
+        """With masks, `reach` is how many new keys the tokens up to each one of the step see."""
+        jobs = self._jobs(sequences, reach)
         steps = self.steps(jobs)
         ends = np.add.accumulate(steps + _ITEM_COST, dtype=np.int64)
         total, longest_job = int(ends[-1]), highest(steps)
@@ -131,7 +132,7 @@ class Planner:
         order = workers.argsort(kind="stable")
         return items[order], workers[order]
 
-    def _jobs(self, sequences: Sequences) -> np.ndarray:
+    def _jobs(self, sequences: Sequences, reach: np.ndarray | None) -> np.ndarray:
         rows, end = sequences.queries * self.group, sequences.keys
         first_row: np.ndarray | int = 0
         if highest(rows) > self.rows:
@@ -142,6 +143,8 @@ class Planner:
             end = sequences.keys
             if self.causal:
                 end = np.minimum(end, sequences.past + (first_row + rows + (self.group - 1)) // self.group)
+            elif reach is not None:
+                end = sequences.past + reach[sequences.origin + (first_row + rows - 1) // self.group]
 
         tiles = np.zeros((len(rows), len(ITEM_FIELDS)), np.int32)
         fields = tiles.T

@@ -16,6 +16,7 @@ TAKES_FLAG(SOFTCAP);
 TAKES_FLAG(PRESCALE);  // for scales that are too small to be the unit, or negative
 TAKES_FLAG(ALIBI);
 TAKES_FLAG(WINDOWED);
+TAKES_FLAG(NEW_MASK);  // whether rows that are not causal have a mask among the new keys, as masks.py packs it
 // MASK is none, bool (true is seen), or the type of a mask that is added. Any other has no APPLY_MASK.
 TAKES(KEY_TILES, KEY_TILES >= 1);
 
@@ -78,12 +79,27 @@ INLINE int first_in_all_windows(const Tensors *t, const Item *item) {
 
 // Whether some row cannot see some of the keys. In most steps all can.
 INLINE bool needs_masking(const Tensors *t, const Item *item, int first) {
+    if (NEW_MASK && first + 16 * KEY_TILES > item->past) return true;
     const int seen_by_all = t->settings.causal ? min(item->key_end, position_of(item, 0) + 1) : item->key_end;
     return first + 16 * KEY_TILES > seen_by_all || (WINDOWED && first < first_in_all_windows(t, item));
 }
 
+INLINE void mask_new_keys(const Tensors *t, const Item *item, const Scoring *scoring, Sums *scores, int first) {
+    global const int *starts = (global const int *)t->mask + item->origin;
+    EACH(i, HELD_ROWS) {
+        global const ushort *row = (global const ushort *)t->mask + starts[scoring->position[i] - item->past];
+        EACH(tile, KEY_TILES) {
+            const int word = (min(first + 16 * tile, item->key_end - 1) >> 4) - (item->past >> 4);
+            const uint seen = word < 0 ? ~0u : (uint)row[word] >> held_column(0);
+            UNROLL for (int j = 0; j < HELD_COLUMNS; j++)
+                if (!(seen >> COLUMN_OFFSET(j) & 1)) scores[tile].at[i][j] = -INFINITY;
+        }
+    }
+}
+
 // A row sees the keys with position - window < key < key_end and, if causal, key <= position.
 INLINE void mask_unseen(const Tensors *t, const Item *item, const Scoring *scoring, Sums *scores, int first) {
+    if (NEW_MASK && !t->settings.causal) mask_new_keys(t, item, scoring, scores, first);
     const int key = first + held_column(0);
     EACH(i, HELD_ROWS) {
         const int position = scoring->position[i];

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyopencl as cl
 
-from pagedcl.cl_kernels.arrays import on_host, whole_number
+from pagedcl.cl_kernels.arrays import finite_numbers, whole_number
 from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.cl_kernels.device import Device
 from pagedcl.errors import InputError
@@ -65,12 +65,4 @@ def _per_head(
 ) -> cl.Buffer | None:
     if values is None or isinstance(values, cl.MemoryObjectHolder):
         return values
-    try:
-        array = on_host(values, name).astype(np.float32).reshape(-1)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be numbers, one for each head") from error
-    if array.size != heads:
-        raise InputError(f"{name} must have one value for each of the {heads} heads, not {array.size}")
-    if not (np.isfinite(array) | (allow_minus_infinity & np.isneginf(array))).all():
-        raise InputError(f"{name} must be finite")
-    return device.upload(array, name)
+    return device.upload(finite_numbers(values, name, heads, "heads", allow_minus_infinity), name)

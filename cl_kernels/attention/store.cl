@@ -9,23 +9,9 @@ TAKES_FLAG(V_IN_K);
 TAKES_FLAG(INTEGER_CODES);  // else a quantised cache has floats of 8 bits
 TAKES(MANTISSA_BITS, MANTISSA_BITS == 2 || MANTISSA_BITS == 3);  // of those
 
-// A piece's first column, and its place in the cache. intel/cache_layout.cl has its own.
-#ifndef PIECE_START
-#define FIRST_COLUMN(own, part) own.piece * PIECE_COLUMNS + 8 * part
-#define PIECE_START(own, slot) slot_piece(own.width, slot, own.head, own.piece)
-#define READ_PIECE(own, at) *(global const Piece *)(at)
-#define WRITE_PIECE(Type, own, at, bits) *(global Type *)(at) = bits
-#endif
-
 #define WIDTH(size) CEIL_DIV(2 * CEIL_DIV(size, 16), PACK)
 #define K_WIDTH WIDTH(K_HEAD_SIZE)
 #define TOKEN_PIECES (K_WIDTH + (V_IN_K ? 0 : WIDTH(V_HEAD_SIZE)))
-
-typedef struct {
-    long token;
-    int head, piece, size, width;
-    bool is_value;
-} TokenPiece;
 
 INLINE TokenPiece own_piece(void) {
     size_t id = get_global_id(0);
@@ -40,19 +26,26 @@ INLINE TokenPiece own_piece(void) {
 }
 
 // Integer codes span the vector's range, with zero exact. The largest float code unpacks to 1.75.
-INLINE Scale choose_scale(global const ELEMENT *vector, int size) {
-    float low = 0, high = 0;
-    for (int i = 0; i < size; i++) {
-        low = fmin(low, LOAD(ELEMENT, vector, i));
-        high = fmax(high, LOAD(ELEMENT, vector, i));
-    }
-    float exact = INTEGER_CODES ? (high - low) / ((1 << 16 / PACK) - 1) : fmax(high, -low) / 1.75f;
+INLINE float step_for(float low, float high) {
+    return INTEGER_CODES ? (high - low) / ((1 << 16 / PACK) - 1) : fmax(high, -low) / 1.75f;
+}
+
+INLINE Scale scale_with(float exact, float low) {
     Scale scale = {NARROW(OPERAND, exact), 0};
     // A step that f16 has rounded down to a few bits would clip the largest values.
     if (WIDEN(OPERAND, scale.step) < 0.999f * exact) scale.step += 1;
     float step = WIDEN(OPERAND, scale.step);
     if (INTEGER_CODES) scale.zero = NARROW(OPERAND, INTEGER_BIAS + (step > 0 ? rint(-low / step) : 0));
     return scale;
+}
+
+INLINE Scale choose_scale(global const ELEMENT *vector, int size) {
+    float low = 0, high = 0;
+    for (int i = 0; i < size; i++) {
+        low = fmin(low, LOAD(ELEMENT, vector, i));
+        high = fmax(high, LOAD(ELEMENT, vector, i));
+    }
+    return scale_with(step_for(low, high), low);
 }
 
 // The inverse of decode8, for one part.

@@ -33,9 +33,17 @@ def row_error(result: np.ndarray, exact: np.ndarray) -> float:
 
 
 def attend(
+    query: np.ndarray, key: np.ndarray, value: np.ndarray, *arguments: Any, **options: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """One sequence, as [heads, length, size]. Gives the result and the log-sum-exp. See `weigh_keys`."""
+    weights, lse = weigh_keys(query, key, *arguments, **options)
+    grouped = weights.reshape(len(key), len(query) // len(key) * query.shape[1], key.shape[1])
+    return (grouped @ np.asarray(value).astype(np.float64)).reshape(*query.shape[:2], value.shape[2]), lse
+
+
+def weigh_keys(
     query: np.ndarray,
     key: np.ndarray,
-    value: np.ndarray,
     past: int = 0,
     causal: bool = True,
     mask: np.ndarray | None = None,
@@ -45,8 +53,8 @@ def attend(
     softcap: float | None = None,
     sinks: Any = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One sequence, as [heads, length, size]. Gives the result and the log-sum-exp."""
-    query, key, value = (np.asarray(tensor).astype(np.float64) for tensor in (query, key, value))
+    """The softmax of the scores, as [heads, queries, keys], and its log-sum-exp."""
+    query, key = (np.asarray(tensor).astype(np.float64) for tensor in (query, key))
     heads, length, size = query.shape
     grouped = query.reshape(len(key), -1, size)
     scores = (grouped @ key.swapaxes(1, 2)).reshape(heads, length, key.shape[1])
@@ -67,9 +75,8 @@ def attend(
     highest = np.nan_to_num(scores.max(axis=2, keepdims=True), neginf=0)
     weights = np.exp(scores - highest)
     total = weights.sum(axis=2, keepdims=True)
-    weights = (weights[:, :, :-1] / np.where(total == 0, 1, total)).reshape(*grouped.shape[:2], key.shape[1])
     with np.errstate(divide="ignore"):
-        return (weights @ value).reshape(heads, length, value.shape[2]), (highest + np.log(total))[:, :, 0]
+        return weights[:, :, :-1] / np.where(total == 0, 1, total), (highest + np.log(total))[:, :, 0]
 
 
 def random_tensor(

@@ -21,16 +21,43 @@ def assert_rows_close(result, exact, tolerance):
     assert worst <= tolerance, f"a row is off by {worst:.2e}"
 
 
+def assert_scores_close(scores, exact, tolerance):
+    assert scores.dtype == np.float32
+    np.testing.assert_allclose(scores, exact, rtol=tolerance, atol=1e-9)
+
+
+def random_masks(rng, lengths, kinds):
+    """For each sequence: None, a tree of drafts, causal with spans that see each other, or any other."""
+    masks = []
+    for (_, new), kind in zip(lengths, kinds, strict=True):
+        mask = np.eye(new, dtype=bool)
+        if kind == "tree":
+            for token in range(1, new):
+                mask[token] |= mask[rng.integers(token)]
+        elif kind == "spans":
+            span = (rng.random(new) < 0.2).cumsum()
+            mask = span[:, None] >= span
+        else:
+            mask = rng.random((new, new)) < rng.random((new, 1)) - 0.2  # some rows see no new token
+        masks.append(mask if kind else None)
+    return masks
+
+
 class PagedStep(paged_step.PagedStep):
     def __init__(self, *sizes, backend=None, **options):
         super().__init__(pagedcl.get_device(backend=backend), *sizes, **options)
 
-    def check(self, plan=None, tolerance=None, from_cache=False):
-        out, lse = self.run(plan)
+    def check(self, plan=None, tolerance=None, from_cache=False, score_window=None):
+        scored = score_window is not None
+        out, lse, *scores = self.run(
+            self.plan(score_window=score_window) if scored else plan, return_scores=scored
+        )
         exact, exact_lse = self.exact(from_cache)
         tolerance = tolerance or TOLERANCE[self.dtype]
         assert_rows_close(out.reshape(exact.shape), exact, tolerance)
         np.testing.assert_allclose(lse, exact_lse, rtol=tolerance, atol=tolerance)
+        if scored:
+            assert_scores_close(*scores, self.exact_scores(score_window, from_cache), tolerance)
 
 
 def check_sdpa(batch, heads, kv_heads, queries, keys, k_size, v_size, dtype="f16", seed=0, backend=None,

@@ -17,6 +17,7 @@ from tests.single_layer.attention_reference import (
     attend,
     check_sdpa,
     each_backend,
+    random_masks,
     random_tensor,
 )
 
@@ -59,7 +60,10 @@ def test_random_paged_steps(seed):
     step = PagedStep(
         lengths, block_size=2 ** int(rng.integers(9)), kv_dtype=kv_dtype, seed=seed, **random_variant(rng)
     )
-    step.check(from_cache=kv_dtype is not None)
+    if seed % 2:  # all sequences have a mask or none has, unless kernels are quick to build
+        kinds = ["tree", "spans", "scattered", *[None] * step.attention.device.caps.is_gpu]
+        step.masks = random_masks(rng, lengths, rng.choice(kinds, 5))
+    step.check(from_cache=kv_dtype is not None, score_window=None if seed % 3 else rng.integers(0, 9, 5))
     if kv_dtype == "i8":
         step.check(tolerance=QUANTISATION_ERROR["i8"])
 

@@ -5,7 +5,7 @@
 #include "attention/intel/orientation.cl"
 #include "tile/pieces.cl"
 
-// A piece is half of a slot's words in a square. These replace store.cl's.
+// A piece is half of a slot's words in a square. These replace attention/cache_layout.cl's.
 #define FIRST_COLUMN(own, part) (own.piece / 2 * 16 * PACK + 16 * (part) + own.piece % 2 * 8)
 #define PIECE_START(own, slot) \
     cache_tile_start(own.width, slot, own.head) + piece_offset(IS_TRANSPOSED(own.is_value), (slot) & 15, own.piece)
