@@ -1,6 +1,7 @@
 """OpenVINO's own PagedAttentionExtension becomes our PagedAttention. The model keeps its inputs."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import openvino as ov
@@ -8,7 +9,7 @@ from openvino.passes import ModelPass
 
 from pagedcl.errors import ModelError
 from pagedcl.transformations.evaluate import constant_value
-from pagedcl.transformations.graph import kind_of, replace, shape_of
+from pagedcl.transformations.graph import constant, kind_of, port_name, replace, shape_of
 from pagedcl.transformations.paged_interface import paged_attention
 
 EXTENSION = "PagedAttentionExtension"
@@ -16,9 +17,8 @@ EXTENSION = "PagedAttentionExtension"
 _RECURRENT_TYPES = ("PagedCausalConv1D", "PagedGatedDeltaNet", "PagedSelectiveSSM")
 PAGED_TYPES = ("PagedAttention", EXTENSION)
 _SHARED_INPUTS = 9  # from the query to the block table, the two ops agree
-_SCALE, _WINDOW, _ALIBI, _MAX_CONTEXT_LEN, _SINKS = 9, 10, 11, 12, 20
+_SCALE, _WINDOW, _ALIBI, _SCORE_WINDOW, _SINKS = 9, 10, 11, 13, 20
 _LACKING_INPUTS = {
-    13: "score_aggregation_window",
     14: "rotated_block_indices",
     15: "rotation_deltas",
     16: "rotation_trig_lut",
@@ -31,7 +31,36 @@ _LACKING_INPUTS = {
     27: "qq_bias_begins",
 }
 _ONLY_TUNE_THOSE = (18, 19, 21)
-_LACKING_OUTPUTS = {1: "scores", 2: "diversity"}
+_LACKING_OUTPUTS = {
+    1: "the scores output (other than as an output of a compiled model)",
+    2: "the diversity output",
+}
+
+
+class Scores(NamedTuple):
+    """The outputs of a model that are its layers' scores."""
+
+    caches: dict[int, str]  # by the output's position, the name of its layer's key cache
+    window_input: int | None  # the position of score_aggregation_window
+
+
+def detach_scores(model: ov.Model) -> tuple[ov.Model, Scores]:
+    """The model without those outputs. Our op has none: a runtime asks the kernels for them."""
+    inputs, caches, windows = [each.output(0) for each in model.get_parameters()], {}, set()
+    for position, result in enumerate(model.get_results()):
+        source = result.input_value(0)
+        if kind_of(source) == EXTENSION and source.get_index() == 1:
+            operands = source.get_node().input_values()
+            caches[position] = port_name(operands[3])
+            windows |= {each for each in operands[_SCORE_WINDOW:][:1] if 0 not in shape_of(each)}
+    if len(windows) > 1 or any(each not in inputs for each in windows):
+        raise ModelError("score_aggregation_window must be one input of the model, for all of its layers")
+    if caches:
+        model = model.clone()
+        for result in [model.get_results()[position] for position in caches]:
+            model.remove_result(result)
+            result.input(0).replace_source_output(constant([], np.float32))  # or it would count as a reader
+    return model, Scores(caches, inputs.index(windows.pop()) if windows else None)
 
 
 class AdoptPagedAttention(ModelPass):
@@ -51,14 +80,14 @@ class AdoptPagedAttention(ModelPass):
 
 
 def _refuse_lacking_options(node: ov.Node) -> None:
-    handled = (*range(_MAX_CONTEXT_LEN + 1), _SINKS, *_ONLY_TUNE_THOSE)
+    handled = (*range(_SCORE_WINDOW + 1), _SINKS, *_ONLY_TUNE_THOSE)
     used = [
         _LACKING_INPUTS.get(index, f"input {index}")
         for index, value in enumerate(node.input_values())
         if index not in handled and 0 not in shape_of(value)
     ]
     used += [
-        f"the {_LACKING_OUTPUTS.get(index, f'number {index}')} output"
+        _LACKING_OUTPUTS.get(index, f"output {index}")
         for index, value in enumerate(node.outputs())
         if index and value.get_target_inputs()
     ]

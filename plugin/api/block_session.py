@@ -7,6 +7,7 @@ import numpy as np
 import openvino as ov
 
 from pagedcl.api.ports import find_port
+from pagedcl.api.score_outputs import count_keys, download_scores, in_model_order, plan_scores
 from pagedcl.api.session import ReserveOutputs
 from pagedcl.api.slot_tags import SlotTags, StateTags, tags_in
 from pagedcl.cache.block_manager import NO_SLOT
@@ -16,6 +17,7 @@ from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import BLOCK_SIZE, PagedRunner
 from pagedcl.runtime.step import POSITIONS, StepInputs
 from pagedcl.transformations import STATE_SLOTS
+from pagedcl.transformations.adopt_paged import Scores
 from pagedcl.transformations.graph import port_name
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, stored_limit_reason
 from pagedcl.transformations.report import FURTHEST_POSITIONS, furthest_in_sequence
@@ -26,7 +28,10 @@ def is_cache(port: ov.Output) -> bool:
 
 
 class BlockModel:
-    def __init__(self, original: ov.Model, executable: Executable, context_limit: int | None) -> None:
+    def __init__(
+        self, original: ov.Model, executable: Executable, context_limit: int | None, scores: Scores
+    ) -> None:
+        self.scores = scores
         self.executable = executable
         self.context_limit = context_limit
         runner = PagedRunner(executable, context_limit)
@@ -67,7 +72,9 @@ class BlockSession:
         caches = {name: inputs[position] for name, position in model.caches.items()}
         num_blocks, block_size = self._blocks_of(caches) or (None, BLOCK_SIZE)
         runner, tags = self._cache or (
-            PagedRunner(model.executable, model.context_limit, block_size),
+            PagedRunner(
+                model.executable, model.context_limit, block_size, scored=model.scores.caches.values()
+            ),
             SlotTags(block_size, model.window),
         )
         if num_blocks is not None and block_size != runner.block_size:
@@ -87,7 +94,9 @@ class BlockSession:
             int(blocks.max(initial=0)) + 1, int(slots.max(initial=0)) + 1 if model.states else 0
         )
         prepared = runner.prepare(step)
-        reserve([(step.num_tokens, *row) for row in runner.output_rows])
+        plan_scores(model.scores, prepared, step, inputs)
+        shapes = [(step.num_tokens, *row) for row in runner.output_rows]
+        reserve(in_model_order(model.scores, shapes, [(count_keys(step),)] * len(model.scores.caches)))
         views = _tag_views([each for each in caches.values() if each.shape[:1] == (num_blocks,)], block_size)
         state_views = _tag_views([each for each in states if each.ndim == 2], 1)
         if model.states:  # a refusal must come before either kind of tag changes
@@ -100,7 +109,7 @@ class BlockSession:
                 )
             outputs = runner.download(runner.run(prepared, timings), step.num_tokens)
         self._cache = runner, tags
-        return outputs
+        return in_model_order(model.scores, outputs, download_scores(model.scores, prepared, step))
 
     def get_state(self, name: str) -> np.ndarray | None:
         return None

@@ -13,7 +13,7 @@ from pagedcl.cl_kernels.device import Device
 from pagedcl.config import Config
 from pagedcl.errors import ModelError
 from pagedcl.runtime.executable import Executable
-from pagedcl.transformations.adopt_paged import PAGED_TYPES
+from pagedcl.transformations.adopt_paged import PAGED_TYPES, detach_scores
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 from pagedcl.transformations.graph import port_name
 
@@ -43,8 +43,9 @@ def _choose_runtime(
     model: ov.Model, device: Device, config: Config
 ) -> DenseModel | StatefulModel | BlockModel:
     if any(map(is_cache, model.inputs)) and any(op.get_type_name() in PAGED_TYPES for op in model.get_ops()):
-        rewrite = transformations.page_attention(model)
-        return BlockModel(model, Executable(rewrite.model, device, config), rewrite.context_limit)
+        without_scores, scores = detach_scores(model)
+        rewrite = transformations.page_attention(without_scores)
+        return BlockModel(model, Executable(rewrite.model, device, config), rewrite.context_limit, scores)
     if not config.paged_attention or not model.get_variables():
         return DenseModel(Executable(model.clone(), device, config))
     rewrite = transformations.page_attention(model, padded_batches=True)

@@ -20,7 +20,7 @@ class PagedCache:
         memories = []
         for writer in writers:
             seen = [window for window, owner in zip(windows, owners, strict=True) if owner == writer]
-            memories.append(LayerMemory(max(seen) if all(seen) else 0, layers[writer].geometry))
+            memories.append(LayerMemory(max(seen) if all(seen) else 0, layers[writer].cache_layout))
         self.groups = group_layers(memories)
         self.num_blocks = 0
         self._group_of = {page: number for number, group in enumerate(self.groups) for page in group.layers}

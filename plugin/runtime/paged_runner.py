@@ -2,8 +2,8 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.cl_kernels.attention import PagedAttention, Plan
+from pagedcl.cl_kernels.attention.paged import KV_FORMATS
 from pagedcl.cl_kernels.launch import Launch, Rows
 from pagedcl.cl_kernels.recurrent import StatePlan
 from pagedcl.errors import CapacityError, ModelError
@@ -27,6 +28,7 @@ from pagedcl.runtime.state_slots import StateSlots, plan_states
 from pagedcl.runtime.step import POSITIONS, StepInputs
 from pagedcl.transformations import LOGIT_ROWS
 from pagedcl.transformations.graph import port_name
+from pagedcl.transformations.key_magnitudes import key_magnitudes
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS
 
 BLOCK_SIZE = 16
@@ -54,6 +56,7 @@ class Binding:
     plans: dict[tuple[int, int, Hashable], tuple[PagedAttention, Plan]]  # by group, chunk size and plan key
     state_plan: StatePlan | None = None  # one for all recurrent layers
     program: Program | None = None
+    scores: dict[str, cl.Buffer] = field(default_factory=dict)  # by the name of the layer's key cache
 
     @property
     def token_ids(self) -> cl.Buffer:
@@ -74,7 +77,9 @@ class PagedRunner:
         context_limit: int | None,
         block_size: int | None = None,
         frees_windows: bool = False,
+        scored: Iterable[str] = (),  # the key caches of the layers that also give each key's score
     ) -> None:
+        self._scored = set(scored)
         self.executable = executable
         self.device = executable.device
         self.inputs = _token_inputs(executable)
@@ -202,11 +207,12 @@ class PagedRunner:
         def binder(number: int) -> BindLayer:
             layer, cache = self.layers[number], self.cache.of_layer(number)
             _, plan = binding.plans[self._plan_key(number)]
+            if (name := port_name(self._nodes[number].op.input_value(3))) in self._scored:
+                binding.scores[name] = self.device.allocate(4 * plan.room.blocks * self.block_size)
 
             def bind(query: Rows, key: Rows, value: Rows, out: Rows) -> list[Launch]:
-                return layer.bind(
-                    plan, query, key if _writes(self._nodes[number]) else None, value, cache, out
-                )
+                written = key if _writes(self._nodes[number]) else None
+                return layer.bind(plan, query, written, value, cache, out, scores=binding.scores.get(name))
 
             return bind
 
@@ -228,6 +234,7 @@ class PagedRunner:
             softcap=attributes["softcap"] or None,
             alibi_slopes=node.op.alibi_slopes,
             sinks=node.op.sinks,
+            key_magnitudes=key_magnitudes(node.op) if self.executable.kv_dtype in KV_FORMATS else None,
             device=self.device,
         )
 
