@@ -1,6 +1,6 @@
 """Attention alone, on shuffled 16-token pages, beside whichever peers are installed.
 
-    python -m benchmarks.attention                     # thirteen cases, then the variants
+    python -m benchmarks.attention                     # seventeen cases, then the variants
     python -m benchmarks.attention --sweep             # odd lengths, head sizes and group sizes
     python -m benchmarks.attention --shrink 16 -o out  # shorter sequences, for a small device
 
@@ -83,7 +83,7 @@ def main(argv: list[str] | None = None) -> None:
     rows = []
     for case in SWEEP if options.sweep else CASES + LATENT_CASES:
         if options.only in case.name:
-            varied, compare = case in VARIED_CASES, case in CASES
+            varied, compare = case in VARIED_CASES, not options.sweep
             rows.append(measure(device, case.shrunk(options.shrink), varied, compare))
             print(f"{rows[-1].name}: {rows[-1].ours['paged'] * 1e6:,.0f} us", file=sys.stderr)
     if not rows:

@@ -28,7 +28,7 @@ class Case:
     def is_uniform(self) -> bool:
         """Whether dense attention can do the same work."""
         past, new = self.lengths[0]
-        return len(set(self.lengths)) == 1 and (new == 1 or past == 0)
+        return len(set(self.lengths)) == 1 and (new == 1 or past == 0) and not self.options.get("latent")
 
     @property
     def kv_bytes(self) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 
 import pagedcl
 from benchmarks.attention_cases import PAGE, Data
+from benchmarks.attention_vllm import flash_attention_3, flash_mla
 from pagedcl.cl_kernels import Device, Launch
 from pagedcl.cl_kernels.arrays import Strided, to_device
 from pagedcl.cl_kernels.attention import bind_sdpa
@@ -118,6 +119,14 @@ def peers(device: Device, data: Data) -> Iterator[tuple[str, Callable[[], Runner
     import torch
 
     tensors = [torch.from_numpy(each).cuda() for each in (data.query, data.keys, data.values)]
+    if device.caps.nvidia_arch == 90 and find_spec("vllm"):
+        for layout in ("paged", "packed"):
+            yield (
+                f"FlashAttention-3: {layout}",
+                partial(_set_up_graphed, flash_attention_3, data, tensors, layout),
+            )
+        if data.case.options.get("latent") and data.new[0] == 1:
+            yield "FlashMLA", partial(_set_up_graphed, flash_mla, data, tensors)
     if data.case.is_uniform:
         yield "cuDNN", partial(_torch_sdpa, data, tensors, "CUDNN_ATTENTION")
         if data.new[0] > 1 and data.case.k_size == data.case.v_size:
@@ -125,6 +134,10 @@ def peers(device: Device, data: Data) -> Iterator[tuple[str, Callable[[], Runner
     if find_spec("flashinfer") and data.case.k_size == data.case.v_size:
         for path in ("fa2", "fa3", "BatchAttention"):
             yield f"FlashInfer: {path}", partial(flashinfer_runner, data, tensors, path)
+
+
+def _set_up_graphed(set_up: Callable[..., Callable[[], Any]], *arguments: Any) -> Runner:
+    return _graphed(set_up(*arguments))
 
 
 def _graphed(call: Callable[[], Any]) -> Runner:
