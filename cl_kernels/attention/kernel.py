@@ -155,4 +155,7 @@ class AttentionKernel(KernelConfig):
 @lru_cache(maxsize=256)
 def attention_kernels(device: Device, geometry: Geometry) -> tuple[AttentionKernel, AttentionKernel]:
     """The narrow and the wide kernel. Each is compiled when it is first launched."""
-    return AttentionKernel(device, geometry, wide=False), AttentionKernel(device, geometry, wide=True)
+    narrow, wide = AttentionKernel(device, geometry, wide=False), AttentionKernel(device, geometry, wide=True)
+    # With more than a tile of heads, latent decode waits for its products and not for memory.
+    needs_warpgroups = geometry.v_in_k and geometry.group > 16 and wide.tiling.asynchronous
+    return wide if needs_warpgroups else narrow, wide

@@ -121,7 +121,12 @@ def choose_hopper_tiling(caps: Capabilities, geometry: Geometry) -> Tiling | Non
     """The wide tiling for warpgroup products, if they can take these heads."""
     if geometry.format.name not in ("f16", "bf16") or geometry.format.name != geometry.dtype:
         return None
-    if geometry.v_in_k or geometry.v_size > 256:
+    if geometry.v_in_k:
+        halves = Tiling(16, row_groups=4, key_tiles=4, value_groups=2, stages=2, asynchronous=True)
+        return (
+            halves if geometry.v_size == 512 and halves.local_bytes(geometry) <= caps.local_memory else None
+        )
+    if geometry.v_size > 256:
         return None
     for key_tiles in (8, 4) if geometry.v_size <= 128 else (4,):  # scores and output share the registers
         tiling = Tiling(16, row_groups=8, key_tiles=key_tiles, stages=2, asynchronous=True)

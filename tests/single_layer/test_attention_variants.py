@@ -231,3 +231,18 @@ def test_bound_launches_serve_every_refill_of_a_reserved_plan(max_sequences, dev
 def test_steps_that_fill_a_gpu(k_size, v_size, dtype):
     PagedStep([(0, 900), (3000, 300), (20000, 1), *[(300, 1)] * 40], 8, 2, k_size, v_size, dtype).check()
     check_sdpa(20, 8, 2, 300, 300, k_size, v_size, dtype, causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        (128, {}),
+        (128, {"workers": 3, "dtype": "bf16", "scale": 0.4}),  # scores that outgrow a stale maximum
+        (24, {"block_size": 4, "sliding_window": 300, "sinks": np.ones(24)}),
+    ],
+)
+def test_latent_steps_that_fill_a_gpu(heads, options):
+    decodes = [(5000, 1), (0, 1), (63, 1), *[(300, 1)] * 70]
+    for lengths in decodes, [(0, 70), (700, 9), *decodes[:4]]:
+        PagedStep(lengths, heads, 1, 576, 512, latent=True, **options).check(score_window=1)

@@ -2,13 +2,14 @@
 //
 // A work-group is three specialised warpgroups. The producer only copies (producer.cl), running ahead into the next
 // item. Two consumers take 64 rows each (mainloop.cl), and write them (epilogue.cl).
+// A latent value is too wide for one consumer's registers. Then both take the same rows, and half of the columns each.
 //
 // This folder's paged_attention.cl or sdpa_opt.cl comes first, and names the kernel.
 
 #include "attention/hopper/mainloop.cl"
 
 TAKES(WORK_GROUP, WORK_GROUP == 3 * WARPGROUP);
-TAKES(ROWS, ROWS == 2 * 64);
+TAKES(ROWS, ROWS * VALUE_GROUPS == 2 * 64);
 TAKES(KEY_TILES, KEY_TILES == 4 || KEY_TILES == 8);
 TAKES_FLAG(HAS_MASK);
 

@@ -7,7 +7,6 @@
 // keep a stale one, so their weights may be above 1. A lane's sum shows if one is too large for f16. Only then is
 // the maximum updated, and the step weighed again.
 
-#include "attention/hopper/epilogue.cl"
 #include "attention/hopper/step.cl"
 
 #define LARGEST_SUM 0x1p15f
@@ -37,7 +36,7 @@ INLINE bool weigh_and_rescale(const Tensors *t, const Consumer *consumer, Softma
     if (FUSE_EXPONENT && !can_keep) subtract_reference(&pipeline, tiles->scores);
     add_sums(softmax, weigh_step(t, consumer, pipeline, !again, tiles));
     if (again || consumer->key != opening_key(&consumer->item))  // else the output is still that of the item before
-        EACH(v, V_TILES) EACH_HELD(i, j) tiles->output[v].at[i][j] *= decay[i];
+        EACH(v, OWN_V_TILES) EACH_HELD(i, j) tiles->output[v].at[i][j] *= decay[i];
     return can_keep;
 }
 
@@ -89,7 +88,8 @@ INLINE void consume_items(const Tensors *t, int count, local Workspace *space, i
     for (uint index = 0; index < count; index++) {
         await_full(space->query_ring, QUERY_STAGES, index);
         consumer.item = space->items[index % ITEMS_KEPT];
-        consumer.queries = rows_along_depth(space->queries[index % QUERY_STAGES] + which * 64 * Q_WIDTH, Q_WIDTH, true);
+        const int first_piece = VALUE_GROUPS > 1 ? 0 : which * 64 * Q_WIDTH;
+        consumer.queries = rows_along_depth(space->queries[index % QUERY_STAGES] + first_piece, Q_WIDTH, true);
         Softmax finished = softmax;
         softmax = start_softmax(t, item, own_row());
 
@@ -107,7 +107,7 @@ INLINE void consume_items(const Tensors *t, int count, local Workspace *space, i
         if (QUERY_STAGES > 1) release(space->query_ring, QUERY_STAGES, index);  // soon enough, and out of the loop
     }
     await_full(space->ring, STAGES, consumer.step);
-    pin_sums(tiles.output, V_TILES);
+    pin_sums(tiles.output, OWN_V_TILES);
     begin_products();
     start_output(&consumer, &tiles);
     await_output(&tiles);

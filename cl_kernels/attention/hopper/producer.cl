@@ -1,5 +1,5 @@
 // The producer warpgroup. It copies queries through one ring of stages, and through another each step's keys
-// together with the values of the step before.
+// together with the values of the step before. If V_IN_K, those are the keys in the stage before.
 //
 // Each of its four subgroups has a share of a step's keys (loader.cl). The copy engine moves a share that the
 // item has all of. The others go piece by piece, padded with zeros.
@@ -14,7 +14,7 @@ TAKES(QUERY_STAGES, QUERY_STAGES == 1 || QUERY_STAGES == 2);  // with two, the n
 
 typedef struct {
     OperandPiece queries[QUERY_STAGES][ROWS * Q_WIDTH];
-    Piece keys[STAGES][KEYS * K_WIDTH], values[STAGES][KEYS * V_WIDTH];
+    Piece keys[STAGES][KEYS * K_WIDTH], values[STAGES][V_IN_K ? 1 : KEYS * V_WIDTH];
     Item items[ITEMS_KEPT];  // they come with their queries: a load from the plan would queue behind the copies
     Signals query_ring[QUERY_STAGES], ring[STAGES];
 } __attribute__((aligned(1024))) Workspace;
@@ -70,7 +70,7 @@ INLINE void copy_share(const Tensors *t, const Share *share, bool is_value, bool
         }
     } else if (share->first < item->key_end) {
         copy_in_pieces(t, *share, is_value, panel);
-    } else if (is_value) {  // zeros; a masked score may come from any old key
+    } else if (is_value || V_IN_K) {  // zeros; a masked score may come from any old key
         EACH(turn, pieces / LANES) copy_piece(panel + lane() + turn * LANES, t->values, false);
     }
 }
@@ -82,7 +82,8 @@ INLINE void fill_stage(const Tensors *t, const Share *keys, const Share *values,
     local Signals *signals = &space->ring[step % STAGES];
     await_free(space->ring, STAGES, step);
     if (has_keys) copy_share(t, keys, false, bulk, space->keys[step % STAGES] + own * K_WIDTH, &signals->full);
-    if (step > 0) copy_share(t, values, true, bulk, space->values[step % STAGES] + own * V_WIDTH, &signals->full);
+    if (!V_IN_K && step > 0)
+        copy_share(t, values, true, bulk, space->values[step % STAGES] + own * V_WIDTH, &signals->full);
     publish(signals);
 }
 
@@ -94,9 +95,10 @@ INLINE void fill_whole_stage(const Tensors *t, const Share *keys, const Share *v
     local Piece *key_panel = space->keys[step % STAGES], *value_panel = space->values[step % STAGES];
     await_free(space->ring, STAGES, step);
     if (is_elected()) {
-        expect_bytes(full, OWN_KEYS * (K_WIDTH + V_WIDTH) * sizeof(Piece));
+        expect_bytes(full, OWN_KEYS * (K_WIDTH + (V_IN_K ? 0 : V_WIDTH)) * sizeof(Piece));
         copy_in_bulk(t, &keys->item, keys->first, &keys->places, false, key_panel + own * K_WIDTH, full);
-        copy_in_bulk(t, &keys->item, keys->first + KEYS, &values->places, true, value_panel + own * V_WIDTH, full);
+        if (!V_IN_K)
+            copy_in_bulk(t, &keys->item, keys->first + KEYS, &values->places, true, value_panel + own * V_WIDTH, full);
     }
     arrive(full);
 }
