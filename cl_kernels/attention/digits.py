@@ -83,7 +83,7 @@ class KeyDigits:
         table, size = self.table(), self.plain.k_size
         places = (table["channel"] + size * np.arange(len(table))[:, None]).ravel()
         keys = np.zeros((len(stored), len(table) * size), np.float32)
-        np.add.at(keys, (slice(None), places), stored.astype(np.float32) * table["weight"].ravel())
+        np.add.at(keys.T, places, (stored.astype(np.float32) * table["weight"].ravel()).T)
         return keys.astype(stored.dtype)
 
 

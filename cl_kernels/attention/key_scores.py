@@ -25,6 +25,7 @@ from pagedcl.cl_kernels.attention.planner import (
 )
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.device.source import Defines
 from pagedcl.cl_kernels.launch import Launch
 from pagedcl.errors import CapacityError, InputError
 
@@ -90,7 +91,7 @@ def _work_group(device: Device) -> int:
 
 @lru_cache(maxsize=256)
 def _program(device: Device, geometry: Geometry, variant: Variant) -> cl.Program:
-    defines = {
+    defines: Defines = {
         **dict(variant.switches),
         "MASK": "none",
         "NEW_MASK": variant.mask_type == "new",

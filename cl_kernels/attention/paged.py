@@ -247,7 +247,7 @@ class PagedAttention:
         self, past_lens: Any, token_begins: Any, blocks: Any, block_begins: Any, mask: Any, score_window: Any
     ) -> Step:
         paged = read_sequences(
-            self.geometry, past_lens, token_begins, blocks, block_begins, self._scoring.window
+            self.geometry, past_lens, token_begins, blocks, block_begins, window=self._scoring.window
         )
         has_table = isinstance(blocks, BlockTable)
         if has_table and blocks.device.queue != self.queue:

@@ -24,6 +24,7 @@ def read_sequences(
     subsequence_begins: Any,
     blocks: Any,
     block_begins: Any,
+    *,
     window: int = MAX_POSITION,
 ) -> PagedSequences:
     block_size = geometry.block_size or 1

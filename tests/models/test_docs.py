@@ -193,6 +193,12 @@ def test_the_attention_library(device):
     names = {}
     execute(example("attention.md", "new_cache(num_blocks=64)"), names)
     np.testing.assert_allclose(names["out"], np.ones((25, 8 * 128)), atol=1e-3)
+    guest = dict(names)
+    execute(example("attention.md", "get_device(queue)"), guest)
+    np.testing.assert_array_equal(guest["out"].get(), names["out"].reshape(25, 8, 128))
+    execute(example("attention.md", "return_scores=True"), guest)
+    np.testing.assert_allclose(guest["out"][:, 0], [5 / 6, 5 / 7, 5 / 7, 20 / 21], atol=1e-3)
+    np.testing.assert_allclose(guest["scores"], [16 / 7] * 6 + [8 / 7] * 2 + [8 / 21] * 21, rtol=1e-3)
     execute(example("attention.md", "merge_states"), names)  # it checks itself
 
     execute(example("attention.md", "reserve_plan"), names)

@@ -9,12 +9,14 @@ import torch
 import pagedcl
 
 torch.manual_seed(0)
+torch.set_num_threads(1)
 sys.argv.pop(0)
 sample = runpy.run_path(sys.argv[0], run_name="__main__")
 model, prompts = sample["model"], sample["tokenizer"](sample["texts"]).input_ids
-ours = sample["generate"](model, prompts, 8)
+ours = sample["generate"](model, prompts, 20)
 model.set_attn_implementation("eager")
-theirs = [model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0, -8:] for ids in prompts]
+read = [torch.tensor([prompt + answer[:-1]]) for prompt, answer in zip(prompts, ours, strict=True)]
+theirs = [model(ids).logits[0, -20:].argmax(-1) for ids in read]
 
 tensor = torch.randn(1, 2, 5, 16, dtype=torch.bfloat16)
 out = pagedcl.sdpa(tensor, tensor, tensor)

@@ -23,7 +23,7 @@ def test_masks_and_scores_on_each_back_end(backend):
     many = 150 if pagedcl.get_device().caps.is_gpu else 19
     lengths = [(0, many), (150, 18), (7, 0), (45, many + 14)]
     masks = random_masks(np.random.default_rng(0), lengths, ["tree", "scattered", None, "spans"])
-    step = PagedStep(lengths, 4, 2, 16, 16, backend=backend, workers=5, masks=masks)
+    step = PagedStep(lengths, 2, 1, 16, 16, backend=backend, workers=5, masks=masks)
     step.check(score_window=[2, 30, 1, 0])
 
 

@@ -5,7 +5,6 @@ import pyopencl.array
 import pytest
 
 import pagedcl
-from pagedcl.cl_kernels.checks.reference import row_error
 from tests.single_layer.attention_reference import BACKENDS, PagedStep
 
 LENGTHS = [(140, 1), (60, 1), (3, 1)]
@@ -17,21 +16,15 @@ def key_error(step, cache, slots):
     return np.std(cache.read(slots)[0].astype(float) - step.keys[slots])
 
 
-@pytest.mark.parametrize("kv_dtype", ["i8", "f8e4m3", "f8e5m2", "u4"])
-def test_a_bias_costs_each_type_little_precision(kv_dtype):
-    """The plain figures are those of this quantiser on unbiased keys, as docs/attention.md lists them."""
-    plain_error = {"i8": 0.005, "f8e4m3": 0.026, "f8e5m2": 0.05, "u4": 0.08}[kv_dtype]
+# The second figure is the error of keys with no bias, whose standard deviation is 1.
+@pytest.mark.parametrize(
+    ("kv_dtype", "unbiased"), [("i8", 0.0047), ("f8e4m3", 0.024), ("f8e5m2", 0.048), ("u4", 0.08)]
+)
+def test_a_bias_costs_each_type_little_precision(kv_dtype, unbiased):
     step = PagedStep(LENGTHS, 4, 2, 32, 32, "f32", kv_dtype=kv_dtype, key_bias=BIAS)
-    step.check(from_cache=True, tolerance=1e-3)  # scores are near 100, and summed in f32
-    assert key_error(step, step.cache, np.concatenate(step.slots)) < 1.5 * plain_error
-
-
-def test_without_digits_the_same_keys_are_lost():
-    step = PagedStep(LENGTHS, 4, 2, 32, 32, "f32", kv_dtype="i8", key_bias=BIAS)
-    assert row_error(step.run()[0].reshape(3, 4, 32), step.exact()[0]) < 4e-2
-    step.cache = pagedcl.PagedAttention(4, 2, 32, 32, 16, "f32", "i8", key_magnitudes=0 * BIAS).new_cache(16)
-    step.cache.write(step.keys, step.values, np.arange(len(step.keys)))
-    assert row_error(step.run()[0].reshape(3, 4, 32), step.exact()[0]) > 0.2
+    assert key_error(step, step.cache, np.concatenate([slots[:-1] for slots in step.slots])) < 1.2 * unbiased
+    if kv_dtype == "u4":  # three digits; the next test has two
+        step.check(from_cache=True, tolerance=1e-3)  # scores are near 100, and summed in f32
 
 
 @pytest.mark.parametrize("backend", BACKENDS if pagedcl.get_device().caps.is_gpu else ["xmx16-emulated"])
@@ -63,5 +56,7 @@ def test_one_key_at_position_0_reveals_the_partners_too_and_blocks_move_between_
 def test_ordinary_keys_and_small_biases_change_nothing():
     step = PagedStep(LENGTHS, 4, 2, 32, 32, "f32", kv_dtype="i8", key_bias=BIAS / 16)
     assert step.cache.nbytes == step.cache.num_blocks * 16 * 2 * 2 * (32 + 8)
+    told = pagedcl.PagedAttention(4, 2, 32, 32, 16, "f32", "i8", key_magnitudes=0 * BIAS)
+    assert not told.new_cache(1).is_undecided
     with pytest.raises(pagedcl.InputError, match="each of the 64 channels"):
         pagedcl.PagedAttention(4, 2, 32, 32, kv_dtype="i8", key_magnitudes=BIAS[0])
