@@ -278,7 +278,7 @@ class PagedAttention:
         lse: Rows | None,
         scores: cl.Buffer | None,
     ) -> list[Launch]:
-        stored, tokens = cache.layout.geometry, plan.room.tokens
+        stored, tokens = cache.layout.geometry if cache.digits else self.geometry, plan.room.tokens
         launches = [cache.bind_write(key, value or key, plan.buffer, tokens)] if key else []
         if cache.digits:
             width = stored.heads * stored.k_size
