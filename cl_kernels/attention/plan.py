@@ -1,6 +1,8 @@
 """The plan of a paged step: its schedules, its masks, and what its layers share besides."""
 
+import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +61,14 @@ class Step(NamedTuple):
         return Sizes(len(self.slots), len(self.sequences.past), len(self.blocks), largest_mask)
 
 
+@dataclass
+class _Scratch:
+    buffer: cl.Buffer
+
+
+_scratches: "weakref.WeakValueDictionary[Hashable, _Scratch]" = weakref.WeakValueDictionary()
+
+
 class Plan:
     """Who computes what in one step. `PagedAttention.plan` and `reserve_plan` make one.
 
@@ -78,7 +88,7 @@ class Plan:
         self.room = bounds or step.sizes
         self._passes_of = passes_of
         self._schedules: dict[Geometry, Schedules] = {}
-        self._scratch: dict[Hashable, cl.Buffer] = {}
+        self._scratch: dict[Hashable, _Scratch] = {}
         self._score_table: cl.Buffer | None = None
         self._masks: cl.Buffer | None = None
         if self.room.tokens_in_a_mask:
@@ -129,10 +139,12 @@ class Plan:
         return self._score_table
 
     def scratch(self, purpose: str, bytes_a_token: int) -> cl.Buffer:
-        """Memory that the layers use in turn."""
-        if (key := (purpose, bytes_a_token)) not in self._scratch:
-            self._scratch[key] = allocate_workspace(self.device, max(self.room.tokens, 1) * bytes_a_token)
-        return self._scratch[key]
+        """Memory for one layer's launches at a time. All plans of as many tokens share it."""
+        size = max(self.room.tokens, 1) * bytes_a_token
+        key = self.device, purpose, size
+        shared = _scratches.get(key) or _Scratch(allocate_workspace(self.device, size))
+        self._scratch[key] = _scratches[key] = shared
+        return shared.buffer
 
     def items(self) -> np.ndarray:
         """Each worker's items in running order: item.cl's fields, and `worker`, `wide` and `steps`."""
