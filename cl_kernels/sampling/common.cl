@@ -1,12 +1,15 @@
 // What the sampling kernels share. sampler.py has the same structs.
 //
-//   logits   f32 [rows, vocabulary]; row r starts at offset + r * stride
-//   row_params    one for each row
-//   choices  one for each row. They stay on the device for `feed` and `penalize` in the next step.
+//   logits      f32 [rows, vocabulary]; row r starts at offset + r * stride
+//   row_params  one for each row, and after them the tables that their spans point to
+//   choices     one for each row. They stay on the device for `feed` in the next step.
 //
-// Axis 1 of every grid is the row. Defines: GROUP (work-items, a power of two), MAX_TOP.
+// Axis 1 of every grid is the row. Along axis 0 there is one work-group, or one for each part of the row.
+// Defines: GROUP (work-items, a power of two), PART (tokens, a multiple of GROUP), MAX_TOP.
 
 #include "include/elements.cl"
+
+typedef struct { int first, count; } Span;  // of 32-bit words, counted from the start of row_params
 
 typedef struct {
     ulong seed;
@@ -15,9 +18,9 @@ typedef struct {
     int top_k;  // 0 keeps all
     float top_p, min_p;
     float repetition, presence, frequency;
-    int seen_begin, seen_end;
-    int unread_row;  // where the last step chose a token that `seen` does not count yet, or -1
-    int top_count;   // of log-probabilities; -1 for not even the chosen token's
+    int top_count;  // of log-probabilities; -1 for not even the chosen token's
+    int given_token;  // whose log-probability is reported in place of the chosen token's, or -1
+    Span seen, bias, mask;
 } SamplingParams;
 
 typedef struct {
@@ -36,6 +39,8 @@ typedef struct { float peak; uint deepest; } Cutoff;
 #define LOGITS global float *logits, long offset, long stride, int vocabulary
 #define ROW_OF_LOGITS (logits + offset + get_global_id(1) * stride)
 #define FOR_EACH(index, end) for (int index = get_local_id(0); index < (end); index += GROUP)
+#define PART_TOKEN(i) ((int)(get_group_id(0) * PART + (i) * GROUP + get_local_id(0)))  // a work-item's i-th
+#define TOKENS_EACH (PART / GROUP)
 #define NO_CANDIDATE ((Candidate){-INFINITY, 0})
 
 // A token's depth is how far its tempered logit lies below the peak, in fixed point. Cutoffs are depths.
@@ -44,7 +49,8 @@ typedef struct { float peak; uint deepest; } Cutoff;
 #define DEPTH_PER_NAT 0x1p25f  // so DEEPEST is 32 nats, beyond the noise's reach
 
 INLINE uint depth_of(float logit, float peak, float temperature) {
-    return min(convert_uint_sat((peak - logit) * (DEPTH_PER_NAT / temperature)), DEEPEST);
+    const float depth = (peak - logit) * (DEPTH_PER_NAT / temperature);
+    return depth < DEEPEST ? convert_uint_sat(depth) : DEEPEST;  // NaN is deepest
 }
 
 INLINE bool is_cut(SamplingParams params) { return params.top_k > 0 || params.top_p < 1 || params.min_p > 0; }

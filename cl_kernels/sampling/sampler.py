@@ -1,7 +1,8 @@
 """Choosing tokens on the device. sampling/sample.cl says how."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,29 +10,21 @@ import pyopencl as cl
 
 from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.launch import Launch, Rows, replay
+from pagedcl.cl_kernels.sampling.tables import Adjustments, SamplingParams, pack_rows
 
 MAX_TOP = 20  # alternatives whose log-probabilities a row can report
 _TOKENS_PER_ITEM = 8
 _STEPS_IN_FLIGHT = 2
-_FILTERS = ("penalize", "find_cutoff", "log_probabilities")  # slow to compile, so a program of their own
-
-
-class SamplingParams(NamedTuple):
-    """How to choose from one row. The default is greedy."""
-
-    seed: int = 0
-    draw: int = 0  # how many tokens the sequence has drawn before
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
-    repetition: float = 1
-    presence: float = 0
-    frequency: float = 0
-    seen_begin: int = 0  # the part of `seen` that is penalised in this row
-    seen_end: int = 0
-    unread_row: int = -1  # where the last step chose a token that `seen` does not count yet
-    top_count: int = -1  # of log-probabilities; -1 for not even the chosen token's
+_DIGIT_BITS = 10
+_MOST_LISTED = 8192  # depths near a row's cutoff; a row with more is searched whole, which is slower
+_FIRST_TABLE_BYTES = 1 << 18
+# Each is a program of its own, so that greedy steps build only the first.
+_KERNELS = {
+    "sampling/sample.cl": ("draw_parts", "choose", "feed"),
+    "sampling/adjust.cl": ("penalize", "mask_parts"),
+    "sampling/cutoff.cl": ("find_cutoff", "summarize_parts", "weigh_depths", "list_depths"),
+    "sampling/log_probabilities.cl": ("log_probabilities",),
+}
 
 
 class UnreadToken(NamedTuple):
@@ -41,14 +34,7 @@ class UnreadToken(NamedTuple):
     row: int  # of the logits that it was chosen from
 
 
-# The structs of sampling/common.cl.
-_PARAMS = np.dtype(
-    [("seed", "u8")]
-    + [
-        (name, "f4" if SamplingParams.__annotations__[name] is float else "i4")
-        for name in SamplingParams._fields[1:]
-    ]
-)
+# The structs of the kernels.
 _CHOICE = np.dtype(
     [
         ("token", "i4"),
@@ -58,7 +44,8 @@ _CHOICE = np.dtype(
         ("top_log_probabilities", "f4", MAX_TOP),
     ]
 )
-_PAIR_BYTES = 8  # Seen, UnreadToken, Candidate and Cutoff
+_PAIR_BYTES = 8  # UnreadToken, Candidate, Summary and Cutoff
+_SEARCH_BYTES = 24 + (4 << _DIGIT_BITS)
 
 
 class Choices:
@@ -78,48 +65,50 @@ class Sampler:
 
     def __init__(self, device: Device, vocabulary: int, max_rows: int) -> None:
         self._device = device
-        self._vocabulary = vocabulary
+        self._vocabulary, self._max_rows = vocabulary, max_rows
         self._group = min(256, 1 << device.caps.max_work_group.bit_length() - 1)
         part = self._group * _TOKENS_PER_ITEM
         self._parts_per_row = -(-vocabulary // part)
-        self._defines = {"GROUP": self._group, "PART": part, "MAX_TOP": MAX_TOP}
-        self._params = device.allocate(max_rows * _PARAMS.itemsize)
-        self._seen = device.allocate(4096 * _PAIR_BYTES)
+        self._defines = {"GROUP": self._group, "PART": part, "MAX_TOP": MAX_TOP, "DIGIT_BITS": _DIGIT_BITS}
+        self._tables = device.allocate(_FIRST_TABLE_BYTES)
         self._unread = device.allocate(max_rows * _PAIR_BYTES)
         self._cutoffs = device.allocate(max_rows * _PAIR_BYTES)
         self._parts = device.allocate(max_rows * self._parts_per_row * _PAIR_BYTES)
         self._choices = device.zeros(max_rows * _CHOICE.itemsize)
         self._host_buffers = deque(self._pinned(max_rows) for _ in range(_STEPS_IN_FLIGHT))
-        self._uploaded_params: Sequence[SamplingParams] = ()
+        self._uploaded_tables = b""
         self._uploaded_unread: Sequence[UnreadToken] = ()
         self._launches: dict[str, Launch] = {}
 
     def sample(
-        self, logits: Rows, row_params: Sequence[SamplingParams], seen: np.ndarray | None = None
+        self,
+        logits: Rows,
+        row_params: Sequence[SamplingParams],
+        adjustments: Mapping[int, Adjustments] | None = None,
     ) -> Choices:
-        """Choose from the first `len(row_params)` rows of f32 logits, which penalties overwrite.
+        """Choose from the first `len(row_params)` rows of f32 logits. `adjustments`, by row, overwrite them.
 
-        `seen` is int32 [entries, 2]: a token, and how often it was generated (0 if only the prompt has it).
+        Nothing is uploaded before this call, so a mask can be made while the device computes the logits.
         """
-        queue, rows = self._device.queue, len(row_params)
-        if row_params != self._uploaded_params:  # greedy steps repeat them
-            self._uploaded_params = ()
-            self._upload(self._params, np.array(row_params, _PARAMS))
-            self._uploaded_params = list(row_params)
-        source = logits.buffer, np.int64(logits.offset), np.int64(logits.stride), np.int32(self._vocabulary)
-        if seen is not None:
-            if seen.nbytes > self._seen.size:
-                self._seen = self._device.allocate(2 * seen.nbytes, "the tokens to penalise")
-            self._upload(self._seen, seen)
-            self._run("penalize", (*source, self._params, self._seen, self._choices), rows)
+        adjustments = adjustments or {}
+        self._upload_tables(pack_rows(row_params, adjustments))
+        queue, rows, parts = self._device.queue, len(row_params), self._parts_per_row
+        vocabulary = np.int32(self._vocabulary)
+        source = logits.buffer, np.int64(logits.offset), np.int64(logits.stride), vocabulary, self._tables
+        if any(each.seen is not None or each.bias is not None for each in adjustments.values()):
+            self._run("penalize", source, rows)
+        if any(each.mask is not None for each in adjustments.values()):
+            self._run("mask_parts", source, rows, parts)
         if any(params.top_k > 0 or params.top_p < 1 or params.min_p > 0 for params in row_params):
-            self._run("find_cutoff", (*source, self._params, self._cutoffs), rows)
-        self._run(
-            "draw_parts", (*source, self._params, self._cutoffs, self._parts), rows, self._parts_per_row
-        )
-        self._run("choose", (self._parts, np.int32(self._parts_per_row), self._choices), rows)
+            searches, lists, room = self._cutoff_memory
+            self._run("summarize_parts", (*source, self._parts, searches), rows, parts)
+            self._run("weigh_depths", (*source, self._parts, searches), rows, parts)
+            self._run("list_depths", (*source, searches, lists, room), rows, parts)
+            self._run("find_cutoff", (*source, searches, lists, room, self._cutoffs), rows)
+        self._run("draw_parts", (*source, self._cutoffs, self._parts), rows, parts)
+        self._run("choose", (self._parts, np.int32(parts), self._choices), rows)
         if any(params.top_count >= 0 for params in row_params):
-            self._run("log_probabilities", (*source, self._params, self._choices), rows)
+            self._run("log_probabilities", (*source, self._choices), rows)
 
         self._host_buffers.rotate()
         host_buffer = self._host_buffers[0][: rows * _CHOICE.itemsize]
@@ -131,24 +120,49 @@ class Sampler:
         """Put tokens that the last `sample` chose among these int32 ids."""
         if unread != self._uploaded_unread:  # decode steps repeat them
             self._uploaded_unread = ()
-            self._upload(self._unread, np.array(unread, np.int32))
+            self._upload(self._unread, np.array(unread, np.int32).reshape(-1))
             self._uploaded_unread = list(unread)
         arguments = token_ids, self._unread, np.int32(len(unread)), self._choices
         self._run("feed", arguments, 1, -(-len(unread) // self._group))
 
+    def programs(self) -> dict[str, cl.Program]:
+        """All that it can need, each by the name of its main kernel."""
+        return {names[0]: self._device.build(file, defines=self._defines) for file, names in _KERNELS.items()}
+
+    def rehearse(self) -> None:
+        """Run every kernel, which leaves a driver nothing to do at first use. The last choices are lost."""
+        logits = Rows(self._device.zeros(4 * self._vocabulary), "f32", self._vocabulary)
+        adjustments = Adjustments(seen=np.zeros((1, 2), np.int32), mask=np.ones(1, np.int32))
+        self.sample(logits, [SamplingParams(temperature=1, top_k=1, top_count=0)], {0: adjustments})
+        self.feed(logits.buffer, [UnreadToken(0, 0)])
+        self._device.queue.finish()
+
+    @cached_property
+    def _cutoff_memory(self) -> tuple[cl.Buffer, cl.Buffer, np.int32]:
+        """cutoff.cl's searches, its lists, and the room in each list."""
+        room, allocate = min(self._vocabulary, _MOST_LISTED), self._device.allocate
+        return allocate(self._max_rows * _SEARCH_BYTES), allocate(self._max_rows * 4 * room), np.int32(room)
+
     def _run(self, name: str, arguments: tuple, rows: int, groups_per_row: int = 1) -> None:
         grid = groups_per_row * self._group, rows
         if name not in self._launches:
-            source = "sampling/filters.cl" if name in _FILTERS else "sampling/sample.cl"
-            program = self._device.build(source, defines=self._defines)
+            file = next(file for file, names in _KERNELS.items() if name in names)
+            program = self._device.build(file, defines=self._defines)
             self._launches[name] = Launch(program, name, arguments, grid, (self._group, 1))
         launch = self._launches[name]
         if (launch.arguments, launch.global_size) != (arguments, grid):
             launch.rebind(arguments, grid)
         replay(self._device.queue, [launch])
 
-    def _upload(self, buffer: cl.Buffer, array: np.ndarray) -> None:
-        words = array.reshape(-1).view(np.int32)
+    def _upload_tables(self, tables: bytes) -> None:
+        if tables != self._uploaded_tables:  # greedy steps repeat them
+            self._uploaded_tables = b""
+            if len(tables) > self._tables.size:
+                self._tables = self._device.allocate(2 * len(tables), "the penalties and masks of a step")
+            self._upload(self._tables, np.frombuffer(tables, np.int32))
+            self._uploaded_tables = tables
+
+    def _upload(self, buffer: cl.Buffer, words: np.ndarray) -> None:
         self._device.uploader.send(buffer, len(words), lambda pinned: np.copyto(pinned, words))
 
     def _pinned(self, rows: int) -> np.ndarray:

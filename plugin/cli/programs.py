@@ -13,7 +13,7 @@ from pagedcl.cl_kernels.device import Device, Source
 from pagedcl.cl_kernels.device.capabilities import Capabilities
 from pagedcl.cl_kernels.device.dry_run import DryRun
 from pagedcl.cl_kernels.launch import Launch, Rows
-from pagedcl.cl_kernels.sampling import Sampler, SamplingParams
+from pagedcl.cl_kernels.sampling import Sampler
 from pagedcl.cli.typical_model import HEAD_SIZE, HEADS, KV_HEADS, typical_model
 from pagedcl.config import Config
 from pagedcl.loading import ModelSource
@@ -68,8 +68,8 @@ def model_programs(device: DryRun, model: ModelSource, config: Config, most_toke
     for tokens, sequences in _step_sizes(most_tokens):
         programs.add_new(_named(decoder.launches(tokens, sequences, tokens), f"{tokens}_tokens"))
 
-    logits = Rows(device.allocate(4 * decoder.vocabulary), "f32", decoder.vocabulary)
-    Sampler(device, decoder.vocabulary, 1).sample(logits, [SamplingParams(temperature=1, top_k=2)])
+    sampling = Sampler(device, decoder.vocabulary, 1).programs()
+    programs.add_new((name, program.source) for name, program in sampling.items())
     programs.add_new((_name(each.kernel_name, source), source) for source, each in device.asked_for.items())
     return programs
 

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from pagedcl.cache.block_manager import Chunk
 from pagedcl.cl_kernels.launch import Rows
 from pagedcl.cl_kernels.sampling import Choices, Sampler, UnreadToken
@@ -69,35 +67,32 @@ class Pipeline:
             self._deliver(request, request.end(reason, error))
 
     def step(self) -> None:
-        """Enqueue a step, then read the tokens of the one before."""
-        self._guarded(self._launch)
+        """Enqueue a step, and read the tokens of the one before."""
+        self._guarded(self._step)
 
     def drain(self) -> None:
         """Read the tokens of the step that is running."""
-        self._guarded(lambda: None)
+        self._guarded(self._collect)
 
-    def _guarded(self, launch: Callable[[], _Launched | None]) -> None:
+    def _guarded(self, work: Callable[[], None]) -> None:
         try:
-            previous, self._in_flight = self._in_flight, launch()
-            if previous:
-                self._collect(previous)
-            for row, request in enumerate(self._in_flight.requests if self._in_flight else ()):
-                request.unread_row = row
+            work()
         except Exception as error:  # the running requests could well cause it again
             self._recover(self._explained(error))
         except BaseException:  # Ctrl-C, at any line above
             self._recover(None)
             raise
 
-    def _launch(self) -> _Launched | None:
-        """The three phases of a step. None waits for the device, unless there is nothing to sample."""
+    def _step(self) -> None:
+        """The host waits only while the model runs, and knows every earlier token by the time it samples."""
         chunks = self.scheduler.schedule()
-        if not chunks:
-            return None
         sampled = [request for request, chunk in chunks.items() if chunk.end == request.length]
-        prepared = self._prepare(chunks)
-        logits = self._run(prepared, chunks)
-        return self._sample(logits, sampled)
+        logits = self._run(self._prepare(chunks), chunks) if chunks else None
+        self._collect()
+        if logits and sampled:
+            self._sample(logits, sampled)
+        elif logits:
+            self.decoder.device.queue.finish()  # or a long prompt would queue more work than Ctrl-C can stop
 
     def _prepare(self, chunks: dict[Request, Chunk]) -> Binding:
         token_ids: list[int] = []
@@ -130,21 +125,17 @@ class Pipeline:
             self.totals.computed_tokens += chunk.end - chunk.start
         return logits
 
-    def _sample(self, logits: Rows, requests: list[Request]) -> _Launched | None:
-        if not requests:
-            self.decoder.device.queue.finish()  # or a long prompt would queue more work than Ctrl-C can stop
-            return None
-        params, seen, entries = [], [], 0
-        for request in requests:
-            params.append(request.sampling_params(entries))
-            if request.seen is not None:
-                seen.append(request.seen)
-                entries += len(request.seen)
-        return _Launched(
-            requests, self._sampler.sample(logits, params, np.concatenate(seen) if seen else None)
-        )
+    def _sample(self, logits: Rows, requests: list[Request]) -> None:
+        params = [request.sampling_params() for request in requests]
+        adjustments = {row: each for row, request in enumerate(requests) if (each := request.adjustments())}
+        self._in_flight = _Launched(requests, self._sampler.sample(logits, params, adjustments))
+        for row, request in enumerate(requests):
+            request.unread_row = row
 
-    def _collect(self, launched: _Launched) -> None:
+    def _collect(self) -> None:
+        launched, self._in_flight = self._in_flight, None
+        if not launched:
+            return
         for request, choice in zip(launched.requests, launched.choices.wait(), strict=True):
             request.unread_row = None
             if request.finished:  # it was cancelled, or ended while this step was on its way

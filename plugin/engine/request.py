@@ -3,8 +3,9 @@
 import copy
 import secrets
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from hashlib import blake2b
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from pagedcl.cache.block_manager import BlockList
 from pagedcl.cache.prefixes import PrefixHashes
-from pagedcl.cl_kernels.sampling import SamplingParams
+from pagedcl.cl_kernels.sampling import Adjustments, SamplingParams
 from pagedcl.engine.options import Options
 from pagedcl.engine.penalties import seen_in_prompt, with_generated
 from pagedcl.engine.text import TextStream
@@ -22,7 +23,6 @@ FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 Listener: TypeAlias = Callable[["Completion"], object]
 
 _COLDEST = 1e-5  # a lower temperature is greedy
-_GREEDY = SamplingParams()
 
 
 class LogProbabilities(NamedTuple):
@@ -72,7 +72,7 @@ class Request:
     def __post_init__(self) -> None:
         seed = secrets.randbits(64) if self.options.seed is None else self.options.seed
         digest = blake2b(f"{seed:x} {self.completion.sample}".encode(), digest_size=8).digest()
-        self._seed = int.from_bytes(digest, "little")
+        self._params = _sampling_params(self.options, int.from_bytes(digest, "little"))
         if self.options.penalizes and self.seen is None:
             self.seen = seen_in_prompt(self.prompt)
 
@@ -105,29 +105,16 @@ class Request:
             completion, options, self.max_length, self.prompt, hashes, text, listener, answer, self.seen
         )
 
-    def sampling_params(self, seen_begin: int) -> SamplingParams:
-        """How to choose its next token, if its `seen` starts at this entry of the sampler's."""
-        options = self.options
-        params = _GREEDY if options.logprobs is None else SamplingParams(top_count=options.logprobs)
-        if self.seen is not None:
-            params = params._replace(
-                repetition=options.repetition_penalty,
-                presence=options.presence_penalty,
-                frequency=options.frequency_penalty,
-                seen_begin=seen_begin,
-                seen_end=seen_begin + len(self.seen),
-                unread_row=-1 if self.unread_row is None else self.unread_row,
-            )
-        if options.temperature < _COLDEST or options.top_k == 1:
+    def sampling_params(self, drafted: int = 0) -> SamplingParams:
+        """How to choose its next token, or the one after so many more."""
+        params = self._params
+        if not params.temperature:
             return params
-        return params._replace(
-            seed=self._seed,
-            draw=self.length - len(self.prompt),
-            temperature=options.temperature,
-            top_k=min(options.top_k, 2**31 - 1),
-            top_p=options.top_p,
-            min_p=options.min_p,
-        )
+        return SamplingParams(params.seed, len(self.answer) + drafted, *params[2:])
+
+    def adjustments(self, draft: Sequence[int] = ()) -> Adjustments | None:
+        """What changes the logits of its next token, or of the one after this draft."""
+        return None if self.seen is None else Adjustments(reduce(with_generated, draft, self.seen))
 
     def accept(self, choice: np.void, eos_token_ids: frozenset[int]) -> Completion:
         """Take the token that the sampler chose, and return it as the next delta."""
@@ -165,3 +152,21 @@ class Request:
             prompt_tokens=whole.prompt_tokens,
             cached_tokens=whole.cached_tokens,
         )
+
+
+def _sampling_params(options: Options, seed: int) -> SamplingParams:
+    params = SamplingParams(
+        repetition=options.repetition_penalty,
+        presence=options.presence_penalty,
+        frequency=options.frequency_penalty,
+        top_count=-1 if options.logprobs is None else options.logprobs,
+    )
+    if options.temperature < _COLDEST or options.top_k == 1:
+        return params
+    return params._replace(
+        seed=seed,
+        temperature=options.temperature,
+        top_k=min(options.top_k, 2**31 - 1),
+        top_p=options.top_p,
+        min_p=options.min_p,
+    )

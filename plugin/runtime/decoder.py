@@ -64,6 +64,7 @@ class PagedDecoder:
     def run(self, prepared: Binding) -> Rows:
         """Enqueue the step. Row i of the logits is for its `logit_rows[i]`, and lasts until the next step."""
         logits = self._runner.run(prepared)[0]
+        self.device.queue.flush()
         return Rows(logits.storage.buffer, "f32", self.vocabulary, int(logits.offset))
 
     def launches(self, tokens: int, sequences: int, logit_rows: int) -> list[Launch]:

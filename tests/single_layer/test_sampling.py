@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 from pagedcl.cl_kernels import Rows
-from pagedcl.cl_kernels.sampling import Sampler, SamplingParams, UnreadToken
+from pagedcl.cl_kernels.sampling import Adjustments, Sampler, SamplingParams, UnreadToken, bias_table
 
 
-def choose(device, logits, row_params, seen=None, sampler=None):
+def choose(device, logits, row_params, adjustments=None, sampler=None):
     """Sample from rows that are padded with numbers that would win."""
     rows, vocabulary = logits.shape
     padded = np.full((rows + 1, vocabulary + 3), 1e9, np.float32)
     padded[1:, :vocabulary] = logits
     sampler = sampler or Sampler(device, vocabulary, rows)
     source = Rows(device.upload(padded), "f32", vocabulary + 3, offset=vocabulary + 3)
-    return sampler.sample(source, row_params, seen).wait().copy()
+    return sampler.sample(source, row_params, adjustments).wait().copy()
 
 
 def log_softmax(logits):
@@ -91,6 +91,31 @@ def test_cutoffs_are_exact_among_close_logits_of_a_large_vocabulary(device, para
     assert set(tokens) == set(np.flatnonzero(probabilities(logits, params)))
 
 
+@pytest.mark.parametrize("spread", [0.01, 1, 8])  # with the first, too many tokens lie near a cutoff to list
+def test_a_cutoff_keeps_what_a_sort_would(device, spread):
+    logits = np.random.default_rng(6).normal(5, spread, 150_001).astype(np.float32)
+    filters = [
+        (50, 1, 0),
+        (0, 0.9, 0),
+        (0, 0.05, 0),
+        (40, 0.8, 0),
+        (20_000, 0.95, 0),
+        (0, 1, 0.1),
+        (9, 1, 0.5),
+    ]
+    row_params = [SamplingParams(0, 0, 0.7, *each) for each in filters]
+    sampler = Sampler(device, len(logits), len(filters))
+    choose(device, np.tile(logits, (len(filters), 1)), row_params, sampler=sampler)
+    cutoffs = device.download(sampler._cutoffs, (len(filters),), [("peak", "f4"), ("deepest", "u4")])
+    for params, (peak, deepest) in zip(row_params, cutoffs.tolist(), strict=True):
+        depths = (peak - logits.astype(np.float64)) / params.temperature
+        expected = min(depths[probabilities(logits, params) > 0].max(), 32)
+        kept = min(depths[depths <= deepest / 2**25 + 1e-5].max(), 32)
+        # Rounding may move top-p's cutoff past tokens that have a millionth of the probability together.
+        between = (depths > min(kept, expected) + 2e-5) & (depths <= max(kept, expected))
+        assert np.exp(-depths[between]).sum() <= (params.top_p < 1) * 1e-6 * np.exp(-depths).sum()
+
+
 def test_a_row_does_not_depend_on_its_neighbours(device):
     logits = np.random.default_rng(3).normal(0, 1, (4, 5000)).astype(np.float32)
     row_params = [
@@ -114,29 +139,36 @@ def test_log_probabilities(device):
     )
     for row, choice in zip(logits, choices, strict=True):
         assert choice["log_probability"] == pytest.approx(log_softmax(row)[choice["token"]], abs=2e-5)
+    [given] = choose(device, logits[:1], [SamplingParams(top_count=0, given_token=77)])
+    assert given["log_probability"] == pytest.approx(log_softmax(logits[0])[77], abs=2e-5)
     order = np.argsort(-logits[0], kind="stable")[:20]
     assert choices["top_tokens"][0].tolist() == order.tolist()
     np.testing.assert_allclose(choices["top_log_probabilities"][0], log_softmax(logits[0])[order], atol=2e-5)
 
 
-@pytest.mark.parametrize("unread", [1, 2, 4])
-def test_penalties_count_the_token_that_the_host_has_not_read(device, unread):
-    sampler = Sampler(device, 5, 2)
-    choose(device, np.eye(5, dtype=np.float32)[[0, unread]], [SamplingParams()] * 2, sampler=sampler)
-    logits = np.array([[3, 2, -1, 1, -2]], np.float32)
-    seen = np.array([[3, 9], [0, 0], [1, 2], [2, 0]], np.int32)
-    params = SamplingParams(
-        repetition=2, presence=0.5, frequency=0.25, seen_begin=1, seen_end=4, unread_row=1, top_count=5
-    )
-    [choice] = choose(device, logits, [params], seen, sampler)
+def test_a_bias_comes_before_the_penalties(device):
+    logits = np.array([[3, 2, -1, 1, -2]] * 2, np.float32)
+    seen = np.array([[0, 0], [1, 2], [2, 0], [5, 1]], np.int32)
+    params = SamplingParams(repetition=2, presence=0.5, frequency=0.25, top_count=5)
+    adjustments = Adjustments(seen, bias_table({2: 4, 4: -0.5, 6: 1}))
+    plain, adjusted = choose(device, logits, [params] * 2, {1: adjustments})
+    for choice, expected in (plain, logits[0]), (adjusted, [3 / 2, 2 / 2 - 0.5 - 2 * 0.25, 3 / 2, 1, -2.5]):
+        expected = log_softmax(np.array(expected))[choice["top_tokens"][:5]]
+        np.testing.assert_allclose(choice["top_log_probabilities"][:5], expected, atol=1e-5)
 
-    times = np.array([0, 2, 0, 0, 0]) + (np.arange(5) == unread)
-    repeated = (np.arange(5) < 3) | (times > 0)
-    expected = np.where(repeated, np.where(logits[0] > 0, logits[0] / 2, logits[0] * 2), logits[0])
-    expected = log_softmax(expected - 0.5 * (times > 0) - 0.25 * times)
-    np.testing.assert_allclose(
-        choice["top_log_probabilities"][:5], expected[choice["top_tokens"][:5]], atol=1e-5
-    )
+
+@pytest.mark.parametrize("params", [SamplingParams(), SamplingParams(3, 0, 1.0, top_k=5, top_p=0.9)])
+def test_a_mask_is_like_logits_of_minus_infinity(device, params):
+    random = np.random.default_rng(5)
+    logits = random.normal(0, 1, (24, 5001)).astype(np.float32)
+    allowed = random.random((24, 5024)) < np.geomspace(0.002, 0.9, 24)[:, None]
+    allowed[0], allowed[1], allowed[2, 64:], allowed[2, 63] = True, False, False, True
+    masks = list(np.packbits(allowed, axis=1, bitorder="little").view(np.int32))
+    masks[0], masks[2] = None, masks[2][:2]
+    masked = choose(device, logits, [params] * 24, dict(enumerate(Adjustments(mask=each) for each in masks)))
+    expected = choose(device, np.where(allowed[:, :5001], logits, -np.inf), [params] * 24)
+    assert masked[["token", "score"]].tolist() == expected[["token", "score"]].tolist()
+    assert np.isfinite(masked["score"]).tolist() == [row != 1 for row in range(24)]
 
 
 def test_feed_replaces_only_the_placeholders(device):
