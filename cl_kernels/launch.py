@@ -56,9 +56,14 @@ class Launch:
         """With an event, for profiling. `replay` is faster."""
         return (self._kernel or self._make_own_kernel()).enqueue_with_event(queue)
 
+    def make_ready(self) -> None:
+        """Do now what the first two runs would."""
+        if self._kernel is None:
+            self._make_own_kernel()
+
     def _send(self, queue: cl.CommandQueue, handle: object) -> None:
         if self._has_run:
-            (self._kernel or self._make_own_kernel()).enqueue(queue, handle)
+            self._make_own_kernel().enqueue(queue, handle)
             return
         with _borrowing:
             self._prepare(_kernel_to_borrow(self.program, self.name)).enqueue(queue, handle)
@@ -81,7 +86,10 @@ def replay(queue: cl.CommandQueue, launches: Iterable[Launch]) -> None:
     handle = pointer(queue.int_ptr)
     with _turns.setdefault(queue.int_ptr, threading.RLock()):
         for launch in launches:
-            launch._send(queue, handle)
+            if kernel := launch._kernel:  # nearly always, so this spares a call
+                kernel.enqueue(queue, handle)
+            else:
+                launch._send(queue, handle)
 
 
 _kernel_to_borrow = cache(make_kernel)

@@ -144,6 +144,17 @@ class SharedKernel:
             raise DeviceError(f"{self._name} cannot be launched: {error}") from error
 
 
+class PendingProgram:
+    """Stands for a program that another thread may still be building."""
+
+    def __init__(self, wait: Callable[[], cl.Program]) -> None:
+        self.wait = wait
+
+    @property
+    def int_ptr(self) -> int:
+        return self.wait().int_ptr
+
+
 class UnbuiltProgram:
     """What a dry run has in place of a program. It stands for its kernels too, and launches nothing."""
 
@@ -164,7 +175,9 @@ class UnbuiltProgram:
 Kernel: TypeAlias = DirectKernel | SharedKernel | UnbuiltProgram
 
 
-def make_kernel(program: "cl.Program | UnbuiltProgram", name: str) -> Kernel:
+def make_kernel(program: "cl.Program | PendingProgram | UnbuiltProgram", name: str) -> Kernel:
+    if isinstance(program, PendingProgram):
+        program = program.wait()
     if isinstance(program, UnbuiltProgram):
         program.kernel_name = program.kernel_name or name
         return program

@@ -6,16 +6,25 @@ import os
 import re
 import threading
 import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import platformdirs
 import pyopencl as cl
 
 from pagedcl.cl_kernels.device.capabilities import Capabilities
+from pagedcl.cl_kernels.device.native import PendingProgram
 from pagedcl.cl_kernels.device.records import write_atomically
 from pagedcl.errors import DeviceError
 
 _FORMAT = b"pagedcl program 1\n"  # then the binary's SHA-256, then the binary
+_MOST_BUILDERS = 8  # each compiler takes some hundred megabytes
+_Key: TypeAlias = tuple[str, tuple[str, ...]]  # a source and its options
+
+_builds, _filter, _filter_lock = 0, contextlib.ExitStack(), threading.Lock()
 
 
 def default_cache_dir() -> Path:
@@ -34,17 +43,45 @@ class ProgramCache:
         self._context = context
         self._caps = caps
         self._folder = folder / "programs"
-        self._programs: dict[tuple[str, tuple[str, ...]], cl.Program] = {}
-        self._lock = threading.Lock()
+        self._programs: dict[_Key, cl.Program] = {}
+        self._pending: dict[_Key, PendingProgram] = {}
+        self._locks: dict[_Key, threading.Lock] = {}
+        self._builders: dict[int, ThreadPoolExecutor] = {}  # by the thread that they build for
 
     def __len__(self) -> int:
         return len(self._programs)
 
     def get(self, source: str, options: tuple[str, ...] = ()) -> cl.Program:
-        with self._lock:
-            if (source, options) not in self._programs:
-                self._programs[source, options] = self._load_or_build(source, options)
-            return self._programs[source, options]
+        key = source, options
+        if (program := self._programs.get(key)) is not None:
+            return program
+        if not (builders := self._builders.get(threading.get_ident())):
+            return self._built(key)
+        if key not in self._pending:
+            self._pending[key] = PendingProgram(partial(self._built, key))
+            builders.submit(self._built, key)  # a failure comes again to whoever waits for it
+        return self._pending[key]
+
+    @contextlib.contextmanager
+    def building_in_parallel(self) -> Iterator[None]:
+        """Inside, this thread's `get` may give a `PendingProgram` rather than wait. Launches accept one."""
+        thread = threading.get_ident()
+        count = min(os.cpu_count() or 1, _MOST_BUILDERS)
+        with ThreadPoolExecutor(count, "pagedcl-build") as builders:
+            try:
+                self._builders[thread] = builders
+                yield
+            except BaseException:
+                builders.shutdown(cancel_futures=True)
+                raise
+            finally:
+                self._builders.pop(thread, None)
+
+    def _built(self, key: _Key) -> cl.Program:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._programs:
+                self._programs[key] = self._load_or_build(*key)
+            return self._programs[key]
 
     def _load_or_build(self, source: str, options: tuple[str, ...]) -> cl.Program:
         key = "\0".join([self._caps.name, self._caps.driver, *options, source])
@@ -66,9 +103,26 @@ class ProgramCache:
             program = cl.Program(self._context, self._context.devices, [code])
         else:
             program = cl.Program(self._context, code)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", cl.CompilerWarning)  # drivers log remarks on success too
+        with _ignoring_remarks():
             return program.build(build_options(self._caps, options), cache_dir=False)
+
+
+@contextlib.contextmanager
+def _ignoring_remarks() -> Iterator[None]:
+    """Drivers log remarks on success too. Warning filters are global, so overlapping builds share one."""
+    global _builds
+    with _filter_lock:
+        if not _builds:
+            _filter.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+        _builds += 1
+    try:
+        yield
+    finally:
+        with _filter_lock:
+            _builds -= 1
+            if not _builds:
+                _filter.close()
 
 
 def _for_sm_90a(ptx: bytes) -> bytes:

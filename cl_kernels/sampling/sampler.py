@@ -135,6 +135,8 @@ class Sampler:
         adjustments = Adjustments(seen=np.zeros((1, 2), np.int32), mask=np.ones(1, np.int32))
         self.sample(logits, [SamplingParams(temperature=1, top_k=1, top_count=0)], {0: adjustments})
         self.feed(logits.buffer, [UnreadToken(0, 0)])
+        for launch in self._launches.values():
+            launch.make_ready()
         self._device.queue.finish()
 
     @cached_property

@@ -38,6 +38,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--num-blocks", type=int, metavar="N", help="the same, in blocks")
     group.add_argument("--max-batched-tokens", type=int, metavar="N", help="the most tokens in one step")
     group.add_argument("--context-limit", type=int, metavar="N", help="replaces the model's longest sequence")
+    group = parser.add_argument_group("speculation (the same tokens, in fewer steps)")
+    group.add_argument("--prompt-lookup", action="store_true", help="guess tokens from the text so far")
+    group.add_argument(
+        "--draft-model", metavar="MODEL", help="guess them with a small model of the same tokenizer"
+    )
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
@@ -94,6 +99,8 @@ def open_llm(arguments: argparse.Namespace, **settings: Any) -> LLM:
             cache_bytes=arguments.cache_size,
             context_limit=arguments.context_limit,
             progress=loaded,
+            prompt_lookup=arguments.prompt_lookup,
+            draft_model=arguments.draft_model,
             **settings,
         )
     finally:

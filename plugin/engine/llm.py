@@ -14,6 +14,15 @@ from pagedcl.cl_kernels.device.watchdog import tokens_per_step
 from pagedcl.config import Config
 from pagedcl.engine.access import Access
 from pagedcl.engine.defaults import default_options
+from pagedcl.engine.drafts import (
+    Drafter,
+    DraftModel,
+    PromptLookup,
+    Speculator,
+    StepCosts,
+    check_tokenizers,
+    most_rows,
+)
 from pagedcl.engine.memory import SLOTS_WITH_SNAPSHOTS, CacheBudget, parse_size
 from pagedcl.engine.options import checked_number
 from pagedcl.engine.pipeline import Pipeline
@@ -33,6 +42,7 @@ class LLM:
     Those bytes include the `num_slots` states of a model with recurrent layers.
     A step computes at most `max_batched_tokens` tokens of `max_sequences` sequences.
     `context_limit` replaces the longest sequence that the model's config allows.
+    With `prompt_lookup` or a `draft_model`, a step verifies several guessed tokens. Answers stay the same.
     `progress(done, total)` hears how many bytes of weights are loaded.
     """
 
@@ -50,12 +60,16 @@ class LLM:
         max_sequences: int | None = None,
         context_limit: int | None = None,
         progress: Callable[[int, int], None] | None = None,
+        prompt_lookup: bool = False,
+        draft_model: str | os.PathLike[str] | ModelSource | None = None,
     ) -> None:
         num_blocks = _count("num_blocks", num_blocks)
         num_slots = _count("num_slots", num_slots)
         max_batched_tokens = _count("max_batched_tokens", max_batched_tokens)
         max_sequences = _count("max_sequences", max_sequences)
         context_limit = _count("context_limit", context_limit)
+        if not isinstance(prompt_lookup, bool):
+            raise InputError(f"prompt_lookup must be True or False, not {prompt_lookup!r}")
         if cache_bytes is not None and num_blocks is not None:
             raise InputError("give num_blocks or cache_bytes, not both")
         cache_bytes = None if cache_bytes is None else parse_size("cache_bytes", cache_bytes)
@@ -63,12 +77,18 @@ class LLM:
         if not settings.paged_attention:
             raise InputError("LLM needs a paged cache, so OCL_PAGED_ATTENTION cannot be off")
         self.device = settings.open_device(device)
-        model = folder_or_hub_id
-        source = model if isinstance(model, ModelSource) else load_model(model)
+        source = _source_of(folder_or_hub_id)
+        draft_source = None if draft_model is None else _source_of(draft_model)
+        if draft_source:
+            check_tokenizers(source.tokenizer, draft_source.tokenizer)
         self.tokenizer = source.tokenizer
         self.defaults = default_options(source.generation_config)
-        self._source = source  # its memory holds the graph's constants
-        decoder = PagedDecoder(source.graph, self.device, settings, progress)
+        self._sources = source, draft_source  # their memory holds the graphs' constants
+        speculates = prompt_lookup or draft_source is not None
+        decoder = PagedDecoder(source.graph, self.device, settings, progress, speculates)
+        draft = (
+            PagedDecoder(draft_source.graph, self.device, settings, progress, True) if draft_source else None
+        )
         wanted_context = context_limit or source.trained_context or decoder.context_limit
         self.context_limit = min(wanted_context, decoder.context_limit)
         self._limit = f"the model's context is {self.context_limit:,}"
@@ -83,9 +103,11 @@ class LLM:
         in_time = tokens_per_step(self.device, settings.dtype(self.device))
         max_tokens = max_batched_tokens or min(2048 if caps.is_gpu else 256, in_time)
         max_sequences = min(max_sequences or (256 if caps.is_gpu else 64), max_tokens)
-        scratch = decoder.scratch_bytes(max_tokens, max_sequences)
+        max_rows = min(most_rows(max_sequences) if speculates else max_sequences, max_tokens)
+        scratch = decoder.scratch_bytes(max_tokens, max_rows)
+        scratch += draft.scratch_bytes(max_tokens, max_sequences) if draft else 0
         useful_slots = max_sequences * (SLOTS_WITH_SNAPSHOTS if prefix_caching else 1)
-        budget = CacheBudget(decoder, caps, scratch, num_slots, useful_slots)
+        self._budget = budget = CacheBudget(decoder, caps, scratch, num_slots, useful_slots, draft)
         if cache_bytes is not None:
             size = budget.of_bytes(cache_bytes)
         else:
@@ -98,12 +120,21 @@ class LLM:
             StateManager(*pages, size.slots, bool(prefix_caching)) if size.slots else BlockManager(*pages)
         )
         self._scheduler = Scheduler(
-            blocks, max_tokens, max(in_time, max_tokens), max_sequences, bool(prefix_caching)
+            blocks, max_tokens, max(in_time, max_tokens), max_sequences, max_rows, bool(prefix_caching)
         )
-        self._pipeline = Pipeline(decoder, self._scheduler, source.eos_token_ids)
+        drafters: list[Drafter] = [PromptLookup()] if prompt_lookup else []
+        if draft:
+            drafters.append(DraftModel(draft, decoder, self._scheduler))
+        speculator = Speculator(drafters, StepCosts.of(self.device, settings.dtype(self.device)))
+        self._pipeline = Pipeline(decoder, self._scheduler, speculator, source.eos_token_ids)
         self.vocabulary = decoder.vocabulary
         self.max_prompt_tokens = int(min(self.context_limit, blocks.capacity))
         self._access = Access(self._pipeline)
+
+    def warm_up(self) -> None:
+        """Build every kernel and bind every launch that a step can need, so that no request waits."""
+        with self._access.changing():
+            self._pipeline.warm_up()
 
     def generate(
         self,
@@ -198,9 +229,9 @@ class LLM:
             "block_size": decoder.block_size,
             "num_slots": slots.num_blocks,
             "free_slots": slots.num_free,
-            "cache_bytes": pool.num_blocks * decoder.bytes_per_block
+            "cache_bytes": pool.num_blocks // groups * self._budget.bytes_per_block
             + slots.num_blocks * decoder.bytes_per_slot,
-            "weight_bytes": decoder.weight_bytes,
+            "weight_bytes": self._budget.weight_bytes,
             "preemptions": scheduler.preemptions,
             **asdict(self._pipeline.totals),
         }
@@ -258,6 +289,10 @@ class LLM:
             if unfinished := not request.finished:
                 self._pipeline.step()
         return unfinished
+
+
+def _source_of(model: str | os.PathLike[str] | ModelSource) -> ModelSource:
+    return model if isinstance(model, ModelSource) else load_model(model)
 
 
 def _count(name: str, value: int | None) -> int | None:

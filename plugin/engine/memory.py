@@ -41,6 +41,7 @@ class CacheSize(NamedTuple):
 class CacheBudget:
     """To the user, a block is its tokens in every layer. That is one of the pool's for each group.
 
+    A `draft` model gets as many blocks.
     Blocks and state slots come out of the same bytes. Unless the user counts them, slots take at most half.
     """
 
@@ -51,24 +52,27 @@ class CacheBudget:
         scratch_bytes: int,
         num_slots: int | None,
         useful_slots: int,
+        draft: PagedDecoder | None = None,
     ) -> None:
         self._decoder, self._caps, self._scratch_bytes = decoder, caps, scratch_bytes
         self._num_slots, self._useful_slots = num_slots, useful_slots
         self._groups = len(decoder.windows)
-        self._bytes_per_block = self._groups * decoder.bytes_per_block
-        self._room = caps.global_memory - decoder.weight_bytes - scratch_bytes
+        models = [decoder, draft] if draft else [decoder]
+        self.bytes_per_block = sum(len(model.windows) * model.bytes_per_block for model in models)
+        self.weight_bytes = sum(model.weight_bytes for model in models)
+        self._room = caps.global_memory - self.weight_bytes - scratch_bytes
         # A device's own memory is there to be filled with batches; the host's has other uses.
         self._share = 0.25 if caps.shares_host_memory else 0.5
 
     def of_bytes(self, cache_bytes: int) -> CacheSize:
         slots = self._slots_in(cache_bytes)
         state_bytes = slots * self._decoder.bytes_per_slot
-        if cache_bytes < self._bytes_per_block + state_bytes:
+        if cache_bytes < self.bytes_per_block + state_bytes:
             raise CapacityError(
-                f"a cache of {cache_bytes:,} bytes cannot hold one block of {self._bytes_per_block:,}"
+                f"a cache of {cache_bytes:,} bytes cannot hold one block of {self.bytes_per_block:,}"
                 + (f" and recurrent state of {state_bytes:,}" if slots else "")
             )
-        return self._checked((cache_bytes - state_bytes) // self._bytes_per_block, slots)
+        return self._checked((cache_bytes - state_bytes) // self.bytes_per_block, slots)
 
     def of_blocks(self, num_blocks: int) -> CacheSize:
         return self._checked(num_blocks, self._slots_beside(num_blocks))
@@ -82,10 +86,10 @@ class CacheBudget:
             wanted = max(-(-held // self._groups), _FEWEST_DEFAULT_TOKENS // size)
         slots = self._slots_beside(wanted)
         left = int(self._room * self._share) - slots * self._decoder.bytes_per_slot
-        return self._checked(max(1, min(wanted, left // self._bytes_per_block)), slots)
+        return self._checked(max(1, min(wanted, left // self.bytes_per_block)), slots)
 
     def _slots_beside(self, num_blocks: int) -> int:
-        block_bytes, budget = num_blocks * self._bytes_per_block, int(self._room * self._share)
+        block_bytes, budget = num_blocks * self.bytes_per_block, int(self._room * self._share)
         if self._caps.shares_host_memory:
             budget = min(budget, 2 * max(block_bytes, _FEWEST_DEFAULT_SLOTS * self._decoder.bytes_per_slot))
         if block_bytes < self._room:  # otherwise there will be fewer blocks, or none
@@ -99,12 +103,12 @@ class CacheBudget:
         return self._num_slots or max(1, min(self._useful_slots, fitting))
 
     def _checked(self, num_blocks: int, slots: int) -> CacheSize:
-        size = num_blocks * self._bytes_per_block + slots * self._decoder.bytes_per_slot
+        size = num_blocks * self.bytes_per_block + slots * self._decoder.bytes_per_slot
         if size > self._room:
             parts = f"{num_blocks:,} blocks" + (f" and {slots:,} state slots" if slots else "")
             raise CapacityError(
                 f"{self._caps.name} has {describe_size(self._caps.global_memory)}, too little for weights of "
-                f"{describe_size(self._decoder.weight_bytes)}, "
+                f"{describe_size(self.weight_bytes)}, "
                 f"activations of {describe_size(self._scratch_bytes)} "
                 f"and a cache of {describe_size(size)} ({parts})"
             )

@@ -2,6 +2,9 @@
 
 A step is enqueued before the host knows what the step before it chose, so the device never waits for Python.
 The sampler puts those tokens into the new step's input on the device.
+
+Only steps with drafts are not run ahead. A draft continues the last token, and where the next step starts
+depends on how much of it was right.
 """
 
 import math
@@ -12,18 +15,19 @@ from typing import NamedTuple
 
 from pagedcl.cache.block_manager import Chunk
 from pagedcl.cl_kernels.launch import Rows
-from pagedcl.cl_kernels.sampling import Choices, Sampler, UnreadToken
-from pagedcl.engine.request import Completion, FinishReason, Request
+from pagedcl.cl_kernels.sampling import Choices, Sampler, SamplingParams, UnreadToken
+from pagedcl.engine.drafts import Speculator
+from pagedcl.engine.request import Completion, Drafts, FinishReason, Request
 from pagedcl.engine.scheduler import Scheduler
+from pagedcl.engine.steps import prepare_step
 from pagedcl.errors import DeviceError, Error, ModelError
 from pagedcl.runtime.decoder import PagedDecoder
 from pagedcl.runtime.paged_runner import NOT_FINITE, Binding
-from pagedcl.runtime.step import StepInputs
-from pagedcl.transformations.report import FURTHEST_POSITIONS
 
 
 class _Launched(NamedTuple):
-    requests: list[Request]  # one for each row of the choices
+    requests: list[Request]  # each has a row of the choices, and one more for each token of its draft
+    drafts: Drafts
     choices: Choices
 
 
@@ -32,18 +36,26 @@ class Totals:
     steps: int = 0
     computed_tokens: int = 0  # that went through the model
     generated_tokens: int = 0
+    drafted_tokens: int = 0  # that were verified
+    accepted_tokens: int = 0  # of those
 
 
 class Pipeline:
     """Not thread-safe: `Access` guards it."""
 
-    def __init__(self, decoder: PagedDecoder, scheduler: Scheduler, eos_token_ids: frozenset[int]) -> None:
-        self.decoder, self.scheduler = decoder, scheduler
+    def __init__(
+        self,
+        decoder: PagedDecoder,
+        scheduler: Scheduler,
+        speculator: Speculator,
+        eos_token_ids: frozenset[int],
+    ) -> None:
+        self.decoder, self.scheduler, self.speculator = decoder, scheduler, speculator
         self.unfinished: dict[Request, None] = {}  # in order of arrival
         self.totals = Totals()
         self.failure: DeviceError | None = None  # why the device can no longer be used
         self._eos_token_ids = eos_token_ids
-        self._sampler = Sampler(decoder.device, decoder.vocabulary, scheduler.max_sequences)
+        self._sampler = Sampler(decoder.device, decoder.vocabulary, scheduler.max_rows)
         self._in_flight: _Launched | None = None
         self.outbox: deque[tuple[Request, Completion]] = deque()  # deltas that listeners have yet to hear
 
@@ -74,6 +86,21 @@ class Pipeline:
         """Read the tokens of the step that is running."""
         self._guarded(self._collect)
 
+    def warm_up(self) -> None:
+        """Build, bind and try out all that a step can need."""
+        if self.failure:
+            raise self.failure
+        self.drain()
+        scheduler, models = self.scheduler, [(self.decoder, self._sampler), *self.speculator.models]
+        with self.decoder.device.programs.building_in_parallel():
+            for decoder, sampler in models:
+                sampler.programs()
+                rows = scheduler.max_rows if decoder is self.decoder else scheduler.max_sequences
+                decoder.bind_all(scheduler.max_tokens, scheduler.max_sequences, rows)
+        for decoder, sampler in models:
+            decoder.rehearse()
+            sampler.rehearse()
+
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
             work()
@@ -84,71 +111,94 @@ class Pipeline:
             raise
 
     def _step(self) -> None:
-        """The host waits only while the model runs, and knows every earlier token by the time it samples."""
-        chunks = self.scheduler.schedule()
+        """Without drafts, the host waits only while the model runs. It samples knowing all earlier tokens."""
+        scheduler = self.scheduler
+        upcoming = scheduler.running[: scheduler.max_sequences]
+        if self._in_flight and (self._in_flight.drafts or self.speculator.would_draft(upcoming)):
+            self._collect()
+        chunks = scheduler.schedule()
         sampled = [request for request, chunk in chunks.items() if chunk.end == request.length]
-        logits = self._run(self._prepare(chunks), chunks) if chunks else None
+        drafts = {} if self._in_flight else self._draft(chunks)
+        logits = self._run(self._prepare(chunks, drafts), chunks, drafts) if chunks else None
         self._collect()
         if logits and sampled:
-            self._sample(logits, sampled)
+            self._sample(logits, sampled, drafts)
         elif logits:
             self.decoder.device.queue.finish()  # or a long prompt would queue more work than Ctrl-C can stop
 
-    def _prepare(self, chunks: dict[Request, Chunk]) -> Binding:
+    def _draft(self, chunks: dict[Request, Chunk]) -> Drafts:
+        """Add drafts to the chunks. Any part of a draft from its start would do as well."""
+        drafts = self.speculator.draft(chunks)
+        return drafts and self.scheduler.add_drafts(chunks, drafts)
+
+    def _prepare(self, chunks: dict[Request, Chunk], drafts: Drafts) -> Binding:
         token_ids: list[int] = []
         logit_rows, unread = [], []
         for request, chunk in chunks.items():
             token_ids += request.tokens(chunk.start, chunk.end)
-            if chunk.end == request.length:
+            if chunk.end >= request.length:
                 if request.unread_row is not None:
                     unread.append(UnreadToken(len(token_ids), request.unread_row))
                     token_ids.append(0)
                 logit_rows.append(len(token_ids) - 1)
-        groups = self.scheduler.blocks.groups
-        tokens = {"input_ids": token_ids}
-        if self.decoder.position_switch:  # as if the prompt were read at once, and then a token at a time
-            tokens[FURTHEST_POSITIONS] = [
-                max(position, len(request.prompt) - 1)
-                for request, chunk in chunks.items()
-                for position in range(chunk.start, chunk.end)
-            ]
-        prepared = self.decoder.prepare(StepInputs.of(chunks.values(), groups, tokens, logit_rows))
+                for token in drafts.get(request, ()):
+                    logit_rows.append(len(token_ids))
+                    token_ids.append(token)
+        prepared = prepare_step(self.decoder, chunks, token_ids, logit_rows)
         if unread:
             self._sampler.feed(prepared.token_ids, unread)
         return prepared
 
-    def _run(self, prepared: Binding, chunks: dict[Request, Chunk]) -> Rows:
+    def _run(self, prepared: Binding, chunks: dict[Request, Chunk], drafts: Drafts) -> Rows:
         logits = self.decoder.run(prepared)
         self.totals.steps += 1
+        self.totals.drafted_tokens += sum(map(len, drafts.values()))
         for request, chunk in chunks.items():
-            self.scheduler.computed(request)
+            if request not in drafts:
+                self.scheduler.computed(request)
             self.totals.computed_tokens += chunk.end - chunk.start
         return logits
 
-    def _sample(self, logits: Rows, requests: list[Request]) -> None:
-        params = [request.sampling_params() for request in requests]
-        adjustments = {row: each for row, request in enumerate(requests) if (each := request.adjustments())}
-        self._in_flight = _Launched(requests, self._sampler.sample(logits, params, adjustments))
-        for row, request in enumerate(requests):
-            request.unread_row = row
+    def _sample(self, logits: Rows, requests: list[Request], drafts: Drafts) -> None:
+        """Each row of a draft is sampled just as a plain step would, had the draft been right so far."""
+        params: list[SamplingParams] = []
+        adjustments = {}
+        for request in requests:
+            request.unread_row, draft = len(params), drafts.get(request, ())
+            for drafted in range(len(draft) + 1):
+                if adjustment := request.adjustments(draft[:drafted]):
+                    adjustments[len(params)] = adjustment
+                params.append(request.sampling_params(drafted))
+        self._in_flight = _Launched(requests, drafts, self._sampler.sample(logits, params, adjustments))
 
     def _collect(self) -> None:
         launched, self._in_flight = self._in_flight, None
         if not launched:
             return
-        for request, choice in zip(launched.requests, launched.choices.wait(), strict=True):
-            request.unread_row = None
-            if request.finished:  # it was cancelled, or ended while this step was on its way
-                continue
-            if math.isfinite(choice["score"]):
+        choices, first_row = launched.choices.wait(), 0
+        tokens, scores = choices["token"].tolist(), choices["score"].tolist()
+        for request in launched.requests:
+            request.unread_row, draft = None, launched.drafts.get(request, ())
+            # A row counts if the row before it chose the token that it was given.
+            for row, guess in enumerate((*draft, None), first_row):
+                if request.finished:  # it was cancelled, or ended while this step was on its way
+                    break
+                if not math.isfinite(scores[row]):
+                    self.end(request, "error", ModelError(NOT_FINITE))
+                    break
                 self.totals.generated_tokens += 1
-                self._deliver(request, request.accept(choice, self._eos_token_ids))
-            else:
-                self.end(request, "error", ModelError(NOT_FINITE))
+                self._deliver(request, request.accept(tokens[row], choices, row, self._eos_token_ids))
+                if tokens[row] != guess:
+                    break
+                self.totals.accepted_tokens += 1
+            if draft and not request.finished:
+                self.scheduler.verified(request)
+            first_row += len(draft) + 1
 
     def _deliver(self, request: Request, delta: Completion) -> None:
         if request.finished:
             self.scheduler.remove(request)
+            self.speculator.forget(request)
             self.unfinished.pop(request, None)
         if request.listener:
             self.outbox.append((request, delta))
@@ -171,6 +221,7 @@ class Pipeline:
         self._in_flight = None
         self.unfinished = {request: None for request in self.unfinished if not request.finished}
         self.scheduler.restart(list(self.unfinished))
+        self.speculator.restart()
         for request in list(self.unfinished):
             if len(request.answer) != len(request.completion.token_ids):
                 self.end(request, "error", error or Error("interrupted while receiving a token"))

@@ -21,6 +21,7 @@ from pagedcl.errors import Error
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 Listener: TypeAlias = Callable[["Completion"], object]
+Drafts: TypeAlias = dict["Request", list[int]]  # guesses at the tokens that follow each one's last
 
 _COLDEST = 1e-5  # a lower temperature is greedy
 
@@ -116,9 +117,9 @@ class Request:
         """What changes the logits of its next token, or of the one after this draft."""
         return None if self.seen is None else Adjustments(reduce(with_generated, draft, self.seen))
 
-    def accept(self, choice: np.void, eos_token_ids: frozenset[int]) -> Completion:
-        """Take the token that the sampler chose, and return it as the next delta."""
-        token, options = int(choice["token"]), self.options
+    def accept(self, token: int, choices: np.ndarray, row: int, eos_token_ids: frozenset[int]) -> Completion:
+        """Take the token that the sampler chose in this row, and return it as the next delta."""
+        options = self.options
         self.answer.append(token)
         self.hashes.extend([token])
         if self.seen is not None:
@@ -130,6 +131,7 @@ class Request:
         delta = self._delta([] if is_end else [token], reason)
         delta.token_ids = [token]
         if (count := options.logprobs) is not None:
+            choice = choices[row]
             top = zip(choice["top_tokens"].tolist(), choice["top_log_probabilities"].tolist(), strict=True)
             delta.logprobs = [LogProbabilities(float(choice["log_probability"]), dict(list(top)[:count]))]
         self.completion.extend(delta)

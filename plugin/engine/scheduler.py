@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pagedcl.cache.block_manager import BlockList, BlockManager, Chunk
 from pagedcl.cl_kernels.device.watchdog import token_cost
-from pagedcl.engine.request import Request
+from pagedcl.engine.request import Drafts, Request
 
 
 @dataclass
@@ -14,6 +14,7 @@ class Scheduler:
     max_tokens: int  # in one step
     max_cost: int  # the same, for the device's watchdog: a token far into its sequence counts for several
     max_sequences: int
+    max_rows: int  # of logits: one for each sequence, and one for each token of its draft
     prefix_caching: bool
     running: list[Request] = field(default_factory=list)
     waiting: OrderedDict[Request, None] = field(default_factory=OrderedDict)  # a queue that any can leave
@@ -39,6 +40,25 @@ class Scheduler:
                 budget, cost_budget = budget - count, cost_budget - count * cost
             index += 1
         return chunks
+
+    def add_drafts(self, chunks: dict[Request, Chunk], drafts: Drafts) -> Drafts:
+        """Lengthen these chunks by as much of their drafts as there is room for, and return that much."""
+        counts = [(chunk.end - chunk.start, token_cost(chunk.start)) for chunk in chunks.values()]
+        budget = min(self.max_tokens - sum(count for count, _ in counts), self.max_rows - len(chunks))
+        cost_budget, taken = self.max_cost - sum(count * cost for count, cost in counts), {}
+        for request, draft in drafts.items():
+            chunk, cost = chunks[request], token_cost(request.length)
+            count = min(len(draft), self.blocks.room_for(request.blocks), budget, cost_budget // cost)
+            if count > 0:  # its last block is its own by now, so this needs no copy
+                chunks[request] = chunk._replace(end=self.blocks.append(request.blocks, count).end)
+                taken[request] = draft[:count]
+                budget, cost_budget = budget - count, cost_budget - count * cost
+        return taken
+
+    def verified(self, request: Request) -> None:
+        """In place of `computed`, once the tokens are read. The rest of its draft gives its slots back."""
+        self.blocks.truncate(request.blocks, request.length - 1)
+        self.computed(request)
 
     def computed(self, request: Request) -> None:
         """A step that fills the request's slots is enqueued, so later steps can share or reuse its blocks."""

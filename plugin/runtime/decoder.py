@@ -21,14 +21,28 @@ _UNLIMITED = 2**31 - 1
 
 
 class PagedDecoder:
-    """The model behind the generation engine. The cache has no blocks until `resize_cache` is called."""
+    """The model behind the generation engine. The cache has no blocks until `resize_cache` is called.
+
+    With `rolls_back`, a sequence must be able to give its last tokens back.
+    """
 
     def __init__(
-        self, model: ov.Model, device: Device, config: Config, progress: Progress | None = None
+        self,
+        model: ov.Model,
+        device: Device,
+        config: Config,
+        progress: Progress | None = None,
+        rolls_back: bool = False,
     ) -> None:
         rewrite = transformations.page_attention(model)
         if not rewrite.paged:
             raise ModelError(f"the model cannot run on a paged cache: {rewrite.reason}")
+        if rolls_back and rewrite.states:
+            kinds = ", ".join(sorted({state.op for state in rewrite.states}))
+            raise ModelError(
+                f"prompt_lookup and draft_model do not work with recurrent layers ({kinds}), "
+                "whose state cannot give a token back"
+            )
         transformations.select_logit_rows(rewrite.model)
         executable = Executable(rewrite.model, device, config, progress)
         self._runner = runner = PagedRunner(executable, rewrite.context_limit, frees_windows=True)
@@ -53,6 +67,7 @@ class PagedDecoder:
             raise ModelError(f"the model reads {FURTHEST_POSITIONS}, but does not say where its RoPE changes")
         self.vocabulary: int = math.prod(shape_of(executable.model.output(0))[1:])
         self.weight_bytes = executable.weight_bytes
+        self._bound: list[Bucket] = []
 
     def resize_cache(self, num_blocks: int, num_slots: int = 0) -> None:
         self._runner.resize_cache(num_blocks, num_slots)
@@ -71,6 +86,16 @@ class PagedDecoder:
         """What a step of this size enqueues."""
         self._runner.grow_cache(1, 1)
         return self._runner.launches(Bucket.holding(tokens, sequences, 0, logit_rows, tokens == sequences))
+
+    def bind_all(self, max_tokens: int, max_sequences: int, max_logit_rows: int) -> None:
+        """Bind the launches of every step within these limits."""
+        # Splitting sequences at their chunks can take room for one more token.
+        self._bound = Bucket.all_up_to(max_tokens + self._runner.has_chunks, max_sequences, max_logit_rows)
+        self._runner.bind_all(self._bound)
+
+    def rehearse(self) -> None:
+        """Finish setting up what `bind_all` has bound. The last step's logits are lost."""
+        self._runner.rehearse(self._bound)
 
     def scratch_bytes(self, max_tokens: int, max_logit_rows: int) -> int:
         """An estimate of what steps up to this size need, beside the weights and the cache."""

@@ -1,8 +1,9 @@
 """Steps of a paged model over one cache, replayed from launches bound for buckets of sizes."""
 
 import math
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -85,6 +86,7 @@ class PagedRunner:
             (n for n in executable.graph.nodes if n.type == "PagedAttention"), key=_layer_number
         )
         self._chunk_sizes: list[int] = [node.attributes["chunk_size"] for node in self._nodes]
+        self.has_chunks = any(self._chunk_sizes)
         self.block_size = block_size or math.gcd(BLOCK_SIZE, *self._chunk_sizes)  # a chunk is whole blocks
         self.layers = [self._attention(node) for node in self._nodes]
         self.windows: list[int] = [node.attributes["sliding_window"] for node in self._nodes]
@@ -92,6 +94,9 @@ class PagedRunner:
         self.cache = PagedCache(self.layers, remembered, _owners(self._nodes, self.layers))
         self.states = StateSlots(executable.graph.nodes)
         self._bindings: OrderedDict[Bucket, Binding] = OrderedDict()
+        self._most_bindings = _MOST_BINDINGS
+        # Their workspaces are large, so buckets that differ only in their logit rows share them.
+        self._plans: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
         # By an input's position, what its values must stay under: the rows of a table, or the context.
         self.limits = executable.graph.table_sizes()
         for name, position, *_ in self.inputs:
@@ -121,22 +126,7 @@ class PagedRunner:
     def prepare(self, step: StepInputs) -> Binding:
         """Make the step's block copies, and send its plans and inputs to the device."""
         self.cache.copy_blocks(step.block_copies)
-        binding = self._binding(bucket_of(step, any(self._chunk_sizes)))
-        for (group, chunk_size, _), (attention, plan) in binding.plans.items():
-            attention.plan(*table_of(step, group, chunk_size, self.block_size), into=plan)
-        if binding.state_plan:
-            plan_states(binding.state_plan, step)
-
-        def fill(words: np.ndarray) -> None:
-            words[:] = 0
-            for each in self.inputs:
-                view, value = binding.inputs[each.position], step.value_of(each.name)
-                flat = value.ravel() if isinstance(value, np.ndarray) else value
-                target = words.view(np.float32) if view.storage.element == "f32" else words
-                target[view.offset : int(view.offset) + len(flat)] = flat
-
-        self.device.uploader.send(binding.buffer, binding.words, fill)
-        return binding
+        return self._send(step, self._binding(bucket_of(step, self.has_chunks)))
 
     def run(self, prepared: Binding, timings: Timings | None = None) -> list[View]:
         """Enqueue the step that was last prepared. Its outputs have extra rows, and last until the next."""
@@ -155,9 +145,50 @@ class PagedRunner:
     def launches(self, bucket: Bucket) -> list[Launch]:
         return self._program(self._binding(bucket), None).launches
 
+    def bind_all(self, buckets: Sequence[Bucket]) -> None:
+        """Bind these, which come smallest first, and make room to keep them."""
+        self._most_bindings = len(buckets) + _MOST_BINDINGS
+        for bucket in reversed(buckets):  # the smaller ones then fit the larger ones' buffers
+            self.launches(bucket)
+
+    def rehearse(self, buckets: Sequence[Bucket]) -> None:
+        """Leave their first steps nothing to set up, and wait for the device.
+
+        Some drivers finish a kernel at its first launch. So a bucket that brings a new one runs, with no
+        sequences: that writes nothing to the cache.
+        """
+        nothing = StepInputs.of([], len(self.cache.groups), {})
+        have_run: set[Hashable] = set()
+        for bucket in buckets:
+            launches = self.launches(bucket)
+            for launch in launches:
+                launch.make_ready()
+            kernels = {(launch.program, launch.name, launch.local_size) for launch in launches}
+            if not kernels <= have_run:
+                have_run |= kernels
+                self.run(self._send(nothing, self._binding(bucket)))
+                self.device.queue.finish()
+
     def scratch_bytes(self, bucket: Bucket) -> int:
         paging: dict[Node, BindLayer] = dict.fromkeys(self._nodes + self.states.nodes, lambda *rows: [])
         return self.executable.scratch_bytes(self._lay_out(bucket).inputs, paging)
+
+    def _send(self, step: StepInputs, binding: Binding) -> Binding:
+        for (group, chunk_size, _), (attention, plan) in binding.plans.items():
+            attention.plan(*table_of(step, group, chunk_size, self.block_size), into=plan)
+        if binding.state_plan:
+            plan_states(binding.state_plan, step)
+
+        def fill(words: np.ndarray) -> None:
+            words[:] = 0
+            for each in self.inputs:
+                view, value = binding.inputs[each.position], step.value_of(each.name)
+                flat = value.ravel() if isinstance(value, np.ndarray) else value
+                target = words.view(np.float32) if view.storage.element == "f32" else words
+                target[view.offset : int(view.offset) + len(flat)] = flat
+
+        self.device.uploader.send(binding.buffer, binding.words, fill)
+        return binding
 
     def _grow(self, resize: Callable[[int], None], needed: int, ample: int) -> None:
         self._bindings.clear()
@@ -173,12 +204,13 @@ class PagedRunner:
         binding = self._lay_out(bucket)
         for number, layer in enumerate(self.layers):
             if (key := self._plan_key(number)) not in binding.plans:
-                plan = layer.reserve_plan(bucket.tokens, most_sequences(bucket, key[1]), bucket.blocks)
+                sizes = bucket.tokens, most_sequences(bucket, key[1]), bucket.blocks
+                plan = self._plans[key, sizes] = self._plans.get((key, sizes)) or layer.reserve_plan(*sizes)
                 binding.plans[key] = layer, plan
         if self.states.nodes:
             binding.state_plan = StatePlan(self.device, bucket.tokens, bucket.sequences)
         self._bindings[bucket] = binding
-        if len(self._bindings) > _MOST_BINDINGS:
+        if len(self._bindings) > self._most_bindings:
             self._bindings.popitem(last=False)
         return binding
 

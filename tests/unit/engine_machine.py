@@ -38,6 +38,7 @@ def check_engine(llm, alone, examples):
             super().__init__()
             self.expected = {}
             llm._scheduler.restart([])  # examples must not depend on each other
+            llm._pipeline.speculator.restart()
 
         def unfinished(self):
             return [request for request in self.expected if not request.finished]
@@ -94,6 +95,8 @@ def check_engine(llm, alone, examples):
             self.results_are_those_of_solo_runs()
             assert llm.stats()["free_blocks"] == llm.stats()["num_blocks"]
             assert llm.stats()["free_slots"] == llm.stats()["num_slots"]
+            for drafter in llm._pipeline.speculator.drafters:
+                assert not drafter.models or drafter.blocks.pool.num_held == 0
 
     run_state_machine_as_test(
         Machine,

@@ -1,0 +1,34 @@
+"""What a step of a few tokens costs, counted in steps of one token.
+
+These are fixed for each kind of device. Timing the steps would make drafts differ from run to run, and
+with them the rounding of an f16 model. `python -m benchmarks.speculation` shows the true costs.
+"""
+
+from typing import NamedTuple
+
+from pagedcl.cl_kernels.device import Device
+from pagedcl.cl_kernels.linear.tiling import MAX_GEMV_ROWS
+from pagedcl.runtime.buckets import rounded
+
+
+class StepCosts(NamedTuple):
+    """Two straight lines over the tokens that a step is padded to: one for GEMV, and one for GEMM."""
+
+    gemv_token: float  # each after the first
+    gemm_step: float
+    gemm_token: float
+
+    @classmethod
+    def of(cls, device: Device, precision: str) -> "StepCosts":
+        if not device.caps.is_gpu:
+            return cls(0.2, 3, 0.25)
+        has_matrix_units = device.backend.for_operand(precision).for_f32 is not None
+        return cls(0.08, 1.4, 0.015) if has_matrix_units else cls(0.15, 1.5, 0.12)
+
+    def step(self, tokens: int) -> float:
+        rows = rounded(tokens)
+        return (
+            1 + self.gemv_token * (rows - 1)
+            if rows <= MAX_GEMV_ROWS
+            else self.gemm_step + self.gemm_token * rows
+        )
