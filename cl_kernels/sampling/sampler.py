@@ -76,7 +76,7 @@ class Sampler:
         self._parts = device.allocate(max_rows * self._parts_per_row * _PAIR_BYTES)
         self._choices = device.zeros(max_rows * _CHOICE.itemsize)
         self._host_buffers = deque(self._pinned(max_rows) for _ in range(_STEPS_IN_FLIGHT))
-        self._uploaded_tables = b""
+        self._uploaded_params: Sequence[SamplingParams] = ()
         self._uploaded_unread: Sequence[UnreadToken] = ()
         self._launches: dict[str, Launch] = {}
 
@@ -90,8 +90,10 @@ class Sampler:
 
         Nothing is uploaded before this call, so a mask can be made while the device computes the logits.
         """
+        if not row_params:
+            return Choices(np.empty(0, _CHOICE), cl.enqueue_marker(self._device.queue))
         adjustments = adjustments or {}
-        self._upload_tables(pack_rows(row_params, adjustments))
+        self._upload_tables(row_params, adjustments)
         queue, rows, parts = self._device.queue, len(row_params), self._parts_per_row
         vocabulary = np.int32(self._vocabulary)
         source = logits.buffer, np.int64(logits.offset), np.int64(logits.stride), vocabulary, self._tables
@@ -156,13 +158,16 @@ class Sampler:
             launch.rebind(arguments, grid)
         replay(self._device.queue, [launch])
 
-    def _upload_tables(self, tables: bytes) -> None:
-        if tables != self._uploaded_tables:  # greedy steps repeat them
-            self._uploaded_tables = b""
-            if len(tables) > self._tables.size:
-                self._tables = self._device.allocate(2 * len(tables), "the penalties and masks of a step")
-            self._upload(self._tables, np.frombuffer(tables, np.int32))
-            self._uploaded_tables = tables
+    def _upload_tables(
+        self, row_params: Sequence[SamplingParams], adjustments: Mapping[int, Adjustments]
+    ) -> None:
+        if adjustments or row_params != self._uploaded_params:  # greedy steps repeat them
+            self._uploaded_params = ()
+            tables = np.frombuffer(pack_rows(row_params, adjustments), np.int32)
+            if tables.nbytes > self._tables.size:
+                self._tables = self._device.allocate(2 * tables.nbytes, "the penalties and masks of a step")
+            self._upload(self._tables, tables)
+            self._uploaded_params = () if adjustments else list(row_params)
 
     def _upload(self, buffer: cl.Buffer, words: np.ndarray) -> None:
         self._device.uploader.send(buffer, len(words), lambda pinned: np.copyto(pinned, words))

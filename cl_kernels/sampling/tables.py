@@ -27,7 +27,7 @@ class SamplingParams(NamedTuple):
 
 
 class Adjustments(NamedTuple):
-    """What changes one row's logits before the draw: contiguous arrays of 32-bit integers. See adjust.cl."""
+    """What changes one row's logits before the draw: arrays of 32-bit integers. See adjust.cl."""
 
     seen: np.ndarray | None = None  # [entries, 2]: a token to penalise, and how often it was generated
     bias: np.ndarray | None = None  # from `bias_table`
@@ -51,6 +51,6 @@ def pack_rows(row_params: Sequence[SamplingParams], adjustments: Mapping[int, Ad
             else:
                 own += end, table.nbytes // 4
                 end += table.nbytes // 4
-                tables.append(table.data)
+                tables.append(table.tobytes())
     rows = [_ROW.pack(*params, *spans.get(row, _NO_SPANS)) for row, params in enumerate(row_params)]
     return b"".join([*rows, *tables])

@@ -52,6 +52,7 @@ class BlockManager:
         self.block_size = block_size
         self.windows = windows
         self.groups = len(windows)
+        self._has_windows = any(windows)
 
     def emptied(self) -> "BlockManager":
         """A new manager of the same cache."""
@@ -104,6 +105,14 @@ class BlockManager:
         sequence.length += tokens
         return Chunk(sequence, sequence.length - tokens, sequence.length, copies)
 
+    def append_in_place(self, sequence: BlockList) -> Chunk | None:
+        """A quicker `append` of one token, or None unless it fits in what the sequence has to itself."""
+        length = sequence.length
+        if not length % self.block_size or self.pool.is_shared(sequence.blocks[-1]):
+            return None
+        sequence.length = length + 1
+        return Chunk(sequence, length, length + 1, [])
+
     def truncate(self, sequence: BlockList, length: int) -> None:
         """Give back the slots past `length`, which `publish` and `release_behind` must not have seen."""
         kept = self.groups * -(-length // self.block_size)
@@ -134,7 +143,7 @@ class BlockManager:
 
     def release_behind(self, sequence: BlockList) -> None:
         """Give back the blocks that no later token can see."""
-        if any(self.windows):
+        if self._has_windows:
             before, now = self._first_seen(sequence.windows_at), self._first_seen(sequence.length)
             for group in range(self.groups) if before != now else ():
                 start, end = before[group] * self.groups, now[group] * self.groups
@@ -143,8 +152,8 @@ class BlockManager:
 
     def publish(self, sequence: BlockList, digests: Sequence[bytes]) -> None:
         """Offer the sequence's full blocks to later calls of `match`, as far as it has digests for them."""
-        full = min(sequence.length // self.block_size, len(digests))
-        if full > sequence.published:
+        if len(digests) > sequence.published:
+            full = max(min(sequence.length // self.block_size, len(digests)), sequence.published)
             for group, first in enumerate(self._first_seen(sequence.windows_at)):
                 for index in range(max(first, sequence.published), full):
                     self.pool.publish(sequence.blocks[index * self.groups + group], (digests[index], group))
@@ -177,7 +186,7 @@ class BlockManager:
         return [max(position + 1 - window, 0) // self.block_size if window else 0 for window in self.windows]
 
     def _held(self, sequence: BlockList) -> Sequence[int]:
-        if not sequence.windows_at or not any(self.windows):
+        if not sequence.windows_at or not self._has_windows:
             return sequence.blocks
         firsts, groups = self._first_seen(sequence.windows_at), self.groups
         return [block for at, block in enumerate(sequence.blocks) if at // groups >= firsts[at % groups]]

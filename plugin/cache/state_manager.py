@@ -67,6 +67,12 @@ class StateManager(BlockManager):
                 slots.withdraw(source)
         return Chunk(*chunk[:-1], (source, sequence.slot))
 
+    def append_in_place(self, sequence: BlockList) -> Chunk | None:
+        if sequence.slot == NO_SLOT or self.slots.is_shared(sequence.slot):
+            return None
+        chunk = super().append_in_place(sequence)
+        return chunk and Chunk(*chunk[:-1], (sequence.slot, sequence.slot))
+
     def fork(self, sequence: BlockList) -> BlockList:
         self.slots.share(_slots_of([sequence]))
         return super().fork(sequence)

@@ -12,8 +12,9 @@ def seen_in_prompt(prompt: Sequence[int]) -> np.ndarray:
 
 def with_generated(seen: np.ndarray, token: int) -> np.ndarray:
     """A new array, since forks share the old one."""
-    at = int(np.searchsorted(seen[:, 0], token))
-    is_new = at == len(seen) or seen[at, 0] != token
-    seen = np.insert(seen, at, (token, 0), axis=0) if is_new else seen.copy()
+    matches = seen[:, 0] == token
+    if not matches[at := matches.argmax()]:
+        return np.concatenate([seen, np.array([[token, 1]], np.int32)])
+    seen = seen.copy()
     seen[at, 1] += 1
     return seen

@@ -9,13 +9,13 @@ depends on how much of it was right.
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pagedcl.cache.block_manager import Chunk
 from pagedcl.cl_kernels.launch import Rows
-from pagedcl.cl_kernels.sampling import Choices, Sampler, SamplingParams, UnreadToken
+from pagedcl.cl_kernels.sampling import Choices, Sampler, UnreadToken
 from pagedcl.engine.drafts import Speculator
 from pagedcl.engine.request import Completion, Drafts, FinishReason, Request
 from pagedcl.engine.scheduler import Scheduler
@@ -121,10 +121,8 @@ class Pipeline:
         drafts = {} if self._in_flight else self._draft(chunks)
         logits = self._run(self._prepare(chunks, drafts), chunks, drafts) if chunks else None
         self._collect()
-        if logits and sampled:
+        if logits:  # even with no rows: the next step waits for this, so Ctrl-C can stop a long prompt
             self._sample(logits, sampled, drafts)
-        elif logits:
-            self.decoder.device.queue.finish()  # or a long prompt would queue more work than Ctrl-C can stop
 
     def _draft(self, chunks: dict[Request, Chunk]) -> Drafts:
         """Add drafts to the chunks. Any part of a draft from its start would do as well."""
@@ -161,14 +159,16 @@ class Pipeline:
 
     def _sample(self, logits: Rows, requests: list[Request], drafts: Drafts) -> None:
         """Each row of a draft is sampled just as a plain step would, had the draft been right so far."""
-        params: list[SamplingParams] = []
-        adjustments = {}
+        rows: list[tuple[Request, Sequence[int]]] = []  # each with the part of its draft that comes before
         for request in requests:
-            request.unread_row, draft = len(params), drafts.get(request, ())
-            for drafted in range(len(draft) + 1):
-                if adjustment := request.adjustments(draft[:drafted]):
-                    adjustments[len(params)] = adjustment
-                params.append(request.sampling_params(drafted))
+            request.unread_row = len(rows)
+            rows.append((request, ()))
+            if draft := drafts.get(request):
+                rows += [(request, draft[: count + 1]) for count in range(len(draft))]
+        params = [request.sampling_params(len(before)) for request, before in rows]
+        adjustments = {
+            row: each for row, (request, before) in enumerate(rows) if (each := request.adjustments(before))
+        }
         self._in_flight = _Launched(requests, drafts, self._sampler.sample(logits, params, adjustments))
 
     def _collect(self) -> None:

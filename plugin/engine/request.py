@@ -95,7 +95,9 @@ class Request:
     def tokens(self, start: int, end: int) -> list[int]:
         """Those of this range that the host knows."""
         prompt_end = len(self.prompt)
-        return self.prompt[start:end] + self.answer[max(start - prompt_end, 0) : max(end - prompt_end, 0)]
+        if start >= prompt_end:
+            return self.answer[start - prompt_end : end - prompt_end]
+        return self.prompt[start:end] + self.answer[: max(end - prompt_end, 0)]
 
     def forked(self, options: Options, sample: int, listener: Listener | None) -> "Request":
         """A copy that has no blocks yet."""
@@ -128,8 +130,7 @@ class Request:
         reason: FinishReason | None = None
         if is_end or len(self.prompt) + len(self.answer) == self.max_length:
             reason = "stop" if is_end else "length"
-        delta = self._delta([] if is_end else [token], reason)
-        delta.token_ids = [token]
+        delta = self._delta([] if is_end else [token], reason, [token])
         if (count := options.logprobs) is not None:
             choice = choices[row]
             top = zip(choice["top_tokens"].tolist(), choice["top_log_probabilities"].tolist(), strict=True)
@@ -139,17 +140,18 @@ class Request:
 
     def end(self, reason: FinishReason, error: Error | None = None) -> Completion:
         """Finish without another token, and return the last delta."""
-        delta = self._delta([], reason)
+        delta = self._delta([], reason, [])
         delta.finish_reason, delta.error = reason, error
         self.completion.extend(delta)
         return delta
 
-    def _delta(self, text_tokens: list[int], reason: FinishReason | None) -> Completion:
+    def _delta(self, text_tokens: list[int], reason: FinishReason | None, token_ids: list[int]) -> Completion:
         whole = self.completion
         return Completion(
             whole.index,
             whole.sample,
             text=self.text.add(text_tokens, last=reason is not None) if self.text else "",
+            token_ids=token_ids,
             finish_reason="stop" if self.text and self.text.stopped else reason,
             prompt_tokens=whole.prompt_tokens,
             cached_tokens=whole.cached_tokens,

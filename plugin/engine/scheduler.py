@@ -28,13 +28,18 @@ class Scheduler:
             if index == len(self.running) and (self.preemptions > preemptions or not self._admit()):
                 break
             request = self.running[index]
-            self._start_followers(request)
-            ready, room = request.ready, self.blocks.room_for(request.blocks)
+            if request.followers:
+                self._start_followers(request)
+            ready, cost = request.ready, token_cost(request.blocks.length)
+            if ready == 1 and (chunk := self.blocks.append_in_place(request.blocks)):  # as most decodes can
+                chunks[request] = chunk
+                budget, cost_budget, index = budget - 1, cost_budget - cost, index + 1
+                continue
+            room = self.blocks.room_for(request.blocks)
             # A fork that lacks a state slot waits for one of the older requests to end.
             if ready and not room and not (chunks and self.blocks.lacks_slot(request.blocks)):
                 self._preempt(self.running.pop())
                 continue
-            cost = token_cost(request.blocks.length)
             if count := min(ready, room, budget, -(-cost_budget // cost)):
                 chunks[request] = self.blocks.append(request.blocks, count)
                 budget, cost_budget = budget - count, cost_budget - count * cost
@@ -119,7 +124,7 @@ class Scheduler:
 
     def _start_followers(self, request: Request) -> None:
         """Start the other samples of a prompt once its blocks are there to share."""
-        if request.followers and not request.ready:
+        if not request.ready:
             for follower in reversed(request.followers):
                 if not follower.finished:
                     follower.completion.cached_tokens = request.completion.cached_tokens

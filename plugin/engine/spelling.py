@@ -44,10 +44,11 @@ class Speller:
 
     def read(self, token: int) -> str:
         """The characters that the token completes."""
-        data = self.unfinished + self.bytes_of(token)
+        spelling = self._spelling(token)
+        data = self.unfinished + (spelling.first if self._at_start else spelling.later)
         text, used = codecs.utf_8_decode(data, "replace", False)
         self.unfinished = data[used:]
-        self._at_start = self._at_start and not self._spelling(token).later
+        self._at_start = self._at_start and not spelling.later
         return text
 
     def _spelling(self, token: int) -> _Spelling:

@@ -35,6 +35,8 @@ class TextStream:
 
     def add(self, tokens: Sequence[int], last: bool) -> str:
         """The text that these tokens make final. It ends before a stop string, which sets `stopped`."""
+        if not self._stop and not last:  # nothing is held back
+            return "".join(map(self._speller.read, tokens))
         for token in tokens:
             if name := self._speller.special_name(token):
                 self._add_special(name)

@@ -1,6 +1,6 @@
 """The sizes that steps are padded to, so that a few sets of bound launches serve them all."""
 
-import itertools
+from functools import lru_cache
 from typing import NamedTuple
 
 from pagedcl.runtime.step import StepInputs
@@ -26,7 +26,7 @@ class Bucket(NamedTuple):
             return cls(rounded(tokens), rounded(tokens), blocks, rounded(max(tokens, logit_rows)))
         # Mixed steps vary in every way at once, so all but their tokens are rounded coarsely.
         room = rounded(max(tokens, sequences + 1))
-        rows = next(4**power for power in itertools.count() if 4**power >= logit_rows)
+        rows = 4 ** (_power_of_two(logit_rows).bit_length() // 2)
         return cls(
             room, min(room - 1, _power_of_two(max(sequences, 256))), blocks, min(rows, max(room, logit_rows))
         )
@@ -56,6 +56,7 @@ def _power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+@lru_cache(maxsize=4096)
 def rounded(count: int) -> int:
     """1, 2, 4, ..., 32, 48, 64, 80, ...: four buckets in each doubling, so little work goes to padding."""
     step = min(_power_of_two(count), max(16, _power_of_two(count) // 8))

@@ -52,6 +52,27 @@ def test_generate(run, answer):
     assert output.out == answer("a\nb", temperature=2, seed=5) + "\n"
 
 
+def test_generate_with_drafts(run, answer, folder, monkeypatch):
+    made = []
+    monkeypatch.setattr(
+        "pagedcl.cli.llm_arguments.LLM", lambda *a, **k: made.append(pagedcl.LLM(*a, **k)) or made[0]
+    )
+    output = run("generate", "hello", "--ignore-eos", "--prompt-lookup", "--draft-model", folder)
+    assert output.out == answer(said("hello"), ignore_eos=True) + "\n"
+    assert len(made[0]._pipeline.speculator.drafters) == 2 and made[0].stats()["accepted_tokens"]
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused(folder, tmp_path, capsys):
+    other = shutil.copytree(folder, tmp_path / "other")
+    tokenizer = json.loads((other / "tokenizer.json").read_text(encoding="utf-8"))
+    vocabulary = tokenizer["model"]["vocab"]
+    names = list(vocabulary)[-20:]
+    vocabulary.update(zip(names, [vocabulary[name] for name in reversed(names)], strict=True))
+    write_json(other / "tokenizer.json", tokenizer)
+    assert main(["generate", folder, "hello", "--draft-model", str(other)]) == 1
+    assert "same tokenizer" in capsys.readouterr().err
+
+
 def test_generate_from_a_file(run, answer, tmp_path):
     prompts = ["one", said("two", "2", "three"), [5, 6]]
     lines = [prompts[0], {"messages": prompts[1]}, {"prompt": prompts[2], "id": 3}]

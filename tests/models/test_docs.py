@@ -114,6 +114,14 @@ def test_the_readmes_program(here, llm, capsys):
     assert capsys.readouterr().out == "".join(f"{done.text}\n" for done in llm.generate(STARTS, 8))
 
 
+def test_speculation(here, llm, capsys):
+    names = {"pagedcl": pagedcl}
+    execute(example("generation.md", "prompt_lookup=True", TINY), names)
+    [plain] = llm.generate("One, two, three, four. One, two, three, four. One, two,", 24)
+    assert names["done"] == plain
+    assert capsys.readouterr().out.startswith(plain.text)
+
+
 def test_generating(here, llm, capsys):
     names = {}
     execute(example("generation.md", "llm.stream(", TINY), names)
