@@ -42,10 +42,12 @@ INLINE Left load_left(local const OperandPiece *pieces, int width, int row, int 
 
 // Two neighbouring columns, from two words of a piece. The last two operands have a half for each.
 INLINE uint decode_pair(CodeTable table, uint words, int part, uint zeros, uint steps) {
-    uint pair = HAS_TABLE ? look_up_pair(table, words, part) : unpack_pair(words, part);
-    if (HAS_ZERO) pair = subtract_pairs(pair, zeros);
-    if (GAIN != 1) pair = multiply_pairs(pair, GAIN_PAIR);
-    return multiply_pairs(pair, steps);
+    if (HAS_TABLE) {
+        const uint offsets = subtract_pairs(0, multiply_pairs(zeros, steps));
+        return multiply_add_pairs(look_up_pair(table, words, part), steps, offsets);
+    }
+    const uint pair = HAS_ZERO ? centre_integers(words, part, zeros) : UNPACK(words, part);
+    return multiply_pairs(GAIN != 1 ? multiply_pairs(pair, GAIN_PAIR) : pair, steps);
 }
 
 // One block of codes holds the left and the right block of the tile. `low` and `high` are the rows of a
@@ -54,7 +56,7 @@ INLINE uint2 dequantise(Panel panel, uint words, int column, int low, int high) 
     int part = column / 8 % PACK;
     uint first = with_step(*(local const uint *)(panel.scales + low), panel.second_step);
     uint second = with_step(*(local const uint *)(panel.scales + high), panel.second_step);
-    uint steps = (first & 0xffff) | second << 16, zeros = first >> 16 | (second & 0xffff0000);
+    uint steps = low_halves(first, second), zeros = high_halves(first, second);
     return (uint2)(decode_pair(panel.table, words, part, zeros, steps),
                    decode_pair(panel.table, words, part + 1, zeros, steps));
 }
