@@ -5,7 +5,7 @@
 //   choices     one for each row. They stay on the device for `feed` in the next step.
 //
 // Axis 1 of every grid is the row. Along axis 0 there is one work-group, or one for each part of the row.
-// Defines: GROUP (work-items, a power of two), PART (tokens, a multiple of GROUP), MAX_TOP.
+// Defines: GROUP (work-items, a power of two), PART (tokens, up to 32 for each work-item), MAX_TOP.
 
 #include "include/elements.cl"
 
@@ -50,10 +50,18 @@ typedef struct { float peak; uint deepest; } Cutoff;
 
 INLINE uint depth_of(float logit, float peak, float temperature) {
     const float depth = (peak - logit) * (DEPTH_PER_NAT / temperature);
-    return depth < DEEPEST ? convert_uint_sat(depth) : DEEPEST;  // NaN is deepest
+    return depth < (float)DEEPEST ? convert_uint_sat(depth) : DEEPEST;  // NaN is deepest
 }
 
 INLINE bool is_cut(SamplingParams params) { return params.top_k > 0 || params.top_p < 1 || params.min_p > 0; }
+
+// This work-item's logits, with -infinity for those from `end` on. No branch, so that the loads overlap.
+INLINE void load_part(global const float *row, int end, float *logits) {
+    UNROLL for (int i = 0; i < TOKENS_EACH; i++) {
+        const float logit = row[min(PART_TOKEN(i), max(end - 1, 0))];
+        logits[i] = PART_TOKEN(i) < end ? logit : -INFINITY;
+    }
+}
 
 // Ties go to the lower token, and NaN never wins.
 INLINE bool is_better(Candidate a, Candidate b) {

@@ -35,14 +35,22 @@ INLINE float mass_of(uint depth) { return exp(depth * (-1 / DEPTH_PER_NAT)); }
 
 // Its mass times `mass_scale`, or 1 if that is 0.
 INLINE uint weight_of(uint depth, float mass_scale) {
-    return mass_scale == 0 ? 1 : convert_uint_sat(mass_of(depth) * mass_scale + 0.5f);
+    if (mass_scale == 0) return 1;
+    return convert_uint_sat(mass_of(depth) * mass_scale + 0.5f);
 }
 
 INLINE uint wanted_mass(SamplingParams params) { return max(convert_uint_sat(params.top_p * WHOLE_MASS), 1u); }
-INLINE float first_mass_scale(SamplingParams params, Summary row) { return params.top_k > 0 ? 0 : WHOLE_MASS / row.mass; }
 INLINE bool is_searched(SamplingParams params) { return params.top_k > 0 || params.top_p < 1; }
 INLINE bool has_both(SamplingParams params) { return params.top_k > 0 && params.top_p < 1; }
-INLINE bool lies_in(Depths depths, uint depth) { return depths.first <= depth && depth <= depths.last && depth < DEEPEST; }
+
+INLINE float first_mass_scale(SamplingParams params, Summary row) {
+    return params.top_k > 0 ? 0 : WHOLE_MASS / row.mass;
+}
+
+// The deepest tokens can never be drawn, so they are not counted.
+INLINE bool lies_in(Depths depths, uint depth) {
+    return depths.first <= depth && depth <= depths.last && depth < DEEPEST;
+}
 
 INLINE Summary merged(Summary a, Summary b, float temperature) {
     const Summary high = a.peak < b.peak ? b : a, low = a.peak < b.peak ? a : b;
@@ -58,11 +66,6 @@ INLINE Summary group_summary(Summary mine, float temperature, local Summary *sha
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     return shared[0];
-}
-
-// This work-item's logits. Those from `end` on are -infinity.
-INLINE void load_part(global const float *row, int end, float *logits) {
-    UNROLL for (int i = 0; i < TOKENS_EACH; i++) logits[i] = PART_TOKEN(i) < end ? row[PART_TOKEN(i)] : -INFINITY;
 }
 
 // The first of `count` weights at which their sum reaches `wanted`, or the last. Takes those before it off `wanted`.
@@ -98,7 +101,10 @@ kernel ONE_GROUP void summarize_parts(LOGITS, global const SamplingParams *row_p
     load_part(ROW_OF_LOGITS, is_cut(params) ? vocabulary : 0, own);
     Summary summary = {-INFINITY, 0};
     UNROLL for (int i = 0; i < TOKENS_EACH; i++) summary.peak = fmax(summary.peak, own[i]);
-    UNROLL for (int i = 0; i < TOKENS_EACH; i++) summary.mass += mass_of(depth_of(own[i], summary.peak, params.temperature));
+    if (params.top_k == 0) {  // or the mass that counts is that of the top k
+        UNROLL for (int i = 0; i < TOKENS_EACH; i++)
+            summary.mass += mass_of(depth_of(own[i], summary.peak, params.temperature));
+    }
     summary = group_summary(summary, params.temperature, shared);
     if (get_local_id(0) == 0) parts[get_global_id(1) * get_num_groups(0) + get_group_id(0)] = summary;
 
@@ -118,7 +124,8 @@ kernel ONE_GROUP void weigh_depths(LOGITS, global const SamplingParams *row_para
     FOR_EACH(bin, BINS) bins[bin] = 0;
 
     Summary row = {-INFINITY, 0};
-    FOR_EACH(part, get_num_groups(0)) row = merged(row, parts[get_global_id(1) * get_num_groups(0) + part], params.temperature);
+    FOR_EACH(part, get_num_groups(0))
+        row = merged(row, parts[get_global_id(1) * get_num_groups(0) + part], params.temperature);
     row = group_summary(row, params.temperature, shared);
     if (get_global_id(0) == 0) search->row = row;
 

@@ -33,21 +33,21 @@ kernel ONE_GROUP void draw_parts(LOGITS, global const SamplingParams *row_params
     const SamplingParams params = row_params[get_global_id(1)];
     const Cutoff cutoff = is_cut(params) ? cutoffs[get_global_id(1)] : (Cutoff){0, DEEPEST};
     global const float *row = ROW_OF_LOGITS;
-    const int first = get_group_id(0) * PART + get_local_id(0);
+    float own[TOKENS_EACH];
+    load_part(row, vocabulary, own);
 
     Candidate best = NO_CANDIDATE;
     if (params.temperature == 0) {
-        UNROLL for (int i = 0; i < PART; i += GROUP) {  // no branch, so that the loads overlap
-            const int token = min(first + i, vocabulary - 1);
-            const Candidate candidate = {row[token], token};
-            if (candidate.score > best.score) best = candidate;
-        }
+        UNROLL for (int i = 0; i < TOKENS_EACH; i++)
+            if (own[i] > best.score) best = (Candidate){own[i], PART_TOKEN(i)};
     } else {
+        uint kept = 0;  // a bit for each token: noise is dear, and a cutoff leaves most work-items none
+        UNROLL for (int i = 0; i < TOKENS_EACH; i++)
+            kept |= (own[i] > -INFINITY & depth_of(own[i], cutoff.peak, params.temperature) <= cutoff.deepest) << i;
         const ulong key = mix_bits(params.seed + mix_bits(params.draw));
-        for (int token = first; token < min(first + PART, vocabulary); token += GROUP) {
-            const float logit = row[token];
-            if (depth_of(logit, cutoff.peak, params.temperature) > cutoff.deepest) continue;
-            const Candidate candidate = {logit + params.temperature * gumbel_noise(key, token), token};
+        for (; kept; kept &= kept - 1) {
+            const int token = PART_TOKEN(31 - clz(kept & -kept));
+            const Candidate candidate = {row[token] + params.temperature * gumbel_noise(key, token), token};
             if (candidate.score > best.score) best = candidate;
         }
     }

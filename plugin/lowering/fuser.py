@@ -42,7 +42,9 @@ def fuse(
     """`store` computes, in a kernel before this one, any statistic that cannot be computed in passing."""
     by_rows = [each.value.has_statistic and each.value.rank > 0 and not each.place for each in assignments]
     while True:
-        lanes, group = _divide([each.value for each, rows in zip(assignments, by_rows, strict=True) if rows], caps)
+        lanes, group = _divide(
+            [each.value for each, rows in zip(assignments, by_rows, strict=True) if rows], caps
+        )
         kernel = Kernel(lanes, group, store)
         groups, worthwhile = 0, []
         for assignment, rows in zip(assignments, by_rows, strict=True):
@@ -80,7 +82,11 @@ def _write_section(kernel: Kernel, assignment: Assignment, by_rows: bool, first_
     count = math.prod(outer)
     shared = by_rows and kernel.lanes > 1
     share = kernel.lanes if shared else 1
-    first, end, units = kernel.text(first_group * (kernel.group // share)), kernel.text(count), kernel.group // share
+    first, end, units = (
+        kernel.text(first_group * (kernel.group // share)),
+        kernel.text(count),
+        kernel.group // share,
+    )
     own = f"(extent)(get_global_id(0) / {share}) - {first}"
     # A whole work-group must reach the barriers, so lanes past the last row repeat it.
     guard = f"(extent)get_group_id(0) * {units} - {first}" if shared else own

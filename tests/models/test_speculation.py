@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import pagedcl
+from benchmarks import sampling, speculation
 from pagedcl.cl_kernels import launch
 from pagedcl.runtime.buckets import Bucket
 from pagedcl.runtime.executable import Executable
 from tests.exports import VOCABULARY, unpack
+from tests.models.folders import write_chat_model
 from tests.unit.engine_machine import check_engine
 
 SMALL = {"config": {"INFERENCE_PRECISION_HINT": "f32", "OCL_CPU_FALLBACK": False}, "max_batched_tokens": 16}
@@ -63,3 +65,14 @@ def test_the_buckets_within_limits_are_all_listed(limits):
         sequences = int(random.integers(1, min(tokens, limits[1]) + 1))
         rows = int((min(tokens, limits[2]) + 2) ** random.random()) - 1
         assert Bucket.holding(tokens, sequences, 99, rows, tokens == sequences) in listed
+
+
+def test_the_benchmarks_report_and_check_their_tokens(tmp_path, capsys):
+    folder = str(write_chat_model(tmp_path))
+    sizes = ["--cached=9", "--steps=1", "--new-tokens=9", "--repeats=1", "--tasks", "explain"]
+    with mock.patch.object(pagedcl.LLM, "warm_up"), mock.patch.object(speculation, "LONGEST_DRAFT", 2):
+        speculation.main([folder, "--draft", folder, *sizes])
+    report = capsys.readouterr().out
+    assert report.count("| same |") == 3 + 3 and "DIFFER" not in report
+    sampling.main(["--vocabulary=3000", "--rows=2", "--rounds=1"])
+    assert capsys.readouterr().out.count("\n| 2 |") == len(sampling.CASES)

@@ -2,6 +2,7 @@
 
 import ctypes.util
 import linecache
+import warnings
 
 import numpy as np
 import pyopencl as cl
@@ -67,3 +68,18 @@ def test_a_refused_launch_is_an_error_that_names_the_kernel(device, program):
         replay(device.queue, [Launch(program, "add", (total, None, np.int64(1), PAIR), (1,))])
     with pytest.raises(pagedcl.DeviceError, match=r"add.*INVALID_WORK_(GROUP|ITEM)_SIZE"):
         replay(device.queue, [add(program, total, 1, local_size=(1 << 20,))])
+
+
+def test_programs_that_are_built_in_parallel_run_and_report_their_errors(device):
+    total, filters = device.zeros(4), list(warnings.filters)
+    with device.programs.building_in_parallel():
+        programs = [device.build(f"// in parallel, {number}{ADD}") for number in range(2)]
+        broken = device.build("not OpenCL C")
+        replay(device.queue, [add(programs[0], total, 1)])  # which waits for its program
+    assert all(isinstance(program, native.PendingProgram) for program in programs)
+    assert programs[1].wait() is device.build(f"// in parallel, 1{ADD}")
+    replay(device.queue, [add(programs[1], total, 10)])
+    assert device.download(total, (1,), np.int32)[0] == 11
+    with pytest.raises(pagedcl.DeviceError, match="failed to build"):
+        replay(device.queue, [add(broken, total, 1)])
+    assert warnings.filters == filters

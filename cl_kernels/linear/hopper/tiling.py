@@ -51,7 +51,9 @@ class HopperTiling:
 def with_rows(problem: LinearProblem, rows: int, parts: int = 1) -> HopperTiling:
     """A stage costs the same waits whatever its size, so it is as deep as leaves room for four."""
     depth_bytes = 2 * rows + 2 * COLUMNS // problem.format.pack
-    return HopperTiling(rows, next((each for each in (256, 128) if each * depth_bytes <= 48 << 10), 64), parts)
+    return HopperTiling(
+        rows, next((each for each in (256, 128) if each * depth_bytes <= 48 << 10), 64), parts
+    )
 
 
 def tilings_for(caps: Capabilities, problem: LinearProblem) -> Iterator[HopperTiling]:
