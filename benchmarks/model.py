@@ -1,14 +1,14 @@
 """Whole models through `LLM.generate`, beside a peer in the same run.
 
     python -m benchmarks.model                        # the 1B and 8B shapes, beside vLLM or else transformers
-    python -m benchmarks.model 8b --batch 64 --int4 --mixed 256
+    python -m benchmarks.model 8b --batch 8 64 --int4 --mixed 256
     python -m benchmarks.model 30b-a3b --batch 64     # a mixture of experts
     python -m benchmarks.model qwen3.5-4b --batch 64  # recurrent layers
     python -m benchmarks.model FOLDER                 # an export, beside OpenVINO GenAI on the CPU
 
 A shape has random weights. All of our rows are printed before any peer starts. Then the tokens of each row's
 last timed run are checked: by transformers for a shape, if it is installed, or else by OpenVINO's CPU plugin.
-A shape with experts is checked in numpy.
+A shape with experts is checked in numpy. The sampled row has no one right answer, and is not checked.
 """
 
 import argparse
@@ -36,7 +36,7 @@ from benchmarks.model_peers import (
     measure_transformers,
     transformers_reference,
 )
-from benchmarks.model_vllm import has_recurrent_layers, measure_vllm
+from benchmarks.model_vllm import SAMPLED, has_recurrent_layers, measure_vllm
 from benchmarks.random_weights import random_weights
 from pagedcl.cli.speed import decode_tokens_per_second, prefill_seconds, random_prompts
 from pagedcl.engine import LLM, Completion, Options
@@ -180,27 +180,38 @@ def open_source(model: str, bits: int = 16) -> ModelSource:
 def measure(result: Result, source: ModelSource, options: argparse.Namespace, f16: Result | None) -> Output:
     """Fill in our rows. `f16` is given for compressed weights."""
     started = time.perf_counter()
-    sequences = max(options.batch, min(options.mixed, 96), 1)
-    tokens = sequences * (options.cached + options.new_tokens + 32) + options.prefill
-    slots = SLOTS_WITH_SNAPSHOTS * sequences if has_recurrent_layers(source.config) else None
-    llm = RecordingLLM(source, options.device, num_blocks=tokens // 16 + 1, num_slots=slots)
+    sequences = max([1, *options.batch])
+    lengths = [options.cached + options.new_tokens] * sequences
+    blocks = max(sum(each // 16 + 3 for each in run) for run in (lengths, mixed_lengths(options).sum(axis=1)))
+    slots = (
+        max(SLOTS_WITH_SNAPSHOTS * sequences, options.mixed) if has_recurrent_layers(source.config) else None
+    )
+    llm = RecordingLLM(
+        source, options.device, num_blocks=int(blocks) + options.prefill // 16, num_slots=slots
+    )
     llm.defaults = Options()  # a folder's penalties would change the tokens
     result.add("load s", time.perf_counter() - started)
 
-    decode = decode_tokens_per_second(llm, options.cached, options.new_tokens, 1, options.repeats)
-    result.add("decode tokens/s", decode, f"{decode / f16.ours['decode tokens/s']:.2f}x f16" if f16 else "")
-    timed = {"decode": llm.last}
-    result.add("prefill ms", 1000 * prefill_seconds(llm, options.prefill, options.repeats))
-    timed["prefill"] = llm.last
-    if options.batch > 1:
-        rate = decode_tokens_per_second(llm, options.cached, options.new_tokens, options.batch, repeats=1)
-        result.add(f"batch {options.batch} tokens/s", rate, f"{rate / decode:.1f}x batch 1")
-        timed[f"batch {options.batch}"] = llm.last
-    if options.mixed:
-        mixed_requests(llm, options)  # the first run compiles kernels for each size of step
+    timed = {}
+    if options.mixed:  # first, so that no other row has prepared anything for it
+        started = time.perf_counter()
+        llm.warm_up()
+        result.add("warm-up s", time.perf_counter() - started)
+        result.add("first mixed new tokens/s", mixed_requests(llm, options)[0][0][1])
         rows, timed["mixed"] = mixed_requests(llm, options)
         for name, value in rows:
             result.add(name, value)
+    decode_rate = partial(decode_tokens_per_second, llm, options.cached, options.new_tokens)
+    decode = decode_rate(1, options.repeats)
+    result.add("decode tokens/s", decode, f"{decode / f16.ours['decode tokens/s']:.2f}x f16" if f16 else "")
+    timed["decode"] = llm.last
+    result.add("sampled tokens/s", decode_rate(1, options.repeats, **SAMPLED))
+    result.add("prefill ms", 1000 * prefill_seconds(llm, options.prefill, options.repeats))
+    timed["prefill"] = llm.last
+    for batch in options.batch:
+        rate = decode_rate(batch, options.repeats)
+        result.add(f"batch {batch} tokens/s", rate, f"{rate / decode:.1f}x batch 1")
+        timed[f"batch {batch}"] = llm.last
     [prompt] = random_prompts(llm, 1, options.cached)
     [done] = llm.generate([prompt], 8, temperature=0, ignore_eos=True, logprobs=20)
     return Output(Answer(prompt, done.token_ids, [each.top for each in done.logprobs]), timed)
@@ -307,7 +318,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--prefill", type=int, default=2048, help="tokens in the timed prompt")
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--batch", type=int, default=1, help="also decode this many sequences together")
+    parser.add_argument(
+        "--batch", type=int, nargs="+", default=[], help="also decode so many sequences together"
+    )
     parser.add_argument("--mixed", type=int, default=0, help="also run this many requests of mixed lengths")
     parser.add_argument("--int4", action="store_true", help="also measure each shape with int4 weights")
     parser.add_argument("--int8", action="store_true", help="and with int8 weights")

@@ -13,6 +13,7 @@ import numpy as np
 
 from pagedcl.cli.speed import median_seconds
 
+SAMPLED = {"temperature": 0.8, "top_p": 0.9}
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -67,33 +68,37 @@ def measure_vllm(
                 {"prompt_token_ids": random.integers(config["vocab_size"], size=n).tolist()} for n in lengths
             ]
 
-        def generate(batch: list[dict[str, list[int]]], counts: Sequence[int]) -> None:
-            greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        def generate(batch: list[dict[str, list[int]]], counts: Sequence[int], **sampling: float) -> None:
+            settings = {"temperature": 0, "ignore_eos": True, "detokenize": False, **sampling}
             llm.generate(
-                batch, [vllm.SamplingParams(max_tokens=int(n), **greedy) for n in counts], use_tqdm=False
+                batch, [vllm.SamplingParams(max_tokens=int(n), **settings) for n in counts], use_tqdm=False
             )
 
-        def decode_rate(sequences: int, repeats: int) -> float:
-            batch, counts = prompts(*[sizes.cached + 1] * sequences), [sizes.new_tokens] * sequences
-            generate(batch, [1] * sequences)
-            if not recurs:
-                return sum(counts) / median_seconds(lambda: generate(batch, counts), repeats)
-            # vLLM keeps a state only every few hundred tokens, so take off the time to read the rest.
-            first = median_seconds(lambda: generate(batch, [1] * sequences), repeats)
-            whole = median_seconds(lambda: generate(batch, [count + 1 for count in counts]), repeats)
-            return sum(counts) / (whole - first)
+        def decode_rate(sequences: int, **sampling: float) -> float:
+            batch = prompts(*[sizes.cached + 1] * sequences)
 
-        yield "decode tokens/s", decode_rate(1, sizes.repeats)
-        fresh = prompts(*[sizes.prefill] * (sizes.repeats + 1))
-        yield "prefill ms", 1000 * median_seconds(lambda: generate([fresh.pop()], [1]), sizes.repeats)
-        if sizes.batch > 1:
-            yield f"batch {sizes.batch} tokens/s", decode_rate(sizes.batch, 1)
-        if mixed:
+            def seconds(count: int) -> float:
+                return median_seconds(lambda: generate(batch, [count] * sequences, **sampling), sizes.repeats)
+
+            # vLLM keeps a state only every few hundred tokens, so take off the time to read the rest.
+            taken = seconds(sizes.new_tokens + 1) - seconds(1) if recurs else seconds(sizes.new_tokens)
+            return sequences * sizes.new_tokens / taken
+
+        def mixed_rate() -> float:
             lengths, counts = zip(*mixed, strict=True)
-            generate(prompts(*lengths), counts)
             batch, started = prompts(*lengths), time.perf_counter()
             generate(batch, counts)
-            yield "mixed new tokens/s", sum(counts) / (time.perf_counter() - started)
+            return sum(counts) / (time.perf_counter() - started)
+
+        if mixed:
+            yield "first mixed new tokens/s", mixed_rate()
+            yield "mixed new tokens/s", mixed_rate()
+        yield "decode tokens/s", decode_rate(1)
+        yield "sampled tokens/s", decode_rate(1, **SAMPLED)
+        fresh = prompts(*[sizes.prefill] * (sizes.repeats + 1))
+        yield "prefill ms", 1000 * median_seconds(lambda: generate([fresh.pop()], [1]), sizes.repeats)
+        for sequences in sizes.batch:
+            yield f"batch {sequences} tokens/s", decode_rate(sequences)
 
 
 def _for_vllm(config: Mapping[str, Any], bits: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import openvino as ov
 from openvino import frontend
 
-from pagedcl.errors import ModelError
+from pagedcl.errors import Error, ModelError
 
 _READ_ERRORS = (
     RuntimeError,
@@ -22,17 +22,15 @@ _READ_ERRORS = (
 )
 
 
-class ReadError(ModelError, RuntimeError):
-    """A model cannot be read. Also a RuntimeError, which is what programs written for ov.Core catch."""
-
-
 @contextmanager
 def explaining_read_errors(model: Any, weights: Any = None) -> Iterator[None]:
     """Goes around `ov.Core.read_model(model, weights)`."""
     try:
         yield
+    except Error:  # a patched ov.Core has explained it already
+        raise
     except _READ_ERRORS as error:
-        raise ReadError(_explain(model, weights, error)) from error
+        raise ModelError(_explain(model, weights, error)) from error
 
 
 def _explain(model: Any, weights: Any, error: Exception) -> str:

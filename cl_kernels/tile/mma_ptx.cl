@@ -33,8 +33,9 @@ INLINE uint pack_pair(float low, float high) {
 }
 
 // Spelled like this, a half that is used twice costs no instruction.
-#define JOIN_HALVES(a, b, chosen) \
-    asm("{ .reg .b16 al, ah, bl, bh; mov.b32 {al, ah}, %0; mov.b32 {bl, bh}, %1; mov.b32 %0, " chosen "; }" : "+r"(a) : "r"(b))
+#define JOIN_HALVES(a, b, chosen)                                                                           \
+    asm("{ .reg .b16 al, ah, bl, bh; mov.b32 {al, ah}, %0; mov.b32 {bl, bh}, %1; mov.b32 %0, " chosen "; }" \
+        : "+r"(a) : "r"(b))
 
 INLINE uint low_halves(uint a, uint b) {
     JOIN_HALVES(a, b, "{al, bl}");
@@ -66,9 +67,11 @@ INLINE uint multiply_add_pairs(uint a, uint b, uint c) {
 INLINE uint centre_integers(uint words, int part, uint zeros) {
     const bool is_high = PACK == 4 && part % 2;
     const uint bias = UNPACK(0u, 0), mask = (UNPACK(~0u, 0) ^ bias) << 4 * is_high;
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(words) : "r"(words >> 16 / PACK * (part - is_high)), "r"(mask), "r"(bias));
+    words >>= 16 / PACK * (part - is_high);
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(words) : "r"(mask), "r"(bias));
+    if (!is_high) return subtract_pairs(words, zeros);
     const uint sixteenths = 0x2c002c00u, shortfalls = 0x63806380u;
-    return is_high ? multiply_add_pairs(words, sixteenths, subtract_pairs(shortfalls, zeros)) : subtract_pairs(words, zeros);
+    return multiply_add_pairs(words, sixteenths, subtract_pairs(shortfalls, zeros));
 }
 
 INLINE void mma_16x8x16(float *top, float *bottom, uint4 a, uint2 b) {

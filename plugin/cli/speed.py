@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -33,9 +34,9 @@ def prefill_seconds(llm: LLM, tokens: int, repeats: int = 3) -> float:
 
 
 def decode_tokens_per_second(
-    llm: LLM, cached: int, new_tokens: int, batch: int = 1, repeats: int = 3
+    llm: LLM, cached: int, new_tokens: int, batch: int = 1, repeats: int = 3, **sampling: Any
 ) -> float:
-    """Greedy decoding of `batch` different sequences, each with `cached` tokens in the prefix cache."""
+    """Of `batch` different sequences, each with `cached` tokens in the prefix cache. Greedy by default."""
     stats, length = llm.stats(), cached + new_tokens
     blocks = batch * (length // stats["block_size"] + 2)
     if blocks > stats["num_blocks"] or length > llm.context_limit:
@@ -51,6 +52,7 @@ def decode_tokens_per_second(
     llm.generate(prompts, 1)
 
     def decode() -> None:
-        llm.generate(prompts, new_tokens, temperature=0, ignore_eos=True, repetition_penalty=1, stop=[])
+        options = {"temperature": 0, "repetition_penalty": 1, "stop": [], **sampling}
+        llm.generate(prompts, new_tokens, ignore_eos=True, **options)
 
     return batch * new_tokens / median_seconds(decode, repeats)

@@ -3,8 +3,9 @@
 import copy
 import secrets
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from hashlib import blake2b
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from pagedcl.cache.block_manager import BlockList
 from pagedcl.cache.prefixes import PrefixHashes
-from pagedcl.cl_kernels.sampling import SamplingParams
+from pagedcl.cl_kernels.sampling import Adjustments, SamplingParams
 from pagedcl.engine.options import Options
 from pagedcl.engine.penalties import seen_in_prompt, with_generated
 from pagedcl.engine.text import TextStream
@@ -20,9 +21,9 @@ from pagedcl.errors import Error
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 Listener: TypeAlias = Callable[["Completion"], object]
+Drafts: TypeAlias = dict["Request", list[int]]  # guesses at the tokens that follow each one's last
 
 _COLDEST = 1e-5  # a lower temperature is greedy
-_GREEDY = SamplingParams()
 
 
 class LogProbabilities(NamedTuple):
@@ -72,7 +73,7 @@ class Request:
     def __post_init__(self) -> None:
         seed = secrets.randbits(64) if self.options.seed is None else self.options.seed
         digest = blake2b(f"{seed:x} {self.completion.sample}".encode(), digest_size=8).digest()
-        self._seed = int.from_bytes(digest, "little")
+        self._params = _sampling_params(self.options, int.from_bytes(digest, "little"))
         if self.options.penalizes and self.seen is None:
             self.seen = seen_in_prompt(self.prompt)
 
@@ -94,7 +95,9 @@ class Request:
     def tokens(self, start: int, end: int) -> list[int]:
         """Those of this range that the host knows."""
         prompt_end = len(self.prompt)
-        return self.prompt[start:end] + self.answer[max(start - prompt_end, 0) : max(end - prompt_end, 0)]
+        if start >= prompt_end:
+            return self.answer[start - prompt_end : end - prompt_end]
+        return self.prompt[start:end] + self.answer[: max(end - prompt_end, 0)]
 
     def forked(self, options: Options, sample: int, listener: Listener | None) -> "Request":
         """A copy that has no blocks yet."""
@@ -105,33 +108,20 @@ class Request:
             completion, options, self.max_length, self.prompt, hashes, text, listener, answer, self.seen
         )
 
-    def sampling_params(self, seen_begin: int) -> SamplingParams:
-        """How to choose its next token, if its `seen` starts at this entry of the sampler's."""
-        options = self.options
-        params = _GREEDY if options.logprobs is None else SamplingParams(top_count=options.logprobs)
-        if self.seen is not None:
-            params = params._replace(
-                repetition=options.repetition_penalty,
-                presence=options.presence_penalty,
-                frequency=options.frequency_penalty,
-                seen_begin=seen_begin,
-                seen_end=seen_begin + len(self.seen),
-                unread_row=-1 if self.unread_row is None else self.unread_row,
-            )
-        if options.temperature < _COLDEST or options.top_k == 1:
+    def sampling_params(self, drafted: int = 0) -> SamplingParams:
+        """How to choose its next token, or the one after so many more."""
+        params = self._params
+        if not params.temperature:
             return params
-        return params._replace(
-            seed=self._seed,
-            draw=self.length - len(self.prompt),
-            temperature=options.temperature,
-            top_k=min(options.top_k, 2**31 - 1),
-            top_p=options.top_p,
-            min_p=options.min_p,
-        )
+        return SamplingParams(params.seed, len(self.answer) + drafted, *params[2:])
 
-    def accept(self, choice: np.void, eos_token_ids: frozenset[int]) -> Completion:
-        """Take the token that the sampler chose, and return it as the next delta."""
-        token, options = int(choice["token"]), self.options
+    def adjustments(self, draft: Sequence[int] = ()) -> Adjustments | None:
+        """What changes the logits of its next token, or of the one after this draft."""
+        return None if self.seen is None else Adjustments(reduce(with_generated, draft, self.seen))
+
+    def accept(self, token: int, choices: np.ndarray, row: int, eos_token_ids: frozenset[int]) -> Completion:
+        """Take the token that the sampler chose in this row, and return it as the next delta."""
+        options = self.options
         self.answer.append(token)
         self.hashes.extend([token])
         if self.seen is not None:
@@ -140,9 +130,9 @@ class Request:
         reason: FinishReason | None = None
         if is_end or len(self.prompt) + len(self.answer) == self.max_length:
             reason = "stop" if is_end else "length"
-        delta = self._delta([] if is_end else [token], reason)
-        delta.token_ids = [token]
+        delta = self._delta([] if is_end else [token], reason, [token])
         if (count := options.logprobs) is not None:
+            choice = choices[row]
             top = zip(choice["top_tokens"].tolist(), choice["top_log_probabilities"].tolist(), strict=True)
             delta.logprobs = [LogProbabilities(float(choice["log_probability"]), dict(list(top)[:count]))]
         self.completion.extend(delta)
@@ -150,18 +140,37 @@ class Request:
 
     def end(self, reason: FinishReason, error: Error | None = None) -> Completion:
         """Finish without another token, and return the last delta."""
-        delta = self._delta([], reason)
+        delta = self._delta([], reason, [])
         delta.finish_reason, delta.error = reason, error
         self.completion.extend(delta)
         return delta
 
-    def _delta(self, text_tokens: list[int], reason: FinishReason | None) -> Completion:
+    def _delta(self, text_tokens: list[int], reason: FinishReason | None, token_ids: list[int]) -> Completion:
         whole = self.completion
         return Completion(
             whole.index,
             whole.sample,
             text=self.text.add(text_tokens, last=reason is not None) if self.text else "",
+            token_ids=token_ids,
             finish_reason="stop" if self.text and self.text.stopped else reason,
             prompt_tokens=whole.prompt_tokens,
             cached_tokens=whole.cached_tokens,
         )
+
+
+def _sampling_params(options: Options, seed: int) -> SamplingParams:
+    params = SamplingParams(
+        repetition=options.repetition_penalty,
+        presence=options.presence_penalty,
+        frequency=options.frequency_penalty,
+        top_count=-1 if options.logprobs is None else options.logprobs,
+    )
+    if options.temperature < _COLDEST or options.top_k == 1:
+        return params
+    return params._replace(
+        seed=seed,
+        temperature=options.temperature,
+        top_k=min(options.top_k, 2**31 - 1),
+        top_p=options.top_p,
+        min_p=options.min_p,
+    )

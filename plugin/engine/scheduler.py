@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pagedcl.cache.block_manager import BlockList, BlockManager, Chunk
 from pagedcl.cl_kernels.device.watchdog import token_cost
-from pagedcl.engine.request import Request
+from pagedcl.engine.request import Drafts, Request
 
 
 @dataclass
@@ -14,6 +14,7 @@ class Scheduler:
     max_tokens: int  # in one step
     max_cost: int  # the same, for the device's watchdog: a token far into its sequence counts for several
     max_sequences: int
+    max_rows: int  # of logits: one for each sequence, and one for each token of its draft
     prefix_caching: bool
     running: list[Request] = field(default_factory=list)
     waiting: OrderedDict[Request, None] = field(default_factory=OrderedDict)  # a queue that any can leave
@@ -27,18 +28,42 @@ class Scheduler:
             if index == len(self.running) and (self.preemptions > preemptions or not self._admit()):
                 break
             request = self.running[index]
-            self._start_followers(request)
-            ready, room = request.ready, self.blocks.room_for(request.blocks)
+            if request.followers:
+                self._start_followers(request)
+            ready, cost = request.ready, token_cost(request.blocks.length)
+            if ready == 1 and (chunk := self.blocks.append_in_place(request.blocks)):  # as most decodes can
+                chunks[request] = chunk
+                budget, cost_budget, index = budget - 1, cost_budget - cost, index + 1
+                continue
+            room = self.blocks.room_for(request.blocks)
             # A fork that lacks a state slot waits for one of the older requests to end.
             if ready and not room and not (chunks and self.blocks.lacks_slot(request.blocks)):
                 self._preempt(self.running.pop())
                 continue
-            cost = token_cost(request.blocks.length)
             if count := min(ready, room, budget, -(-cost_budget // cost)):
                 chunks[request] = self.blocks.append(request.blocks, count)
                 budget, cost_budget = budget - count, cost_budget - count * cost
             index += 1
         return chunks
+
+    def add_drafts(self, chunks: dict[Request, Chunk], drafts: Drafts) -> Drafts:
+        """Lengthen these chunks by as much of their drafts as there is room for, and return that much."""
+        counts = [(chunk.end - chunk.start, token_cost(chunk.start)) for chunk in chunks.values()]
+        budget = min(self.max_tokens - sum(count for count, _ in counts), self.max_rows - len(chunks))
+        cost_budget, taken = self.max_cost - sum(count * cost for count, cost in counts), {}
+        for request, draft in drafts.items():
+            chunk, cost = chunks[request], token_cost(request.length)
+            count = min(len(draft), self.blocks.room_for(request.blocks), budget, cost_budget // cost)
+            if count > 0:  # its last block is its own by now, so this needs no copy
+                chunks[request] = chunk._replace(end=self.blocks.append(request.blocks, count).end)
+                taken[request] = draft[:count]
+                budget, cost_budget = budget - count, cost_budget - count * cost
+        return taken
+
+    def verified(self, request: Request) -> None:
+        """In place of `computed`, once the tokens are read. The rest of its draft gives its slots back."""
+        self.blocks.truncate(request.blocks, request.length - 1)
+        self.computed(request)
 
     def computed(self, request: Request) -> None:
         """A step that fills the request's slots is enqueued, so later steps can share or reuse its blocks."""
@@ -99,7 +124,7 @@ class Scheduler:
 
     def _start_followers(self, request: Request) -> None:
         """Start the other samples of a prompt once its blocks are there to share."""
-        if request.followers and not request.ready:
+        if not request.ready:
             for follower in reversed(request.followers):
                 if not follower.finished:
                     follower.completion.cached_tokens = request.completion.cached_tokens

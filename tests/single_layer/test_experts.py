@@ -287,7 +287,7 @@ def test_the_products_of_a_real_model_do_not_spill(chip, tokens):
 def test_sizes_of_a_real_model(device, kind):
     """Each number of tokens takes another tiling on NVIDIA's matrix units."""
     random = RandomExperts(device, 32, 8, (2048, 768, 2048), kind, group_size=128, fused=True, distinct=5)
-    for tokens in (1, 1, 16, 64, 128, 512):
+    for tokens in (1, 1, 16, 64, 128, 512, 1100):
         check_experts(random, *random.random_choices(tokens))
 
 

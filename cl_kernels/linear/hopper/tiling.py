@@ -14,6 +14,7 @@ WORK_GROUP = 384
 ROWS = (16, 32, 64, 96, 128, 160, 192, 256)
 _MOST_PARTS = 8
 _MOST_STAGES = 8
+_MOST_STAGE_BYTES = 48 << 10
 _TABLE_COPIES = 32
 
 
@@ -55,18 +56,16 @@ class HopperTiling:
 def with_rows(problem: LinearProblem, rows: int, parts: int = 1) -> HopperTiling:
     """A stage costs the same waits whatever its size, so it is as deep as leaves room for four."""
     depth_bytes = 2 * rows + 2 * COLUMNS // problem.format.pack
-    return HopperTiling(
-        rows, next((each for each in (256, 128) if each * depth_bytes <= 48 << 10), 64), parts
-    )
+    depth = next((each for each in (256, 128) if each * depth_bytes <= _MOST_STAGE_BYTES), 64)
+    return HopperTiling(rows, depth, parts)
 
 
 def tilings_for(caps: Capabilities, problem: LinearProblem) -> Iterator[HopperTiling]:
     """Each part needs a step, and a core of its own."""
     for rows in ROWS:
         whole = with_rows(problem, rows)
-        most = min(
-            caps.cores // whole.blocks(problem), ceil_div(problem.inputs, whole.stage_depth), _MOST_PARTS
-        )
+        steps = ceil_div(problem.inputs, whole.stage_depth)
+        most = min(caps.cores // whole.blocks(problem), steps, _MOST_PARTS)
         yield from (with_rows(problem, rows, parts) for parts in range(1, max(most, 1) + 1))
 
 
@@ -74,7 +73,7 @@ def choose_hopper(caps: Capabilities, problem: LinearProblem) -> HopperTiling:
     """The tiling whose busiest core should finish first."""
 
     def nanoseconds(tiling: HopperTiling) -> float:
-        """Fitted to an H100."""
+        """Fitted to an H200's times."""
         rows, parts = min(tiling.block_rows, problem.rows), tiling.parts
         tiles = ceil_div(ceil_div(problem.inputs, tiling.stage_depth), parts) * tiling.stage_depth / 16
         products = tiles * (30 + 0.5 * tiling.block_rows)
