@@ -12,10 +12,7 @@ kernel void column_norms(LAYER_PARAMETERS) {
     const int column = get_global_id(0);
     float8 squares = 0;
     for (int depth = 0; depth < size.inputs; depth += 8) {
-        const Scale scale = read_scale(weight_scale(&layer, column, depth), depth);
-        float8 values = unpack8(table, *weight_piece(&layer, column, depth / PIECE_COLUMNS), depth / 8 % PACK);
-        values = RESCALE(values, scale);
-        values *= LOAD8(f32, norm, depth);
+        const float8 values = weight_values(&layer, table, column, depth) * LOAD8(f32, norm, depth);
         squares += values * values;
     }
     out[column] = sqrt(sum_of(squares));

@@ -75,6 +75,13 @@ INLINE CodeTable layer_table(const Layer *layer, local TableSpace *space, int wo
     return stage_table((global const Pair *)layer->scales, space, work_items);
 }
 
+// Eight of a column's weights, from a depth that is a multiple of eight.
+INLINE float8 weight_values(const Layer *layer, CodeTable table, int column, uint depth) {
+    const Scale scale = read_scale(weight_scale(layer, column, depth), depth);
+    const float8 values = unpack8(table, *weight_piece(layer, column, depth / PIECE_COLUMNS), depth / 8 % PACK);
+    return RESCALE(values, scale);
+}
+
 // Eight elements of a row of `count`, and zeros past its end. If ALIGNED, they are there whole or not at all.
 #define DEFINE_ROW_READER(name, Type)                                                          \
     INLINE float8 name(global const Type *from, Place place, int row, int first, int count) {  \

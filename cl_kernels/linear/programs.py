@@ -89,7 +89,8 @@ def gemm_source(target: Target, variant: Variant, tiling: GemmTiling) -> Source:
         "SCALE_DEPTH": math.gcd(variant.format.scale_span(variant.group_size), tiling.depth),
         "TABLE_COPIES": tiling.table_copies if variant.format.operand == "f16" else 1,
     }
-    return _assemble(target, "gemm", variant._replace(norm=False), defines, "gemm")
+    file = "gemm_processor" if _is_processor(target) else "gemm"
+    return _assemble(target, file, variant._replace(norm=False), defines, "gemm")
 
 
 @_cached
@@ -102,10 +103,14 @@ def kernel_files(variant: Variant, dense: str | None) -> list[str]:
     return [variant.kernel_file or f"linear/dense/{dense}.cl"] if dense else []
 
 
+def _is_processor(target: Target) -> bool:
+    return target.backend.tiling_family(target.caps) == "processor"
+
+
 def _assemble(
     target: Target, file: str, variant: Variant, tiling: Defines, dense: str | None = None
 ) -> Source:
-    in_vector = variant.format.name == "table4" and target.backend.tiling_family(target.caps) == "processor"
+    in_vector = variant.format.name == "table4" and _is_processor(target)
     defaults = {"TILE_ROWS": 8, "TABLE_COPIES": 1, "TABLE_IN_VECTOR": in_vector}
     defines = {**variant.defines(), **defaults, **tiling}
     files = [f"linear/{file}.cl", *kernel_files(variant, dense)]

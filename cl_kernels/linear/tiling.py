@@ -86,6 +86,11 @@ class GemmTiling:
         sums = self.depth_groups * self.rows * (self.columns + 8) * 4
         return max(self.stages * (stage + 128) + self.table_copies * format.table_bytes, sums)
 
+    @property
+    def processor_bytes(self) -> int:
+        """At least the size of gemm_processor.cl's Workspace."""
+        return 4 * (self.columns * (self.depth + self.rows) + self.tile_rows * self.depth) + (4 << 10)
+
     def defines(self) -> Defines:
         return {name.upper(): value for name, value in asdict(self).items()}
 
@@ -109,10 +114,6 @@ GEMM_TILINGS = {
         GemmTiling(8, row_groups=4, row_tiles=2, column_groups=2, column_tiles=2),
     ),
     "portable": (GemmTiling(2, row_groups=16, column_groups=4),),
-    "processor": (
-        GemmTiling(4, row_tiles=4, column_tiles=4, depth_tiles=4),
-        GemmTiling(4, row_tiles=16, column_tiles=4, depth_tiles=4),
-    ),
 }
 
 
@@ -149,6 +150,8 @@ def choose_gemm(
     caps: Capabilities, backend: Backend, format: PieceFormat, rows: int, columns: int
 ) -> GemmTiling:
     """The tiling whose busiest compute unit should finish first."""
+    if backend.tiling_family(caps) == "processor":
+        return _choose_for_processor(caps, rows, columns)
     tilings = GEMM_TILINGS[backend.tiling_family(caps)]
 
     def cost(tiling: GemmTiling) -> float:
@@ -165,3 +168,13 @@ def choose_gemm(
         else:
             tiling = replace(tiling, row_tiles=tiling.row_tiles // 2)
     return tiling
+
+
+def _choose_for_processor(caps: Capabilities, rows: int, columns: int) -> GemmTiling:
+    """Six rows of sums fill AVX2's registers. Wide blocks copy x less often, if they leave no core idle."""
+    few_rows = GemmTiling(4, row_tiles=8, depth_tiles=16)
+    many_rows = GemmTiling(6, row_tiles=24, column_tiles=4, depth_tiles=16)
+    if rows <= 16 or many_rows.processor_bytes > caps.local_memory:
+        return few_rows
+    blocks = ceil_div(rows, many_rows.rows) * ceil_div(columns, many_rows.columns)
+    return many_rows if blocks >= caps.cores else few_rows

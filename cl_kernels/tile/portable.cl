@@ -53,8 +53,10 @@ INLINE Right deal(Right from) {
     return to;
 }
 
+INLINE Right transposed(Right tile) { return deal(deal(deal(deal(tile)))); }
+
 INLINE Right load_right_transposed(Panel panel, int row, int column) {
-    return deal(deal(deal(deal(load_right(panel, row, column)))));
+    return transposed(load_right(panel, row, column));
 }
 
 INLINE Left to_left(Sums sums) { return sums; }

@@ -189,6 +189,8 @@ def _fits(device: Device, problem: Any, tiling: AnyTiling) -> bool:
     if isinstance(tiling, GemvTiling):
         sharers = (16 if problem.gated else 8) // tiling.held
         return 0 < sharers <= tiling.work_group <= most and tiling.in_flight <= 16
+    if isinstance(tiling, GemmTiling) and device.backend.tiling_family(caps) == "processor":
+        return tiling.subgroups == 1 and tiling.rows % 8 == 0 and tiling.processor_bytes <= caps.local_memory
     if isinstance(tiling, GemmTiling):
         format, size = problem.format, tiling.local_bytes(problem.format)
         allowed = tiling.depth_tiles % 2 == 0 and tiling.rows % 8 == 0
