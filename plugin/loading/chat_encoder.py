@@ -1,6 +1,7 @@
 """A conversation's token ids, in which only the template can write the markers that give it structure.
 
-The markers are the special tokens, and any other added token that the template puts around a turn.
+The markers are the special tokens, and any other added token that the template puts around a turn or,
+in a conversation with tools, around a tool, a call or a result.
 To learn which of them the template writes, it is rendered again with the characters of markers in the
 messages masked by stand-ins. If that changes no marker, as in any ordinary conversation, the text is
 tokenized as it stands. Otherwise a second tokenizer, which knows the markers only under secret names,
@@ -16,19 +17,41 @@ from functools import cached_property
 from typing import Any
 
 from pagedcl.errors import Error, InputError, ModelError
-from pagedcl.loading.chat_template import ChatTemplate, Messages
+from pagedcl.loading.chat_template import ChatTemplate, Messages, Variables
 from pagedcl.loading.formats.codec import Codec, compile_description
 
 _STAND_INS = range(0x20000, 0x2A6D7)  # rare ideographs: printable, without case, and unchanged by filters
 _SAMPLE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+_TOOL = {
+    "name": "probe",
+    "description": "a",
+    "parameters": {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}},
+}
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": {"a": "a"}}}
+_SAMPLE_WITH_TOOLS: Messages = [
+    _SAMPLE[0],
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "a", "name": "probe", "tool_call_id": _CALL["id"]},
+    *_SAMPLE[1:],
+]
+
+
+def sample_text(template: ChatTemplate, with_tools: bool) -> str:
+    """What the template writes for a short conversation, whose tool is named "probe". Empty if it fails."""
+    with suppress(Error):
+        if with_tools:
+            tools = [{"type": "function", "function": _TOOL}]
+            return template.render(_SAMPLE_WITH_TOOLS, {"tools": tools}, add_generation_prompt=False)
+        return template.render(_SAMPLE, add_generation_prompt=False)
+    return ""
 
 
 class ChatEncoder:
-    def __init__(self, codec: Codec, template: ChatTemplate, declared_special: Iterable[str]) -> None:
+    def __init__(
+        self, codec: Codec, template: ChatTemplate, declared_special: Iterable[str], with_tools: bool
+    ) -> None:
         self._codec, self._template = codec, template
-        sample = ""
-        with suppress(Error):
-            sample = template.render(_SAMPLE, add_generation_prompt=False)
+        sample = sample_text(template, False) + (sample_text(template, True) if with_tools else "")
         # An added token that begins as a word does, such as a role's name, is text wherever it stands.
         around_turns = {text for text in codec.added_tokens if re.match(r"[^\w\s].", text) and text in sample}
         special = around_turns.union(declared_special)
@@ -48,8 +71,8 @@ class ChatEncoder:
         self._bracket_or_tag = re.compile(_any_of(brackets | tags) or "(?!)")
         self._maskable = sorted(brackets | {marker[0] for marker in markers})
 
-    def encode(self, messages: Messages) -> list[int]:
-        text = self._template.render(messages)
+    def encode(self, messages: Messages, variables: Variables) -> list[int]:
+        text = self._template.render(messages, variables)
         if not text.strip():
             raise ModelError("the model's chat template gives no text")
         require_unicode(text)
@@ -65,7 +88,10 @@ class ChatEncoder:
 
         def rendered(mask: Callable[[str], str]) -> str:
             masked = [self._masked(each, mask) | {"role": each["role"]} for each in messages]
-            return text if masked == messages else self._template.render(masked)
+            others = {name: self._masked(value, mask) for name, value in variables.items()}
+            return (
+                text if (masked, others) == (messages, variables) else self._template.render(masked, others)
+            )
 
         fully_masked = rendered(without_brackets)
         markers = self._marker.findall(fully_masked)
@@ -138,11 +164,11 @@ class _RenamedMarkers:
         return ids
 
 
-def require_unicode(text: str) -> None:
+def require_unicode(text: str, what: str = "the prompt") -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:  # Python keeps bytes that it could not decode as surrogates
-        raise InputError(f"the prompt is not valid Unicode at character {error.start}") from error
+        raise InputError(f"{what} is not valid Unicode at character {error.start}") from error
 
 
 def _any_of(words: Iterable[str]) -> str:

@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pagedcl.errors import InputError, ModelError
 
 Messages = Sequence[Mapping[str, Any]]
+Variables = Mapping[str, Any]  # what else a template reads: `tools`, `enable_thinking`, ...
 
 # The most steps of loops and calls in one rendering, and the longest text in it:
 _BASE_LIMIT = 2**20
@@ -37,19 +38,25 @@ class ChatTemplate:
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise ModelError(f"the model's chat template is not valid: {error}") from error
 
-    def render(self, messages: Messages, add_generation_prompt: bool = True) -> str:
-        budget = _Budget(_BASE_LIMIT + _LIMIT_PER_CHARACTER * len(str(messages)))
-        variables = {"messages": messages, "add_generation_prompt": add_generation_prompt, "_budget": budget}
+    def render(
+        self, messages: Messages, variables: Variables | None = None, add_generation_prompt: bool = True
+    ) -> str:
+        budget = _Budget(_BASE_LIMIT + _LIMIT_PER_CHARACTER * len(f"{messages}{variables or ''}"))
+        names = {"tools": None, "documents": None, **self._special_tokens, **(variables or {})}
+        names |= {"messages": messages, "add_generation_prompt": add_generation_prompt, "_budget": budget}
         parts, length = [], 0
         try:
-            for part in self._template.generate(
-                self._special_tokens, tools=None, documents=None, **variables
-            ):
+            for part in self._template.generate(names):
                 parts.append(part)
                 budget.check_length(length := length + len(part))
         except InputError:
             raise
         except Exception as error:  # a template can fail as any other program can
+            if variables:
+                given = " and ".join(variables)
+                raise InputError(
+                    f"the model's chat template failed with the given {given}: {error}"
+                ) from error
             raise ModelError(f"the model's chat template failed: {error}") from error
         return "".join(parts)
 

@@ -13,6 +13,7 @@ from pagedcl.loading.formats.checkpoint import checkpoint_files
 from pagedcl.loading.formats.files import read_json
 from pagedcl.loading.formats.model_files import EXPECTED, MODEL_FILES, ir_files, main_file
 from pagedcl.loading.formats.tokenizer_config import TEMPLATE_FILES
+from pagedcl.loading.pooling import POOLING_FILES
 
 _ALWAYS_READ = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
@@ -22,6 +23,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "adapter_config.json",
+    *POOLING_FILES,
 ]
 
 

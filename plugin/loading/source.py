@@ -26,11 +26,13 @@ from pagedcl.read_errors import explaining_read_errors
 from pagedcl.transformations.lifetime import own_ops
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+POOLED_OUTPUT = "sentence_embedding"
+_EMBEDDING_OUTPUTS = (POOLED_OUTPUT, "last_hidden_state", "token_embeddings")
 
 
 @dataclass
 class ModelSource:
-    """A decoder's graph and what comes with it. The graph is valid for as long as this object lives."""
+    """A model's graph and what comes with it. The graph is valid for as long as this object lives."""
 
     graph: ov.Model
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -39,12 +41,19 @@ class ModelSource:
     # The memory that the graph's constants point into.
     weights: Mapping[str, StoredTensor] = field(default_factory=dict, repr=False)
     files: MappedFiles = field(default_factory=MappedFiles, repr=False)
+    folder: Path | None = None
 
     @classmethod
     def from_weights(cls, config: Mapping[str, Any], weights: Mapping[str, StoredTensor]) -> "ModelSource":
         """A Llama-family model from the content of its config.json and its tensors."""
         graph = build_llama(LlamaConfig.parse(config), weights)
         return cls(graph, decoder_config(config) if "text_config" in config else config, weights=weights)
+
+    @property
+    def embedding_outputs(self) -> list[str]:
+        """The names of an encoder's outputs, the pooled one first. A model that gives logits has none."""
+        names = {name for output in self.graph.outputs for name in output.get_names()}
+        return [name for name in _EMBEDDING_OUTPUTS if name in names and "logits" not in names]
 
     @property
     def trained_context(self) -> int | None:
@@ -82,7 +91,7 @@ def load_model(name: str | os.PathLike[str]) -> ModelSource:
     tokenizer = Tokenizer(folder) if is_listed(folder / "tokenizer.json") else None
     if tokenizer and "chat_template.jinja" in unfetched:
         tokenizer.chat_template = ""  # it may have one, so a question must not be sent as plain text
-    return ModelSource(graph, config, generation_config, tokenizer, files=files)
+    return ModelSource(graph, config, generation_config, tokenizer, files=files, folder=folder)
 
 
 def _trained_context(config: Mapping[str, Any]) -> int | None:

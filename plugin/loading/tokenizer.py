@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 
 from pagedcl.errors import InputError
-from pagedcl.loading.chat_encoder import ChatEncoder, require_unicode
-from pagedcl.loading.chat_template import ChatTemplate, Messages
+from pagedcl.loading.chat_encoder import ChatEncoder, require_unicode, sample_text
+from pagedcl.loading.chat_template import ChatTemplate, Messages, Variables
 from pagedcl.loading.formats.codec import Codec
 from pagedcl.loading.formats.tokenizer_config import TokenizerConfig, read_chat_template
 from pagedcl.loading.vision import refuse_media
@@ -22,6 +22,13 @@ class Tokenizer:
         self.codec = self._codec.compiled
         # None if the model has none. An empty one is a fault, and no reason to take messages for plain text.
         self.chat_template = read_chat_template(folder, self._config)
+        self.settings = self._config.settings  # of tokenizer_config.json
+        self._chat_encoders: dict[bool, ChatEncoder] = {}  # by whether the conversation has tools
+
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        """The tokens that are matched whole, special or not."""
+        return {text: self.codec.token_to_id(text) for text in self._codec.added_tokens}
 
     @property
     def eos_token_id(self) -> int | None:
@@ -35,18 +42,27 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.codec.decode(ids, skip_special_tokens=skip_special_tokens)
 
-    def render_chat(self, messages: Messages) -> str:
+    def render_chat(self, messages: Messages, variables: Variables | None = None) -> str:
         """The conversation as the model expects it, up to where the assistant's answer begins."""
         _check(messages)
-        return self._template.render(messages)
+        return self._template.render(messages, variables)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The ids of `render_chat`'s text, except that a special token inside a message is ordinary text."""
+    def encode_chat(self, messages: Messages, variables: Variables | None = None) -> list[int]:
+        """The ids of `render_chat`'s text, except that a special token in the arguments is ordinary text."""
         _check(messages)
+        variables = variables or {}
+        tools = "tools" in variables or any(each.get("tool_calls") for each in messages)
+        if tools not in self._chat_encoders:
+            special = [token.content for token in self._config.extra]
+            self._chat_encoders[tools] = ChatEncoder(self._codec, self._template, special, tools)
         try:
-            return self._chat_encoder.encode(messages)
+            return self._chat_encoders[tools].encode(messages, variables)
         except RecursionError as error:
             raise InputError("a message is nested too deeply") from error
+
+    def sample_chat(self) -> str:
+        """What the template writes for a conversation in which a tool named "probe" is called."""
+        return sample_text(self._template, True) or sample_text(self._template, False)
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -55,10 +71,6 @@ class Tokenizer:
         return ChatTemplate(
             self.chat_template, {name: each.content for name, each in self._config.named.items()}
         )
-
-    @cached_property
-    def _chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self._codec, self._template, [token.content for token in self._config.extra])
 
 
 def _check(messages: Messages) -> None:

@@ -1,0 +1,77 @@
+"""Grammars for answers, in llguidance's Lark: https://github.com/guidance-ai/llguidance/blob/main/docs/syntax.md"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from pagedcl.engine.chat.dialect import Dialect, Reasoning
+from pagedcl.engine.chat.tools import Tool
+
+# One line, since a model that may write any white space can write nothing else for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ANY_TEXT = "/(?s:.*)/"
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, ensure_ascii=False)
+
+
+def regex_rule(pattern: str) -> str:
+    """As in Python with `re.ASCII`: \\d, \\w and \\s match no other script."""
+    return f"/{regex_to_lark(pattern, 'dws')}/"
+
+
+class Grammar:
+    """Each method defines a rule and returns its name. `markers` are the tokens that no text can hold."""
+
+    def __init__(self, markers: Mapping[str, int]) -> None:
+        self._markers = markers
+        self._marker = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+        self._lines: list[str] = []
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def rule(self, body: str, options: str = "") -> str:
+        name = f"rule{len(self._lines)}"
+        self._lines.append(f"{name}{options}: {body}")
+        return name
+
+    def literal(self, text: str) -> str:
+        parts = filter(None, self._marker.split(text))
+        return " ".join(f"<[{self._markers[p]}]>" if p in self._markers else json.dumps(p) for p in parts)
+
+    def reasoning(self, marks: Reasoning, is_open: bool) -> str:
+        """Any text up to its end. Unless the prompt has opened it, the model may leave it out."""
+        if marks.close in self._markers:
+            rest = f"{self._text_without(marks.close)} {self.literal(marks.close)}"
+        else:
+            rest = self.rule(f"{_ANY_TEXT} {json.dumps(marks.close)}", "[lazy]")
+        rest += " " + self.literal(marks.then)
+        return self.rule(rest if is_open else f"({self.literal(marks.open)} {rest})?")
+
+    def calls(self, dialect: Dialect, tools: Sequence[Tool], parallel: bool) -> str:
+        before, middle, after = dialect.call_parts
+        each = [
+            f"{self.literal(before + tool.name + middle)} {self.rule(json_rule(tool.arguments_schema))}"
+            for tool in tools
+        ]
+        call = self.rule(f"({' | '.join(each)}) {self.literal(after)}")
+        if dialect.between is None or not parallel:
+            return call
+        return self.rule(f"{call} ({self.literal(dialect.between)} {call})*")
+
+    def text_or_calls(self, dialect: Dialect, calls: str) -> str:
+        """Calls may follow text if a token opens them: in plain text, there is no telling where it ends."""
+        before = dialect.call_parts[0]
+        opener = self._marker.match(before)
+        text = self._text_without(opener[0] if opener else before)
+        return self.rule(f"{calls} | {self.literal(dialect.answer)} {text} {f'{calls}?' if opener else ''}")
+
+    def _text_without(self, string: str) -> str:
+        name = f"TEXT{len(self._lines)}"
+        self._lines.append(f"{name}: /(?s:.+)/ & ~({_ANY_TEXT} {json.dumps(string)} {_ANY_TEXT})")
+        return f"{name}?"
