@@ -18,6 +18,7 @@ _SUBPACKAGES = ("cl_kernels", "transformations")
 _HOMES = {
     "BlockTable": "pagedcl.cl_kernels.library",
     "Core": "pagedcl.api.core",
+    "Embedder": "pagedcl.engine",
     "LLM": "pagedcl.engine",
     "PagedAttention": "pagedcl.cl_kernels.library",
     "get_device": "pagedcl.cl_kernels.selection",

@@ -97,6 +97,7 @@ def _answer_all(
             if answer.error:
                 raise answer.error
             record = {"prompt": line.prompt, "text": answer.text, "finish_reason": answer.finish_reason}
+            record |= {"reasoning": answer.reasoning} if answer.reasoning else {}
             print(json_line(line.labels | record), flush=True)
     tokens, seconds = sum(len(answer.token_ids) for answer in answers.values()), time.perf_counter() - started
     print(f"[{len(answers)} prompts; {tokens} new tokens, {tokens / seconds:.1f} tokens/s]", file=sys.stderr)

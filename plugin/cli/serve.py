@@ -6,10 +6,14 @@ import os
 import socket
 import sys
 
-from pagedcl.cli import llm_arguments
+from pagedcl.cli import flags, llm_arguments
+from pagedcl.config import Config
+from pagedcl.engine import LLM, Embedder
 from pagedcl.engine.memory import parse_size
 from pagedcl.engine.options import checked_number
 from pagedcl.errors import Error, InputError
+from pagedcl.loading import load_model
+from pagedcl.loading.pooling import POOLINGS
 
 _LIMITS = [
     ("--max-queue", int, 1024, "N", "unfinished completions"),
@@ -40,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-host", action="append", default=[], metavar="NAME", help="a name that clients reach it by"
     )
+    parser.add_argument("--pooling", choices=POOLINGS, help="for an encoder (default: as its folder says)")
     limits = parser.add_argument_group("limits")
     for flag, kind, default, metavar, summary in _LIMITS:
         help = f"{summary} (default: %(default)s)"
@@ -67,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
         # On a network, the server has names that it cannot know.
         knows_names = ipaddress.ip_address(host).is_loopback or arguments.allow_host
         app = create_app(
-            llm_arguments.open_llm(arguments),
+            _open_model(arguments),
             arguments.name or arguments.model,
             arguments.api_key or os.environ.get(API_KEY_VARIABLE),
             limits,
@@ -79,6 +84,15 @@ def run(arguments: argparse.Namespace) -> None:
             f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True
         )
         serve(app, listener, arguments.max_connections, limits.client_timeout, arguments.shutdown_timeout)
+
+
+def _open_model(arguments: argparse.Namespace) -> LLM | Embedder:
+    config = flags.config_of(arguments)  # refuse a bad setting or device before a download
+    Config.parse(config).open_device(arguments.device)
+    source = load_model(arguments.model)
+    if source.embedding_outputs or arguments.pooling:
+        return Embedder(source, arguments.device, config, pooling=arguments.pooling)
+    return llm_arguments.open_llm(argparse.Namespace(**vars(arguments) | {"model": source}))
 
 
 def _bound(host: str, port: int) -> socket.socket:

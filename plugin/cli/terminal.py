@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -31,9 +32,9 @@ def print_answer(deltas: Iterable[Completion]) -> str:
         bar.add_task("Reading the prompt (a first run also compiles kernels)", total=None)
         answer = next(deltas)
     first = time.perf_counter()
-    _print_piece(answer.text)
+    _print_delta(answer, Completion())
     for delta in deltas:
-        _print_piece(delta.text)
+        _print_delta(delta, answer)
         answer.extend(delta)
     print(flush=True)
     count = len(answer.token_ids)
@@ -46,9 +47,17 @@ def print_answer(deltas: Iterable[Completion]) -> str:
     return answer.text
 
 
-def _print_piece(text: str) -> None:
+def _print_delta(delta: Completion, before: Completion) -> None:
+    """Reasoning goes to stderr, so that a pipe gets only the answer."""
+    _print_piece(delta.reasoning, sys.stderr)
+    if delta.text and not before.text and (before.reasoning or delta.reasoning):
+        _print_piece("\n\n", sys.stderr)
+    _print_piece(delta.text, sys.stdout)
+
+
+def _print_piece(text: str, file: TextIO) -> None:
     """A file or a pipe gets the text as the model wrote it."""
-    print(escaped(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
+    print(escaped(text.replace("\r", "")) if file.isatty() else text, end="", file=file, flush=True)
 
 
 def prefill_line(tokens: int, seconds: float) -> str:

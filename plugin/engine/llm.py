@@ -1,5 +1,6 @@
 """`pagedcl.LLM`: text generation with continuous batching."""
 
+import copy
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +14,8 @@ from pagedcl.cl_kernels.device import Device
 from pagedcl.cl_kernels.device.watchdog import tokens_per_step
 from pagedcl.config import Config
 from pagedcl.engine.access import Access
+from pagedcl.engine.chat.options import CHAT_OPTIONS, ChatOptions
+from pagedcl.engine.chat.preparer import Prepared, Preparer
 from pagedcl.engine.defaults import default_options
 from pagedcl.engine.drafts import (
     Drafter,
@@ -24,14 +27,15 @@ from pagedcl.engine.drafts import (
     most_rows,
 )
 from pagedcl.engine.memory import SLOTS_WITH_SNAPSHOTS, CacheBudget, parse_size
-from pagedcl.engine.options import checked_number
+from pagedcl.engine.options import Options, checked_number
 from pagedcl.engine.pipeline import Pipeline
-from pagedcl.engine.prompts import Prompt, Prompts, each_prompt, token_ids
+from pagedcl.engine.prompts import Prompt, Prompts, each_prompt, is_conversation, listed, token_ids
 from pagedcl.engine.request import Completion, Listener, Request
 from pagedcl.engine.scheduler import Scheduler
 from pagedcl.engine.text import TextStream
 from pagedcl.errors import CapacityError, DeviceError, InputError
 from pagedcl.loading import ModelSource, load_model
+from pagedcl.loading.chat_template import Messages
 from pagedcl.runtime.decoder import PagedDecoder
 
 
@@ -128,6 +132,7 @@ class LLM:
         speculator = Speculator(drafters, StepCosts.of(self.device, settings.dtype(self.device)))
         self._pipeline = Pipeline(decoder, self._scheduler, speculator, source.eos_token_ids)
         self.vocabulary = decoder.vocabulary
+        self._preparer = self.tokenizer and Preparer(self.tokenizer, self.vocabulary, source.eos_token_ids)
         self.max_prompt_tokens = int(min(self.context_limit, blocks.capacity))
         self._access = Access(self._pipeline)
 
@@ -135,6 +140,8 @@ class LLM:
         """Build every kernel and bind every launch that a step can need, so that no request waits."""
         with self._access.changing():
             self._pipeline.warm_up()
+        if self._preparer:
+            self._preparer.warm_up()
 
     def generate(
         self,
@@ -147,7 +154,7 @@ class LLM:
     ) -> list[Completion]:
         """Finish every prompt, and return its `n` samples in the order of the prompts.
 
-        The options are the fields of `Options`. Those left out come from `self.defaults`.
+        The options are the fields of `Options` and `ChatOptions`. Those left out come from `self.defaults`.
         """
         options |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
         deltas: deque[Completion] = deque()
@@ -199,9 +206,45 @@ class LLM:
                 self._pipeline.add_fork(request, child)
         return child
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """The token ids that the model reads for a prompt."""
-        return token_ids(prompt, self.tokenizer, self.vocabulary)
+    def render(self, messages: Messages, **options: Any) -> str:
+        """The text of a conversation's prompt. The options are the fields of `ChatOptions`."""
+        if not (self.tokenizer and self._preparer and is_conversation(given := listed(messages))):
+            raise InputError("render takes a list of messages, and needs the model's tokenizer.json")
+        return self.tokenizer.render_chat(*self._preparer.conversation(given, ChatOptions.parse(options)))
+
+    def encode(self, prompt: Prompt, **options: Any) -> list[int]:
+        """The token ids that the model reads for a prompt. The options are the fields of `ChatOptions`."""
+        prompt, chat, variables = listed(prompt), ChatOptions.parse(options), None
+        if self._preparer and is_conversation(prompt):
+            prompt, variables = self._preparer.conversation(prompt, chat)
+        return token_ids(prompt, self.tokenizer, self.vocabulary, variables)
+
+    def prepare(self, prompt: Prompt, **options: Any) -> Prepared:
+        """Do the work of `ChatOptions` now, without holding up any step. The result is a prompt."""
+        options = {name: value for name, value in options.items() if value is not None}
+        if isinstance(prompt, Prepared):
+            if options:
+                raise InputError(f"the prompt is prepared already, so {min(options)} comes too late")
+            self.check_fits(len(self.encode(prompt)))  # another LLM may have made it
+            return prompt
+        prompt, chat = listed(prompt), ChatOptions.parse(options)
+        tokens = self.encode(prompt, **options)
+        self.check_fits(len(tokens))
+        if self._preparer:
+            finish = self._preparer.for_conversation if is_conversation(prompt) else self._preparer.for_text
+            return finish(tokens, chat)
+        if options:
+            raise InputError(f"{min(options)} needs a tokenizer.json, and the model has none")
+        return Prepared(tokens)
+
+    def check_options(self, changes: Mapping[str, Any]) -> Options:
+        """The defaults with these changes. Raises `InputError` if this model cannot take them."""
+        options = self.defaults.updated(changes)
+        if options.stop and self.tokenizer is None:
+            raise InputError("stop strings need a tokenizer.json, and the model has none")
+        if options.logit_bias and (token := options.logit_bias[-1][0]) >= self.vocabulary:
+            raise InputError(f"logit_bias has {token}, outside the model's vocabulary of {self.vocabulary}")
+        return options
 
     def check_fits(self, prompt_tokens: int) -> None:
         """Raise `CapacityError` if a prompt of this length can never run."""
@@ -240,27 +283,30 @@ class LLM:
         self, prompts: list[Prompt], listener: Listener | None, changes: Mapping[str, Any]
     ) -> list[list[Request]]:
         """The samples of each prompt, checked but not yet queued."""
-        options = self.defaults.updated(changes)
-        if options.stop and self.tokenizer is None:
-            raise InputError("stop strings need a tokenizer.json, and the model has none")
+        chat = {name: value for name, value in changes.items() if name in CHAT_OPTIONS}
+        options = self.check_options({name: value for name, value in changes.items() if name not in chat})
         batch, decoder = [], self._pipeline.decoder
         for index, prompt in enumerate(prompts):
             try:
-                tokens = self.encode(prompt)
-                self.check_fits(len(tokens))
+                prepared = self.prepare(prompt, **chat)
             except (InputError, CapacityError) as error:
                 if len(prompts) > 1:
                     error.args = (f"prompt {index + 1} of {len(prompts)}: {error}",)
                 raise
+            tokens = prepared.tokens
             # The last token is only chosen: it never goes through the model.
             max_length = min(len(tokens) + options.max_new_tokens, self.max_prompt_tokens + 1)
-            text = TextStream(self.tokenizer, tokens, options.stop) if self.tokenizer else None
+            text = (
+                TextStream(self.tokenizer, tokens, options.stop, prepared.parser) if self.tokenizer else None
+            )
             # The keys of a prompt that passes LongRoPE's switch differ from its first token on.
             is_long = len(tokens) > (decoder.position_switch or len(tokens))
             hashes = PrefixHashes(decoder.block_size, (options.cache_salt, is_long))
             hashes.extend(tokens)
             completion = Completion(index, prompt_tokens=len(tokens))
             first = Request(completion, options, max_length, tokens, hashes, text, listener)
+            first.constraint = copy.copy(prepared.constraint)
+            first.scores = None if options.prompt_logprobs is None else [None]
             batch.append(
                 [first, *(first.forked(options, sample, listener) for sample in range(1, options.n))]
             )

@@ -4,12 +4,14 @@ import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from pagedcl.cl_kernels.sampling import MAX_TOP
+from pagedcl.cl_kernels.sampling import MAX_TOP, bias_table
+from pagedcl.engine.chat.options import CHAT_OPTIONS
 from pagedcl.engine.stops import StopStrings
 from pagedcl.errors import InputError
 from pagedcl.loading.vision import TEXT_ONLY, is_media
@@ -27,7 +29,16 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (float, -100, 100),
     "frequency_penalty": (float, -100, 100),
     "logprobs": (int, 0, MAX_TOP),
+    "prompt_logprobs": (int, 0, MAX_TOP),
 }
+
+
+class LogitBias(tuple[tuple[int, float], ...]):
+    """Tokens and their biases in the order of the tokens, and the table that all requests with them share."""
+
+    @cached_property
+    def table(self) -> np.ndarray | None:
+        return bias_table(dict(self)) if self else None
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,8 @@ class Options:
     stop_token_ids: frozenset[int] = frozenset()  # end the answer as the model's end token does
     logprobs: int | None = None  # how many alternatives to report beside each token
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    logit_bias: LogitBias = LogitBias()  # noqa: RUF009 (a tuple)
+    prompt_logprobs: int | None = None  # as `logprobs`, for the tokens of the prompt
 
     def updated(self, changes: Mapping[str, Any]) -> "Options":
         """These options with some replaced. None leaves one as it is."""
@@ -55,7 +68,8 @@ class Options:
             if name not in names:
                 if is_media(name):
                     raise InputError(f"{name} is not an option: {TEXT_ONLY}")
-                raise InputError(f"unknown option {name!r}; the options are: {', '.join(names)}")
+                known = ", ".join([*names, *CHAT_OPTIONS])
+                raise InputError(f"unknown option {name!r}; the options are: {known}")
         return replace(self, **{name: _checked(name, v) for name, v in changes.items() if v is not None})
 
     @property
@@ -87,6 +101,8 @@ def _checked(name: str, value: Any) -> Any:
         if not isinstance(value, list | tuple | set | frozenset):
             raise InputError(f"stop_token_ids must be a list of token ids, not {type(value).__name__}")
         return frozenset(checked_number("a stop token id", token, int, 0) for token in value)
+    if name == "logit_bias":
+        return value if isinstance(value, LogitBias) else _logit_bias(value)
     if name == "cache_salt":
         if not isinstance(value, str):
             raise InputError(f"cache_salt must be a string, not {type(value).__name__}")
@@ -96,3 +112,11 @@ def _checked(name: str, value: Any) -> Any:
             raise InputError(f"ignore_eos must be True or False, not {reprlib.repr(value)}")
         return bool(value)
     return checked_number(name, value, *_RANGES[name])
+
+
+def _logit_bias(given: Any) -> LogitBias:
+    if not isinstance(given, Mapping):
+        raise InputError(f"logit_bias must be a dict by token id, not {type(given).__name__}")
+    tokens = (checked_number("a token in logit_bias", token, int, 0) for token in given)
+    biases = (checked_number("a value in logit_bias", bias, float, -100, 100) for bias in given.values())
+    return LogitBias(sorted(zip(tokens, biases, strict=True)))

@@ -11,23 +11,30 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from pagedcl.cache.block_manager import Chunk
 from pagedcl.cl_kernels.launch import Rows
 from pagedcl.cl_kernels.sampling import Choices, Sampler, SamplingParams, UnreadToken
 from pagedcl.engine.drafts import Speculator
-from pagedcl.engine.request import Completion, Drafts, FinishReason, Request
+from pagedcl.engine.request import Completion, Drafts, FinishReason, LogProbabilities, Request
 from pagedcl.engine.scheduler import Scheduler
 from pagedcl.engine.steps import prepare_step
 from pagedcl.errors import DeviceError, Error, ModelError
 from pagedcl.runtime.decoder import PagedDecoder
 from pagedcl.runtime.paged_runner import NOT_FINITE, Binding
 
+_Scored: TypeAlias = list[
+    tuple[Request, int]
+]  # positions in prompts, each with a row that scores the next token
+
 
 class _Launched(NamedTuple):
     requests: list[Request]  # each has a row of the choices, and one more for each token of its draft
     drafts: Drafts
+    scored: _Scored  # their rows come last
     choices: Choices
 
 
@@ -63,7 +70,7 @@ class Pipeline:
         """Queue the samples of one prompt."""
         if self.failure:
             raise self.failure
-        if samples[0].options.max_new_tokens == 0:
+        if samples[0].options.max_new_tokens == 0 and samples[0].first_unscored is None:
             for request in samples:
                 self.end(request, "length")
             return
@@ -118,23 +125,28 @@ class Pipeline:
             self._collect()
         chunks = scheduler.schedule()
         sampled = [request for request, chunk in chunks.items() if chunk.end == request.length]
-        drafts = {} if self._in_flight else self._draft(chunks)
-        logits = self._run(self._prepare(chunks, drafts), chunks, drafts) if chunks else None
+        scored = _to_score(chunks)
+        drafts = {} if self._in_flight or scored else self._draft(chunks)
+        logits = self._run(self._prepare(chunks, drafts, scored), chunks, drafts) if chunks else None
         self._collect()
-        if logits and sampled:
-            self._sample(logits, sampled, drafts)
+        if logits and (sampled or scored):
+            self._sample(logits, sampled, drafts, scored)
         elif logits:
             self.decoder.device.queue.finish()  # or a long prompt would queue more work than Ctrl-C can stop
 
     def _draft(self, chunks: dict[Request, Chunk]) -> Drafts:
         """Add drafts to the chunks. Any part of a draft from its start would do as well."""
-        drafts = self.speculator.draft(chunks)
+        drafts = {
+            request: request.constraint.allowed(draft) if request.constraint else draft
+            for request, draft in self.speculator.draft(chunks).items()
+        }
         return drafts and self.scheduler.add_drafts(chunks, drafts)
 
-    def _prepare(self, chunks: dict[Request, Chunk], drafts: Drafts) -> Binding:
+    def _prepare(self, chunks: dict[Request, Chunk], drafts: Drafts, scored: _Scored) -> Binding:
         token_ids: list[int] = []
-        logit_rows, unread = [], []
+        logit_rows, unread, offsets = [], [], {}
         for request, chunk in chunks.items():
+            offsets[request] = len(token_ids) - chunk.start
             token_ids += request.tokens(chunk.start, chunk.end)
             if chunk.end >= request.length:
                 if request.unread_row is not None:
@@ -144,6 +156,7 @@ class Pipeline:
                 for token in drafts.get(request, ()):
                     logit_rows.append(len(token_ids))
                     token_ids.append(token)
+        logit_rows += [offsets[request] + position for request, position in scored]
         prepared = prepare_step(self.decoder, chunks, token_ids, logit_rows)
         if unread:
             self._sampler.feed(prepared.token_ids, unread)
@@ -159,17 +172,24 @@ class Pipeline:
             self.totals.computed_tokens += chunk.end - chunk.start
         return logits
 
-    def _sample(self, logits: Rows, requests: list[Request], drafts: Drafts) -> None:
+    def _sample(self, logits: Rows, requests: list[Request], drafts: Drafts, scored: _Scored) -> None:
         """Each row of a draft is sampled just as a plain step would, had the draft been right so far."""
         params: list[SamplingParams] = []
         adjustments = {}
+        if constraints := [request.constraint for request in requests if request.constraint]:
+            constraints[0].make_masks(constraints)
         for request in requests:
             request.unread_row, draft = len(params), drafts.get(request, ())
             for drafted in range(len(draft) + 1):
                 if adjustment := request.adjustments(draft[:drafted]):
                     adjustments[len(params)] = adjustment
                 params.append(request.sampling_params(drafted))
-        self._in_flight = _Launched(requests, drafts, self._sampler.sample(logits, params, adjustments))
+        for request, position in scored:
+            count = request.options.prompt_logprobs or 0
+            params.append(SamplingParams(top_count=count, given_token=request.prompt[position + 1]))
+        self._in_flight = _Launched(
+            requests, drafts, scored, self._sampler.sample(logits, params, adjustments)
+        )
 
     def _collect(self) -> None:
         launched, self._in_flight = self._in_flight, None
@@ -177,11 +197,16 @@ class Pipeline:
             return
         choices, first_row = launched.choices.wait(), 0
         tokens, scores = choices["token"].tolist(), choices["score"].tolist()
+        if launched.scored:
+            self._keep_scores(launched.scored, choices[-len(launched.scored) :])
         for request in launched.requests:
             request.unread_row, draft = None, launched.drafts.get(request, ())
             # A row counts if the row before it chose the token that it was given.
             for row, guess in enumerate((*draft, None), first_row):
                 if request.finished:  # it was cancelled, or ended while this step was on its way
+                    break
+                if request.constraint and (error := request.constraint.error):
+                    self.end(request, "error", error)
                     break
                 if not math.isfinite(scores[row]):
                     self.end(request, "error", ModelError(NOT_FINITE))
@@ -194,6 +219,16 @@ class Pipeline:
             if draft and not request.finished:
                 self.scheduler.verified(request)
             first_row += len(draft) + 1
+
+    def _keep_scores(self, scored: _Scored, choices: np.ndarray) -> None:
+        for (request, position), choice in zip(scored, choices, strict=True):
+            if not math.isfinite(choice["score"]):
+                self.end(request, "error", ModelError(NOT_FINITE))
+            elif request.scores and request.first_unscored == position:  # a preempted one may repeat some
+                request.scores.append(LogProbabilities.of(choice, request.options.prompt_logprobs or 0))
+        for request in list(self.unfinished):
+            if request.options.max_new_tokens == 0 and request.first_unscored is None:
+                self.end(request, "length")
 
     def _deliver(self, request: Request, delta: Completion) -> None:
         if request.finished:
@@ -227,3 +262,12 @@ class Pipeline:
                 self.end(request, "error", error or Error("interrupted while receiving a token"))
         for request in failed:
             self.end(request, "error", error)
+
+
+def _to_score(chunks: dict[Request, Chunk]) -> _Scored:
+    return [
+        (request, position)
+        for request, chunk in chunks.items()
+        if (first := request.first_unscored) is not None
+        for position in range(max(first, chunk.start), min(chunk.end, len(request.prompt) - 1))
+    ]

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
+from pagedcl.engine.chat.preparer import Prepared
 from pagedcl.errors import InputError
-from pagedcl.loading.tokenizer import Messages, Tokenizer
+from pagedcl.loading.tokenizer import Messages, Tokenizer, Variables
 from pagedcl.loading.vision import TEXT_ONLY, is_media, refuse_media
 
-Prompt: TypeAlias = str | Sequence[int] | np.ndarray | Messages
+Prompt: TypeAlias = str | Sequence[int] | np.ndarray | Messages | Prepared
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
 
 _FORMS = "a prompt is a string, a list of token ids or a list of chat messages"
@@ -18,20 +19,34 @@ _FORMS = "a prompt is a string, a list of token ids or a list of chat messages"
 
 def each_prompt(prompts: Prompts) -> list[Any]:
     """A list of prompts, given one or several."""
-    items = [prompts] if isinstance(prompts, str) else _items(prompts)
+    items = [prompts] if isinstance(prompts, str | Prepared) else _items(prompts)
     return [items] if items and isinstance(items[0], Integral | Mapping) else items
 
 
-def token_ids(prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int) -> list[int]:
-    ids = [] if isinstance(prompt, str) else _items(prompt)
-    if isinstance(prompt, str) or (ids and all(isinstance(item, Mapping) for item in ids)):
+def listed(prompt: Prompt) -> str | list[Any]:
+    """In a form that can be read twice."""
+    if isinstance(prompt, Prepared):
+        return prompt.tokens
+    return prompt if isinstance(prompt, str) else _items(prompt)
+
+
+def is_conversation(prompt: object) -> TypeGuard[list[Mapping[str, Any]]]:
+    return isinstance(prompt, list) and bool(prompt) and all(isinstance(item, Mapping) for item in prompt)
+
+
+def token_ids(
+    prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int, variables: Variables | None = None
+) -> list[int]:
+    prompt = listed(prompt)
+    ids: list[Any] = [] if isinstance(prompt, str) else prompt
+    if isinstance(prompt, str) or is_conversation(prompt):
         for message in ids:
             refuse_media(message.get("content"))
             if any(is_media(name) and value is not None for name, value in message.items()):
                 raise InputError(TEXT_ONLY)
         if tokenizer is None:
             raise InputError("the model has no tokenizer.json, so a prompt must be token ids")
-        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(ids)
+        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(ids, variables)
     if not ids:
         raise InputError("the prompt is empty")
     kinds = set(map(type, ids))

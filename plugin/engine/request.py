@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from hashlib import blake2b
-from typing import Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from pagedcl.engine.penalties import seen_in_prompt, with_generated
 from pagedcl.engine.text import TextStream
 from pagedcl.errors import Error
 
+if TYPE_CHECKING:
+    from pagedcl.engine.chat.constraint import Constraint
+
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 Listener: TypeAlias = Callable[["Completion"], object]
 Drafts: TypeAlias = dict["Request", list[int]]  # guesses at the tokens that follow each one's last
@@ -29,6 +32,12 @@ _COLDEST = 1e-5  # a lower temperature is greedy
 class LogProbabilities(NamedTuple):
     chosen: float
     top: dict[int, float]  # by token, likeliest first
+
+    @classmethod
+    def of(cls, choice: np.void, alternatives: int) -> "LogProbabilities":
+        """From a row of the sampler's choices."""
+        top = zip(choice["top_tokens"].tolist(), choice["top_log_probabilities"].tolist(), strict=True)
+        return cls(float(choice["log_probability"]), dict(list(top)[:alternatives]))
 
 
 @dataclass
@@ -44,11 +53,18 @@ class Completion:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     error: Error | None = None
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    # For each token of the prompt, if asked for. Nothing predicts the first. Only the first delta has them.
+    prompt_logprobs: list[LogProbabilities | None] = field(default_factory=list)
 
     def extend(self, delta: "Completion") -> None:
         self.text += delta.text
         self.token_ids += delta.token_ids
         self.logprobs += delta.logprobs
+        self.reasoning += delta.reasoning
+        self.tool_calls += delta.tool_calls
+        self.prompt_logprobs += delta.prompt_logprobs
         self.finish_reason, self.error = delta.finish_reason, delta.error
         self.cached_tokens = delta.cached_tokens
 
@@ -66,6 +82,9 @@ class Request:
     listener: Listener | None = field(repr=False)
     answer: list[int] = field(default_factory=list, repr=False)  # as far as the host has read it
     seen: np.ndarray | None = field(default=None, repr=False)  # for penalties
+    constraint: "Constraint | None" = field(default=None, repr=False)
+    # The prompt's log-probabilities as far as they are known, if asked for. Its samples share this list.
+    scores: list[LogProbabilities | None] | None = field(default=None, repr=False)
     blocks: BlockList = field(default_factory=BlockList, repr=False)
     followers: deque["Request"] = field(default_factory=deque, repr=False)  # samples awaiting its prompt
     unread_row: int | None = None  # the row of the running step in which its next token is being chosen
@@ -92,6 +111,13 @@ class Request:
         # Followers fork before the prompt's last token, from which each draws a token of its own.
         return min(self.length - bool(self.followers), self.max_length - 1) - self.blocks.length
 
+    @property
+    def first_unscored(self) -> int | None:
+        """The first position of the prompt whose logits it still needs, to score the token after it."""
+        if self.scores is None or len(self.scores) == len(self.prompt):
+            return None
+        return len(self.scores) - 1
+
     def tokens(self, start: int, end: int) -> list[int]:
         """Those of this range that the host knows."""
         prompt_end = len(self.prompt)
@@ -100,10 +126,21 @@ class Request:
     def forked(self, options: Options, sample: int, listener: Listener | None) -> "Request":
         """A copy that has no blocks yet."""
         done = self.completion
-        completion = replace(done, sample=sample, token_ids=done.token_ids[:], logprobs=done.logprobs[:])
+        lists = {name: value[:] for name, value in vars(done).items() if isinstance(value, list)}
+        completion = replace(done, sample=sample, **lists)  # type: ignore[arg-type]
         hashes, text, answer = self.hashes.copy(), copy.copy(self.text), self.answer[:]
         return Request(
-            completion, options, self.max_length, self.prompt, hashes, text, listener, answer, self.seen
+            completion,
+            options,
+            self.max_length,
+            self.prompt,
+            hashes,
+            text,
+            listener,
+            answer,
+            self.seen,
+            copy.copy(self.constraint),
+            self.scores,
         )
 
     def sampling_params(self, drafted: int = 0) -> SamplingParams:
@@ -115,7 +152,11 @@ class Request:
 
     def adjustments(self, draft: Sequence[int] = ()) -> Adjustments | None:
         """What changes the logits of its next token, or of the one after this draft."""
-        return None if self.seen is None else Adjustments(reduce(with_generated, draft, self.seen))
+        if self.seen is None and not self.options.logit_bias and not self.constraint:
+            return None
+        seen = None if self.seen is None else reduce(with_generated, draft, self.seen)
+        mask = self.constraint.mask(draft) if self.constraint else None
+        return Adjustments(seen, self.options.logit_bias.table, mask)
 
     def accept(self, token: int, choices: np.ndarray, row: int, eos_token_ids: frozenset[int]) -> Completion:
         """Take the token that the sampler chose in this row, and return it as the next delta."""
@@ -124,16 +165,19 @@ class Request:
         self.hashes.extend([token])
         if self.seen is not None:
             self.seen = with_generated(self.seen, token)
-        is_end = token in options.stop_token_ids or (token in eos_token_ids and not options.ignore_eos)
+        heeds_eos = self.constraint is not None or not options.ignore_eos  # no grammar goes on after it
+        is_end = token in options.stop_token_ids or (token in eos_token_ids and heeds_eos)
+        if self.constraint and not is_end:
+            self.constraint.accept(token)
         reason: FinishReason | None = None
-        if is_end or len(self.prompt) + len(self.answer) == self.max_length:
-            reason = "stop" if is_end else "length"
+        if is_end or (self.constraint and self.constraint.is_complete):
+            reason = "stop"
+        elif len(self.prompt) + len(self.answer) == self.max_length:
+            reason = "length"
         delta = self._delta([] if is_end else [token], reason)
         delta.token_ids = [token]
-        if (count := options.logprobs) is not None:
-            choice = choices[row]
-            top = zip(choice["top_tokens"].tolist(), choice["top_log_probabilities"].tolist(), strict=True)
-            delta.logprobs = [LogProbabilities(float(choice["log_probability"]), dict(list(top)[:count]))]
+        if options.logprobs is not None:
+            delta.logprobs = [LogProbabilities.of(choices[row], options.logprobs)]
         self.completion.extend(delta)
         return delta
 
@@ -146,14 +190,19 @@ class Request:
 
     def _delta(self, text_tokens: list[int], reason: FinishReason | None) -> Completion:
         whole = self.completion
-        return Completion(
+        delta = Completion(
             whole.index,
             whole.sample,
-            text=self.text.add(text_tokens, last=reason is not None) if self.text else "",
+            text=self.text.add(text_tokens, reason is not None, reason != "stop") if self.text else "",
             finish_reason="stop" if self.text and self.text.stopped else reason,
             prompt_tokens=whole.prompt_tokens,
             cached_tokens=whole.cached_tokens,
         )
+        if self.text and self.text.parser:
+            delta.reasoning, delta.tool_calls = self.text.parser.take()
+        if self.scores and not whole.prompt_logprobs and self.first_unscored is None:
+            delta.prompt_logprobs = self.scores[:]
+        return delta
 
 
 def _sampling_params(options: Options, seed: int) -> SamplingParams:

@@ -14,7 +14,7 @@ class Scheduler:
     max_tokens: int  # in one step
     max_cost: int  # the same, for the device's watchdog: a token far into its sequence counts for several
     max_sequences: int
-    max_rows: int  # of logits: one for each sequence, and one for each token of its draft
+    max_rows: int  # of logits: one for each sequence, and one for each drafted or scored token
     prefix_caching: bool
     running: list[Request] = field(default_factory=list)
     waiting: OrderedDict[Request, None] = field(default_factory=OrderedDict)  # a queue that any can leave
@@ -24,7 +24,8 @@ class Scheduler:
         """The next step's tokens."""
         chunks: dict[Request, Chunk] = {}
         budget, cost_budget, preemptions, index = self.max_tokens, self.max_cost, self.preemptions, 0
-        while budget and cost_budget > 0 and len(chunks) < self.max_sequences:
+        rows = self.max_rows
+        while budget and rows and cost_budget > 0 and len(chunks) < self.max_sequences:
             if index == len(self.running) and (self.preemptions > preemptions or not self._admit()):
                 break
             request = self.running[index]
@@ -35,7 +36,9 @@ class Scheduler:
                 self._preempt(self.running.pop())
                 continue
             cost = token_cost(request.blocks.length)
-            if count := min(ready, room, budget, -(-cost_budget // cost)):
+            is_scored = request.first_unscored is not None
+            if count := min(ready, room, budget, -(-cost_budget // cost), rows if is_scored else ready):
+                rows -= count if is_scored else 1
                 chunks[request] = self.blocks.append(request.blocks, count)
                 budget, cost_budget = budget - count, cost_budget - count * cost
             index += 1
@@ -102,9 +105,10 @@ class Scheduler:
         if not self.waiting:
             return False
         request, blocks = next(iter(self.waiting)), self.blocks
-        if self.prefix_caching:  # the last token must be computed, for its logits
+        if self.prefix_caching:  # tokens whose logits are needed must be computed
             known = len(request.prompt) + len(request.answer)
-            digests = request.hashes.digests[: (known - 1) // blocks.block_size]
+            first_needed = known - 1 if request.first_unscored is None else request.first_unscored
+            digests = request.hashes.digests[: first_needed // blocks.block_size]
             request.blocks = blocks.match(digests, len(request.prompt))
         # Leave each running request room to grow into, or this one would soon be preempted.
         needed = blocks.blocks_kept(request.blocks, request.ready) + blocks.groups * len(self.running)

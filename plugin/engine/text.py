@@ -4,6 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Sequence
 
+from pagedcl.engine.chat.parser import AnswerParser
 from pagedcl.engine.spelling import Speller
 from pagedcl.engine.stops import StopStrings
 from pagedcl.loading import Tokenizer
@@ -14,10 +15,19 @@ class TextStream:
 
     Special tokens are not in the text, yet a stop string may name one. So the strings are sought twice: in
     the text, and in the *full* text, which has the names of special tokens too.
+
+    With a `parser`, the text is what that leaves of the answer. It keeps the reasoning and the calls.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stop: Sequence[str],
+        parser: AnswerParser | None = None,
+    ) -> None:
         self.stopped = False
+        self.parser = copy.deepcopy(parser)
         self._speller = Speller(tokenizer, prompt)
         self._stop = stop if isinstance(stop, StopStrings) else StopStrings(stop)
         self._state = self._full_state = self._stop.start
@@ -30,21 +40,29 @@ class TextStream:
         fork = object.__new__(TextStream)
         vars(fork).update(vars(self))
         fork._speller, fork._held = copy.copy(self._speller), self._held.copy()
-        fork._text_lengths = self._text_lengths.copy()
+        fork._text_lengths, fork.parser = self._text_lengths.copy(), copy.deepcopy(self.parser)
         return fork
 
-    def add(self, tokens: Sequence[int], last: bool) -> str:
+    def add(self, tokens: Sequence[int], last: bool, is_cut_off: bool = False) -> str:
         """The text that these tokens make final. It ends before a stop string, which sets `stopped`."""
+        parser = self.parser
         for token in tokens:
             if name := self._speller.special_name(token):
+                self._add_text(parser.read_special(name) if parser else "")
                 self._add_special(name)
             else:
-                self._add_text(self._speller.read(token))
+                self._add_spelled(self._speller.read(token))
         if last:
-            self._add_text(self._speller.unfinished.decode(errors="replace"))
+            self._add_spelled(self._speller.unfinished.decode(errors="replace"))
+            self._add_text(parser.finish(not is_cut_off) if parser else "")
+        if parser and parser.has_all_calls:
+            self.stopped = True
         undecided = 0 if last else max(self._state.length, self._shown(self._full_state.length))
         final = len(self._held) - (self._cut if self.stopped else undecided)
         return "".join(self._held.popleft() for _ in range(final))
+
+    def _add_spelled(self, text: str) -> None:
+        self._add_text(self.parser.read(text) if self.parser else text)
 
     def _add_text(self, text: str) -> None:
         self._held.extend(text)

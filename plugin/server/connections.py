@@ -90,7 +90,7 @@ def serve(
 
         async def _end_requests(self) -> None:
             await asyncio.sleep(shutdown_timeout)
-            app.state.worker.fail_all(503, "the server is shutting down")
+            app.state.service.fail_all(503, "the server is shutting down")
             await asyncio.sleep(_SECONDS_TO_SEND_AN_ERROR)
             for connection in list(connections):
                 connection.drop()

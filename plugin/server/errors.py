@@ -1,5 +1,7 @@
 """Errors in OpenAI's format."""
 
+import logging
+
 _LONGEST_MESSAGE = 500  # a message may quote what the client sent
 
 
@@ -16,6 +18,12 @@ class ApiError(Exception):
                 "code": code,
             }
         }
+
+
+def unexpected(error: BaseException) -> ApiError:
+    """Log a bug. Its message might quote another client's request, so the client learns only its kind."""
+    logging.getLogger("pagedcl.server").error("a request failed", exc_info=error)
+    return ApiError(500, f"the server failed with {type(error).__name__}; its log has the details")
 
 
 def _shortened(text: str) -> str:

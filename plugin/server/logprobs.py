@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pagedcl.engine import Completion
+from pagedcl.engine import Completion, LogProbabilities
 from pagedcl.engine.spelling import Speller
 from pagedcl.loading import Tokenizer
 
@@ -14,7 +14,7 @@ _LEAST_LOG_PROBABILITY = -9999.0  # JSON has no infinity
 class Token(NamedTuple):
     text: str
     data: bytes
-    logprob: float
+    logprob: float | None  # nothing predicts the first token of a prompt
 
 
 class Position(NamedTuple):
@@ -34,29 +34,50 @@ class Transcript:
     or a stop string, belongs to none. So a token waits here until the engine has given out its text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], offset: int = 0) -> None:
         self._speller = Speller(tokenizer, prompt)
         self._waiting: list[Position] = []
         self._text = ""  # that the engine has given out for those
         self._spelled = 0  # characters that they have
-        self._offset = 0
+        self._offset = offset
 
     def add(self, delta: Completion) -> list[Position]:
         for token, scores in zip(delta.token_ids, delta.logprobs, strict=True):
-            top = [None if other == token else self._token(other, p) for other, p in scores.top.items()]
-            self._waiting.append(Position(self._token(token, scores.chosen), top))
+            self._waiting.append(self._position(token, scores))
             self._spelled += len(self._speller.read(token))
         self._text += delta.text
         is_settled = self._spelled == len(self._text) and not self._speller.unfinished
         return self._settle() if is_settled or delta.finish_reason else []
 
-    def _token(self, token: int, logprob: float) -> Token:
+    def spell(
+        self, tokens: Sequence[int], scores: Sequence[LogProbabilities | None], text: str = ""
+    ) -> list[Position]:
+        """For tokens that do not make up a choice's text: a prompt's, or those of reasoning and calls too.
+
+        Each has the characters that it completes, and a special one its name if `text` has that in its place.
+        """
+        positions = []
+        for token, each in zip(tokens, scores, strict=True):
+            chosen, top, _ = self._position(token, each)
+            name = self._speller.special_name(token)
+            share = self._speller.read(token) + (name if text.startswith(name, self._offset) else "")
+            positions.append(Position(chosen._replace(text=share), top, self._offset))
+            self._offset += len(share)
+        return positions
+
+    def _position(self, token: int, scores: LogProbabilities | None) -> Position:
+        if scores is None:
+            return Position(self._token(token, None), [])
+        top = [None if other == token else self._token(other, p) for other, p in scores.top.items()]
+        return Position(self._token(token, scores.chosen), top)
+
+    def _token(self, token: int, logprob: float | None) -> Token:
         data = self._speller.bytes_of(token)
         try:
             text = self._speller.special_name(token) or data.decode()
         except UnicodeDecodeError:
             text = _as_bytes(data)
-        return Token(text, data, max(_LEAST_LOG_PROBABILITY, logprob))
+        return Token(text, data, logprob and max(_LEAST_LOG_PROBABILITY, logprob))
 
     def _settle(self) -> list[Position]:
         data = b"".join(position.chosen.data for position in self._waiting)
@@ -93,9 +114,11 @@ def for_completion(positions: list[Position]) -> dict[str, Any]:
     }
 
 
-def _by_text(position: Position) -> dict[str, float]:
+def _by_text(position: Position) -> dict[str, Any] | None:
     """The alternatives and the chosen token. Where two read alike, as "A" and <0x41> do, one is in bytes."""
-    top = {position.chosen.text: position.chosen.logprob}
+    if position.chosen.logprob is None:
+        return None
+    top: dict[str, Any] = {position.chosen.text: position.chosen.logprob}
     for token in filter(None, position.top):
         top.setdefault(_as_bytes(token.data) if token.text in top else token.text, token.logprob)
     return dict(sorted(top.items(), key=lambda item: -item[1]))

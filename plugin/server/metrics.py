@@ -1,12 +1,10 @@
 """What /metrics reports."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
-
-from pagedcl.engine import LLM
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _GAUGES = {
@@ -21,13 +19,15 @@ _COUNTERS = {
     "steps": "Steps of the model",
     "computed_tokens": "Tokens that went through the model",
     "generated_tokens": "Tokens that were generated",
+    "drafted_tokens": "Tokens that were proposed for the model to verify",
+    "accepted_tokens": "Those of them that it accepted",
     "preemptions": "Times that a sequence gave up its blocks",
 }
 
 
 class Metrics(Collector):
-    def __init__(self, llm: LLM) -> None:
-        self._llm = llm
+    def __init__(self, stats: Callable[[], Mapping[str, int]]) -> None:
+        self._stats = stats
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         self.errors = Counter("pagedcl_errors", "Requests refused or failed", ["status"], registry=registry)
@@ -42,7 +42,8 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._llm.stats()
+        stats = self._stats()
         for family, summaries in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
             for name, summary in summaries.items():
-                yield family(f"pagedcl_{name}", summary, value=stats[name])
+                if name in stats:  # an encoder has none
+                    yield family(f"pagedcl_{name}", summary, value=stats[name])

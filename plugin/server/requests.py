@@ -1,61 +1,54 @@
-"""The bodies of OpenAI's two kinds of completion request.
+"""The bodies of OpenAI's two kinds of completion request."""
 
-Each field is implemented, known to change nothing in the answer, or refused by name.
-"""
+from typing import Annotated, Any, Literal, Self
 
-import json
-from typing import Annotated, Any, ClassVar, Literal, Self
-
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import PydanticCustomError
+from pydantic import Field, field_validator, model_validator
 
 from pagedcl.engine import Options
 from pagedcl.engine.prompts import each_prompt
-from pagedcl.loading.vision import refuse_media
+from pagedcl.errors import InputError
 from pagedcl.server import limits
-from pagedcl.server.errors import ApiError
+from pagedcl.server.json_objects import JsonObject
+from pagedcl.server.messages import Message
 
 
-class _Object(BaseModel):
-    """A JSON object, in which null means that a field is not given."""
-
-    model_config = ConfigDict(strict=True)
-
-    ignored: ClassVar[set[str]] = set()  # fields that never change the answer
-    neutral: ClassVar[dict[str, list[Any]]] = {}  # others, with the values that ask for nothing
-
-    @model_validator(mode="before")
-    @classmethod
-    def _implemented_fields(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        asked, implemented = {}, cls.model_fields
-        for name, value in given.items():
-            if value is None or name in cls.ignored or value in cls.neutral.get(name, ()):
-                continue
-            if name not in implemented:
-                shown = name.encode(errors="backslashreplace").decode()  # JSON allows lone surrogates
-                raise PydanticCustomError("unsupported", "not supported", {"name": shown})
-            asked[name] = int(value) if isinstance(value, float) and value.is_integer() else value
-        return asked
-
-
-class StreamOptions(_Object):
+class StreamOptions(JsonObject):
     ignored = {"include_obfuscation", "continuous_usage_stats"}
 
     include_usage: bool = False
 
 
-class Body(_Object):
+class NamedSchema(JsonObject):
+    ignored = {"name", "description", "strict"}  # the answer always fits
+
+    json_schema: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(JsonObject):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_a_schema_if_it_needs_one(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type json_schema and the field json_schema go together")
+        return self
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.json_schema
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class StructuredOutputs(JsonObject):
+    """As vLLM takes it."""
+
+    json_schema: dict[str, Any] | None = Field(default=None, alias="json")
+    regex: str | None = None
+
+
+class Body(JsonObject):
     """What both kinds have. `Options` checks the ranges of the fields that it shares."""
 
     ignored = {
@@ -69,9 +62,8 @@ class Body(_Object):
         "echo": [False],
         "function_call": ["none", "auto"],
         "functions": [[]],
-        "logit_bias": [{}, []],
+        "logit_bias": [[]],
         "modalities": [["text"], []],
-        "response_format": [{"type": "text"}, {}],
         "suffix": [""],
         "tool_choice": ["none", "auto"],
         "tools": [[]],
@@ -108,6 +100,8 @@ class Body(_Object):
     frequency_penalty: float | None = None
     seed: int | None = None
     stop: Annotated[list[str], Field(max_length=limits.MAX_STOP_STRINGS, fail_fast=True)] | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=limits.MAX_BIASES, fail_fast=True)] = {}
+    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # These are not OpenAI's, but other servers take them too.
@@ -117,20 +111,8 @@ class Body(_Object):
     ignore_eos: bool = False
     stop_token_ids: Annotated[list[int], Field(max_length=limits.MAX_STOP_TOKENS, fail_fast=True)] = []
     cache_salt: str | None = None
-
-    @classmethod
-    def parse(cls, content: bytes) -> Self:
-        try:
-            return cls.model_validate(_json_object(content))
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            path = [str(step) for step in first["loc"]]
-            if first["type"] == "unsupported":
-                path.append(first["ctx"]["name"])
-                problem, code = " is not supported", "unsupported_parameter"
-            else:
-                problem, code = f": {first['msg'].removeprefix('Value error, ')}", "invalid_value"
-            raise ApiError(400, ".".join(path) + problem, code, path[0] if path else None) from error
+    regex: str | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -144,66 +126,68 @@ class Body(_Object):
             raise ValueError(f"at most {limits.MAX_STOP_CHARACTERS:,} characters in all")
         return [string for string in stop if string]
 
+    @field_validator("logit_bias")
+    @classmethod
+    def _by_token_id(cls, bias: dict[str, float]) -> dict[str, float]:
+        if not all(key.isascii() and key.isdecimal() and len(key) < 10 for key in bias):
+            raise ValueError("its keys must be token ids")
+        return bias
+
     def prompts(self) -> list[Any]:
         raise NotImplementedError
 
     def options(self) -> dict[str, Any]:
         options = self.model_dump(include=set(Options.__dataclass_fields__), exclude_unset=True)
-        return options | {"top_k": 0 if self.top_k == -1 else self.top_k}
+        bias = {int(token): value for token, value in self.logit_bias.items()}
+        return options | {"top_k": 0 if self.top_k == -1 else self.top_k, "logit_bias": bias}
+
+    def chat_options(self) -> dict[str, Any]:
+        """For `LLM.prepare`."""
+        other = self.structured_outputs
+        formats: list[tuple[str, Any]] = [
+            ("json_schema", self.response_format.wanted),
+            ("json_schema", other.json_schema),
+        ]
+        formats += [("regex", self.regex), ("regex", other.regex)]
+        given = [(name, value) for name, value in formats if value is not None]
+        if len(given) > 1:
+            raise InputError("give only one of response_format, regex and structured_outputs")
+        return dict(given)
 
 
 class CompletionBody(Body):
+    neutral = {name: values for name, values in Body.neutral.items() if name != "echo"}
+
     prompt: str | list[Any] = Field(min_length=1)
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
     logprobs: int | Literal[False] = False
 
     def prompts(self) -> list[Any]:
         return each_prompt(self.prompt)
 
     def options(self) -> dict[str, Any]:
+        logprobs = None if self.logprobs is False else self.logprobs
         return super().options() | {
-            "max_new_tokens": self.max_tokens or 16,
-            "logprobs": None if self.logprobs is False else self.logprobs,
+            "max_new_tokens": self.max_tokens,
+            "logprobs": logprobs,
+            "prompt_logprobs": logprobs if self.echo else None,
         }
 
 
-class TextPart(_Object):
-    ignored = {"cache_control", "prompt_cache_breakpoint", "annotations"}
-
-    type: Literal["text"]
-    text: str
-
-
-class Message(_Object):
-    # Clients send an answer back with all the fields that it came with, and some of their own.
-    ignored = TextPart.ignored | {"id", "parsed", "provider_specific_fields"}
-    neutral = {name: ["", []] for name in ("refusal", "reasoning", "tool_calls")}
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        Annotated[str, Tag("text")] | Annotated[list[TextPart], Field(fail_fast=True), Tag("parts")],
-        Discriminator(lambda content: "parts" if isinstance(content, list) else "text"),
-    ]
-    name: str = ""
-    reasoning_content: str = ""
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _no_images(cls, content: Any) -> Any:
-        refuse_media(content)
-        return content
-
-    def for_template(self) -> dict[str, str]:
-        parts = [self.content] if isinstance(self.content, str) else [part.text for part in self.content]
-        role = "system" if self.role == "developer" else self.role
-        others = self.model_dump(include={"name", "reasoning_content"}, exclude_defaults=True)
-        return {"role": role, "content": "\n".join(parts), **others}
-
-
 class ChatBody(Body):
+    ignored = Body.ignored - {"parallel_tool_calls"}
+    neutral = {name: values for name, values in Body.neutral.items() if name != "tool_choice"}
+
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = 0
+    tools: Annotated[list[dict[str, Any]], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -221,23 +205,10 @@ class ChatBody(Body):
             "logprobs": self.top_logprobs if self.logprobs or self.top_logprobs else None,
         }
 
-
-def _json_object(content: bytes) -> dict[str, Any]:
-    try:
-        text = content.decode(json.detect_encoding(content))
-        if _has_more_items(text, limits.MAX_JSON_ITEMS):  # no other thread runs while the parser makes them
-            raise ApiError(400, f"the body has over {limits.MAX_JSON_ITEMS:,} strings, arrays and objects")
-        given = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from error
-    if not isinstance(given, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    return given
-
-
-def _has_more_items(text: str, limit: int) -> bool:
-    text = text.replace("\\\\", "").replace('\\"', "")  # each quote that is left opens or closes a string
-    if (strings := text.count('"') // 2) > limit:
-        return True
-    outside = "".join(text.split('"')[::2])
-    return strings + outside.count("[") + outside.count("{") > limit
+    def chat_options(self) -> dict[str, Any]:
+        variables = self.chat_template_kwargs
+        if effort := self.reasoning_effort:  # most templates know only whether to think
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        given = {name: getattr(self, name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
+        given["template_variables"] = variables or None
+        return super().chat_options() | {name: value for name, value in given.items() if value is not None}

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -10,9 +9,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from pagedcl.engine import LLM, Completion, Request
+from pagedcl.engine import LLM, Completion, Prepared, Request
 from pagedcl.errors import Error
-from pagedcl.server.errors import ApiError
+from pagedcl.server.errors import ApiError, unexpected
 from pagedcl.server.limits import Limits
 
 _SECONDS_FOR_A_LAST_STEP = 3
@@ -22,7 +21,7 @@ _SECONDS_FOR_A_LAST_STEP = 3
 class Job:
     """The sequences of one HTTP request: `n` samples of each prompt."""
 
-    prompts: list[list[int]]
+    prompts: list[Prepared]
     options: dict[str, Any]
     n: int
     loop: asyncio.AbstractEventLoop = field(init=False)
@@ -36,7 +35,7 @@ class Job:
     @property
     def tokens(self) -> int:
         """Of the prompts, counted for each sample."""
-        return sum(map(len, self.prompts)) * self.n
+        return sum(len(prompt.tokens) for prompt in self.prompts) * self.n
 
     def send(self, arrival: tuple[int, Completion] | Exception) -> None:
         """From any thread."""
@@ -118,9 +117,3 @@ class Worker:
     def _cancel(self, job: Job) -> None:
         while job.requests:  # the last first, so that no sample takes over from one that is cancelled
             self._llm.cancel(job.requests.pop())
-
-
-def unexpected(error: BaseException) -> ApiError:
-    """Log a bug. Its message might quote another client's request, so the client learns only its kind."""
-    logging.getLogger("pagedcl.server").error("a request failed", exc_info=error)
-    return ApiError(500, f"the server failed with {type(error).__name__}; its log has the details")

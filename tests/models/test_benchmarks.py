@@ -12,7 +12,7 @@ import pytest
 
 import pagedcl
 from benchmarks import model as benchmark
-from benchmarks import model_experts, perplexity, planner
+from benchmarks import model_experts, perplexity, planner, schema
 from benchmarks.model_checks import Generated, cpu_plugin_reference
 from pagedcl.loading import LlamaConfig, ModelSource, load_model
 from tests.exports import unpack
@@ -144,3 +144,13 @@ def test_vllm_is_the_peer_where_it_is_installed(run, vllm):
     ]
     assert all(len(each["peer"]) == 4 and each["peer"].keys() < each["ours"].keys() for each in results)
     assert [(16, 1)] in vllm.asked and [(17, 4)] * 2 in vllm.asked
+
+
+def test_decode_under_a_schema(capsys):
+    assert schema.main(["tiny", "--cached=16", "--new-tokens=60", "--repeats=0"]) == 0
+    assert len(re.findall(r"tokens/s; costs -?[\d.]+%", capsys.readouterr().out)) == 2
+    record = '{"name": "a", "age": 3, "role": "guest"}'
+    assert schema.fits("records", f"[{record}, {record[:20]}") and schema.fits("strings", '["a","b')
+    assert not schema.fits("records", f"[{record.replace('3', '300')}") and not schema.fits(
+        "strings", '["a", 1'
+    )

@@ -1,11 +1,13 @@
 """The examples in the README and the docs, with a tiny model in the place of a real one."""
 
+import ast
 import json
 import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import openvino as ov
@@ -125,6 +127,21 @@ def test_generating(here, llm, capsys):
     assert (first.finish_reason, second.finish_reason) == ("cancelled", "length")
     assert first.token_ids and second.token_ids[: len(first.token_ids)] == first.token_ids
     assert second.text in capsys.readouterr().out
+
+
+def test_structured_output_and_a_required_call(here, llm, capsys):
+    names = {"pagedcl": SimpleNamespace(LLM=lambda model: llm)}
+    execute(example("tools.md", "json_schema=place", {"import pagedcl\n": "", "200": "200, 1, 0"}), names)
+    place, call = map(ast.literal_eval, capsys.readouterr().out.splitlines())
+    assert call["name"] == "weather" and list(place) == list(call["arguments"]) == ["city"]
+
+
+@pytest.mark.hub
+def test_embedding():
+    names = {}
+    execute(example("models.md", "pagedcl.Embedder"), names)
+    museum, cats = (names["question"] @ answer for answer in names["answers"])
+    assert museum > cats + 0.3
 
 
 def test_the_commands_that_generate(here, llm):

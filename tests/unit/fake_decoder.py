@@ -49,6 +49,12 @@ class FakeDecoder:
         self.states = [None] * num_slots
         self.cache = np.full((num_blocks, self.block_size, 3), -1)  # a token, its position and its group
 
+    def bind_all(self, *limits):
+        pass
+
+    def rehearse(self):
+        self.is_warm = True
+
     def prepare(self, step):
         self.steps = [*self.steps[-99:], step]
         sources, targets = np.array(step.block_copies, int).reshape(-1, 2).T

@@ -254,7 +254,7 @@ def random_answer(model, prepared, rng):
     constraint, tokenizer, tokens, wish = copy.copy(prepared.constraint), model.tokenizer, [], []
     text, parser = "", copy.deepcopy(prepared.parser)
     while not constraint.is_complete:
-        mask = model.preparer.vocabulary.masks([(constraint, [])])
+        mask = constraint.mask()
         allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
         wish = wish or [tokenizer.encode(character)[0] for character in rng.choice(TAGS)]
         if (token := wish.pop(0)) not in allowed or rng.random() < 0.05:

@@ -72,6 +72,10 @@ def recite(client, prompt, tokens, runner_up=40):
     client.decoder.logits = lambda seen: 2 * rows[[*tokens, 2, 2][len(seen) - start]] + rows[runner_up]
 
 
+def test_the_model_is_warm_before_the_server_is_ready(client):
+    assert client.decoder.is_warm and client.llm.stats()["steps"] == 0
+
+
 # Fields
 
 
@@ -95,14 +99,14 @@ def test_harmless_fields_change_nothing(client):
     ("fields", "name"),
     [
         ({"modalities": ["text", "audio"]}, "modalities"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"functions": [{"name": "f"}]}, "functions"),
         ({"min_tokens": 5}, "min_tokens"),
         ({"messages": [{"role": "user", "content": [{"image": 1}]}]}, "messages.0.content.parts.0.image"),
         ({"stream_options": {"other": 1}}, "stream_options.other"),
         *(
             ({"messages": [{"role": "assistant", "content": "", name: value}]}, f"messages.0.{name}")
             for name, value in [
-                ("tool_calls", [{}]),
+                ("function_call", {"name": "f"}),
                 ("prefix", True),
             ]
         ),

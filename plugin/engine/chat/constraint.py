@@ -4,13 +4,14 @@ import re
 import textwrap
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from itertools import takewhile
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
 from pagedcl.engine.spelling import Speller
-from pagedcl.errors import InputError, ModelError
+from pagedcl.errors import Error, InputError, ModelError
 from pagedcl.loading import Tokenizer
 
 _NOT_TEXT = b"\xff"  # how llguidance marks a token that only its id can match
@@ -19,32 +20,62 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class Constraint:
-    """Where one answer stands in its grammar. A copy goes on by itself."""
+    """Where one answer stands in its grammar. A copy goes on by itself.
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self.matcher = matcher
+    A mask is int32 [words], in which bit t % 32 of word t // 32 allows token t.
+    """
+
+    def __init__(self, matcher: LLMatcher, vocabulary: "Vocabulary") -> None:
+        self._matcher, self._vocabulary = matcher, vocabulary
+        self._mask: np.ndarray | None = None  # for the next token
+        self._is_ahead = False  # in a draft, where Ctrl-C could leave it
 
     def __copy__(self) -> "Constraint":
-        return Constraint(self.matcher.deep_copy())
+        return Constraint(self._matcher.deep_copy(), self._vocabulary)
 
     @property
     def is_complete(self) -> bool:
         """Whether nothing may follow."""
-        return self.matcher.is_stopped() and not self.matcher.is_error()
+        return self._matcher.is_stopped() and not self._matcher.is_error()
 
     @property
-    def error(self) -> InputError | None:
+    def error(self) -> Error | None:
         """llguidance limits its work for each token, and a vocabulary may lack a character."""
-        if not self.matcher.is_error():
-            return None
-        return InputError(f"the answer's grammar cannot go on: {_explained(self.matcher)}")
+        if self._matcher.is_error():
+            return InputError(f"the answer's grammar cannot go on: {_explained(self._matcher)}")
+        return Error("interrupted while checking a draft") if self._is_ahead else None
 
     def accept(self, token: int) -> None:
-        self.matcher.consume_token(token)
+        self._mask = None
+        self._matcher.consume_token(token)
 
-    def allowed(self, tokens: list[int]) -> list[int]:
-        """As many of these as could come next."""
-        return tokens[: self.matcher.validate_tokens(tokens)]
+    def allowed(self, draft: Sequence[int]) -> list[int]:
+        """As many of these tokens as could come next, short of an end token."""
+        tokens = list(takewhile(lambda token: token not in self._vocabulary.ends, draft))
+        return tokens[: self._matcher.validate_tokens(tokens)] if tokens else []
+
+    def mask(self, draft: Sequence[int] = ()) -> np.ndarray | None:
+        """For the token after the draft. None if that could never count, since the draft is not allowed."""
+        if not draft:
+            self.make_masks([self])
+            return self._mask
+        if self._is_ahead or len(self.allowed(draft)) < len(draft):
+            return None
+        self._is_ahead = True
+        self._matcher.consume_tokens(list(draft))
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        self._matcher.rollback(len(draft))
+        self._is_ahead = False
+        return mask
+
+    def make_masks(self, constraints: Sequence["Constraint"]) -> None:
+        """Make the next masks of these answers at once, on several threads."""
+        if waiting := [each for each in constraints if each._mask is None]:
+            masks = allocate_token_bitmask(len(waiting), len(self._vocabulary.tokens))
+            jobs = [(each._matcher, row) for row, each in enumerate(waiting)]
+            fill_next_token_bitmask_par(self._vocabulary.threads, jobs, masks)
+            for each, mask in zip(waiting, masks, strict=True):
+                each._mask = mask
 
 
 class Vocabulary:
@@ -56,7 +87,7 @@ class Vocabulary:
         ends = sorted(token for token in eos_token_ids if 0 <= token < size)
         if not ends:
             raise ModelError("structured output needs an end token, and the model names none")
-        self._tokenizer, self._words = tokenizer, -(-size // 32)
+        self._tokenizer, self.ends = tokenizer, ends
         not_text, speller = {*ends, *markers}, Speller(tokenizer, tokenizer.encode("a"))
         # These three names are what llguidance reads.
         self.eos_token_id, self.bos_token_id = ends[0], None
@@ -68,7 +99,7 @@ class Vocabulary:
         ]
         self._compiled: LLTokenizer | None = None
         self._compiled = LLTokenizer(TokenizerWrapper(self), eos_token=ends)
-        self._threads = LLExecutor()
+        self.threads = LLExecutor()
         self.compile = lru_cache(_GRAMMARS_KEPT)(self._compile)  # an agent sends its tools again and again
 
     def __call__(self, data: bytes) -> list[int]:
@@ -87,20 +118,7 @@ class Vocabulary:
             matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             raise InputError(f"{what} cannot be compiled: {_explained(matcher)}")
-        return Constraint(matcher)
-
-    def masks(self, answers: Sequence[tuple[Constraint, list[int]]]) -> np.ndarray:
-        """int32 [rows, words], a bit for each token. An answer has a row, and one for each drafted token."""
-        jobs, rows = [], 0
-        for constraint, draft in answers:
-            jobs.append((constraint.matcher, rows, draft))
-            rows += 1 + len(draft)
-        masks = np.full((rows, self._words), -1, np.int32)
-        if plain := [(matcher, row) for matcher, row, draft in jobs if not draft]:
-            fill_next_token_bitmask_par(self._threads, plain, masks)
-        if drafted := [job for job in jobs if job[2]]:
-            fill_next_token_bitmask_par_with_draft_tokens(self._threads, drafted, masks)
-        return masks
+        return Constraint(matcher, self)
 
 
 def _explained(matcher: LLMatcher) -> str:

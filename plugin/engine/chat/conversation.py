@@ -13,7 +13,8 @@ from pagedcl.loading.chat_template import Messages
 
 def for_template(messages: Messages, template: str, one_call_a_message: bool) -> list[Json]:
     """A template passes over what it does not know, so what it would lose is refused here."""
-    adapted, names = [], {}
+    adapted = []
+    names: dict[str, str] = {}  # of the functions, by the ids of their calls
     for message in map(dict, messages):
         calls = message.pop("tool_calls", None) or []
         if not isinstance(calls, list | tuple):

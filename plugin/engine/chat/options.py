@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,7 +73,7 @@ def _regex(value: Any) -> str:
     return value
 
 
-_CHECKS = {
+_CHECKS: dict[str, Callable[[Any], Any]] = {
     "tools": checked_tools,
     "tool_choice": ToolChoice.parse,
     "parallel_tool_calls": _parallel_tool_calls,
@@ -81,3 +81,4 @@ _CHECKS = {
     "json_schema": _json_schema,
     "regex": _regex,
 }
+CHAT_OPTIONS = tuple(_CHECKS)

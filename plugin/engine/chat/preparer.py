@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from pagedcl.engine.chat.dialect import Dialect, Fields
 from pagedcl.engine.chat.options import ChatOptions
 from pagedcl.engine.chat.parser import AnswerParser, chat_parsing
 from pagedcl.engine.chat.tools import Json, Tool
-from pagedcl.errors import InputError, ModelError
+from pagedcl.errors import Error, InputError, ModelError
 from pagedcl.loading import Tokenizer
 from pagedcl.loading.chat_template import Messages
 
@@ -36,6 +37,13 @@ class Preparer:
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_token_ids: Collection[int]) -> None:
         self._tokenizer, self._size, self._eos_token_ids = tokenizer, vocabulary, eos_token_ids
+
+    def warm_up(self) -> None:
+        """Do what would take a first request seconds. A model that cannot have it says so to that request."""
+        with suppress(Error):
+            self.vocabulary  # noqa: B018 (made at first use)
+            if self._own_template or self._dialect.is_known or self._dialect.reasoning:
+                chat_parsing()
 
     def conversation(self, messages: Messages, options: ChatOptions) -> tuple[Messages, Json]:
         """The messages and variables for the chat template."""

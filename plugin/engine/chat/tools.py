@@ -4,6 +4,7 @@ import json
 import re
 import reprlib
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 from pagedcl.errors import InputError
@@ -12,6 +13,7 @@ Json: TypeAlias = dict[str, Any]
 
 _NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _CHOICES = ("none", "auto", "required")
+_MOST_SCHEMAS = 32  # that are searched for the types of one parameter
 
 
 class Tool(NamedTuple):
@@ -47,35 +49,39 @@ class Tool(NamedTuple):
         """With the types of its parameters in plain sight, for dialects in which every value is text."""
         properties = self.parameters.get("properties")
         each = properties.items() if isinstance(properties, dict) else ()
-        typed = {name: {"type": self._types(schema, depth=8)} for name, schema in each}
+        typed = {name: {"type": self._types(schema)} for name, schema in each}
         return {"type": "function", "function": {"name": self.name, "parameters": {"properties": typed}}}
 
     @property
     def arguments_schema(self) -> Json:
         """JSON Schema allows arguments that it does not list, but a function seldom takes any."""
-        is_closed = "properties" in self.parameters and not {"allOf", "anyOf", "oneOf", "$ref"} & {
-            *self.parameters
-        }
-        if is_closed and isinstance(required := self.parameters.get("required"), list):
-            is_closed = all(name in list(self.parameters["properties"] or ()) for name in required)
-        return {"type": "object", **({"additionalProperties": False} if is_closed else {}), **self.parameters}
+        schema = self.parameters
+        listed, required = schema.get("properties"), schema.get("required")
+        is_closed = isinstance(listed, dict) and not {"allOf", "anyOf", "oneOf", "$ref"} & schema.keys()
+        if is_closed and isinstance(required, list):
+            is_closed = all(str(name) in schema["properties"] for name in required)
+        return {"type": "object", **({"additionalProperties": False} if is_closed else {}), **schema}
 
-    def _types(self, schema: Any, depth: int) -> list[Any]:
-        if not isinstance(schema, dict) or not depth:
-            return []
-        if declared := schema.get("type"):
-            return (declared if isinstance(declared, list) else [declared]) + ["null"] * (
-                "nullable" in schema
-            )
-        target: Any = self.parameters if "$ref" in schema else None
-        for step in str(schema.get("$ref")).split("/")[1:]:
+    def _types(self, schema: Any) -> list[Any]:
+        """Those that the schema names, through references and choices."""
+        types, pending = [], [schema]
+        for each in islice(pending, _MOST_SCHEMAS):  # it grows meanwhile, and references may run in a circle
+            if not isinstance(each, dict):
+                continue
+            declared = each.get("type", [])
+            types += declared[:8] if isinstance(declared, list) else [declared]
+            types += ["null"] if each.get("nullable") else []
+            if isinstance(reference := each.get("$ref"), str):
+                pending.append(self._at(reference))
+            for choices in map(each.get, ("anyOf", "oneOf", "allOf")):
+                pending += choices[:_MOST_SCHEMAS] if isinstance(choices, list) else []
+        return types
+
+    def _at(self, reference: str) -> Any:
+        target: Any = self.parameters
+        for step in reference.split("/")[1:]:
             target = target.get(step) if isinstance(target, dict) else None
-        lists = (schema.get(key) for key in ("anyOf", "oneOf", "allOf"))
-        others = [each for listed in lists if isinstance(listed, list) for each in listed]
-        # The depth is shared out, so that references in a circle cannot multiply the work.
-        return self._types(target, depth - 1) + [
-            name for other in others for name in self._types(other, min(depth - 1, 2))
-        ]
+        return target
 
 
 def checked_tools(given: Any) -> tuple[Tool, ...]:
@@ -99,7 +105,7 @@ class ToolChoice(NamedTuple):
         if isinstance(given, str) and given in _CHOICES:
             return cls(given)
         if isinstance(given, Mapping):
-            allowed = given.get("allowed_tools", {"mode": "required", "tools": [given]})
+            allowed: Any = given.get("allowed_tools", {"mode": "required", "tools": [given]})
             is_valid = isinstance(allowed, Mapping) and allowed.get("mode") in _CHOICES
             if is_valid and isinstance(listed := allowed.get("tools"), list) and listed:
                 return cls(
