@@ -9,7 +9,7 @@ depends on how much of it was right.
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -17,7 +17,7 @@ import numpy as np
 
 from pagedcl.cache.block_manager import Chunk
 from pagedcl.cl_kernels.launch import Rows
-from pagedcl.cl_kernels.sampling import Choices, Sampler, SamplingParams, UnreadToken
+from pagedcl.cl_kernels.sampling import Choices, Sampler, UnreadToken
 from pagedcl.engine.drafts import Speculator
 from pagedcl.engine.request import Completion, Drafts, FinishReason, LogProbabilities, Request
 from pagedcl.engine.scheduler import Scheduler
@@ -129,10 +129,8 @@ class Pipeline:
         drafts = {} if self._in_flight or scored else self._draft(chunks)
         logits = self._run(self._prepare(chunks, drafts, scored), chunks, drafts) if chunks else None
         self._collect()
-        if logits and (sampled or scored):
+        if logits:  # even with no rows: the next step waits for this, so Ctrl-C can stop a long prompt
             self._sample(logits, sampled, drafts, scored)
-        elif logits:
-            self.decoder.device.queue.finish()  # or a long prompt would queue more work than Ctrl-C can stop
 
     def _draft(self, chunks: dict[Request, Chunk]) -> Drafts:
         """Add drafts to the chunks. Any part of a draft from its start would do as well."""
@@ -174,19 +172,19 @@ class Pipeline:
 
     def _sample(self, logits: Rows, requests: list[Request], drafts: Drafts, scored: _Scored) -> None:
         """Each row of a draft is sampled just as a plain step would, had the draft been right so far."""
-        params: list[SamplingParams] = []
-        adjustments = {}
+        rows: list[tuple[Request, Sequence[int]]] = []  # each with the part of its draft that comes before
+        for request in requests:
+            request.unread_row = len(rows)
+            rows.append((request, ()))
+            if draft := drafts.get(request):
+                rows += [(request, draft[: count + 1]) for count in range(len(draft))]
+        params = [request.sampling_params(len(before)) for request, before in rows]
+        params += [request.scoring_params(position) for request, position in scored]
         if constraints := [request.constraint for request in requests if request.constraint]:
             constraints[0].make_masks(constraints)
-        for request in requests:
-            request.unread_row, draft = len(params), drafts.get(request, ())
-            for drafted in range(len(draft) + 1):
-                if adjustment := request.adjustments(draft[:drafted]):
-                    adjustments[len(params)] = adjustment
-                params.append(request.sampling_params(drafted))
-        for request, position in scored:
-            count = request.options.prompt_logprobs or 0
-            params.append(SamplingParams(top_count=count, given_token=request.prompt[position + 1]))
+        adjustments = {
+            row: each for row, (request, before) in enumerate(rows) if (each := request.adjustments(before))
+        }
         self._in_flight = _Launched(
             requests, drafts, scored, self._sampler.sample(logits, params, adjustments)
         )
@@ -223,7 +221,8 @@ class Pipeline:
     def _keep_scores(self, scored: _Scored, choices: np.ndarray) -> None:
         for (request, position), choice in zip(scored, choices, strict=True):
             if not math.isfinite(choice["score"]):
-                self.end(request, "error", ModelError(NOT_FINITE))
+                for sample in [each for each in self.unfinished if each.scores is request.scores]:
+                    self.end(sample, "error", ModelError(NOT_FINITE))
             elif request.scores and request.first_unscored == position:  # a preempted one may repeat some
                 request.scores.append(LogProbabilities.of(choice, request.options.prompt_logprobs or 0))
         for request in list(self.unfinished):

@@ -121,7 +121,9 @@ class Request:
     def tokens(self, start: int, end: int) -> list[int]:
         """Those of this range that the host knows."""
         prompt_end = len(self.prompt)
-        return self.prompt[start:end] + self.answer[max(start - prompt_end, 0) : max(end - prompt_end, 0)]
+        if start >= prompt_end:
+            return self.answer[start - prompt_end : end - prompt_end]
+        return self.prompt[start:end] + self.answer[: max(end - prompt_end, 0)]
 
     def forked(self, options: Options, sample: int, listener: Listener | None) -> "Request":
         """A copy that has no blocks yet."""
@@ -150,6 +152,11 @@ class Request:
             return params
         return SamplingParams(params.seed, len(self.answer) + drafted, *params[2:])
 
+    def scoring_params(self, position: int) -> SamplingParams:
+        """How to score the token that follows this position of the prompt."""
+        count = self.options.prompt_logprobs or 0
+        return SamplingParams(top_count=count, given_token=self.prompt[position + 1])
+
     def adjustments(self, draft: Sequence[int] = ()) -> Adjustments | None:
         """What changes the logits of its next token, or of the one after this draft."""
         if self.seen is None and not self.options.logit_bias and not self.constraint:
@@ -174,8 +181,7 @@ class Request:
             reason = "stop"
         elif len(self.prompt) + len(self.answer) == self.max_length:
             reason = "length"
-        delta = self._delta([] if is_end else [token], reason)
-        delta.token_ids = [token]
+        delta = self._delta([] if is_end else [token], reason, [token])
         if options.logprobs is not None:
             delta.logprobs = [LogProbabilities.of(choices[row], options.logprobs)]
         self.completion.extend(delta)
@@ -183,17 +189,18 @@ class Request:
 
     def end(self, reason: FinishReason, error: Error | None = None) -> Completion:
         """Finish without another token, and return the last delta."""
-        delta = self._delta([], reason)
+        delta = self._delta([], reason, [])
         delta.finish_reason, delta.error = reason, error
         self.completion.extend(delta)
         return delta
 
-    def _delta(self, text_tokens: list[int], reason: FinishReason | None) -> Completion:
+    def _delta(self, text_tokens: list[int], reason: FinishReason | None, token_ids: list[int]) -> Completion:
         whole = self.completion
         delta = Completion(
             whole.index,
             whole.sample,
             text=self.text.add(text_tokens, reason is not None, reason != "stop") if self.text else "",
+            token_ids=token_ids,
             finish_reason="stop" if self.text and self.text.stopped else reason,
             prompt_tokens=whole.prompt_tokens,
             cached_tokens=whole.cached_tokens,

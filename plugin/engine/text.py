@@ -46,6 +46,8 @@ class TextStream:
     def add(self, tokens: Sequence[int], last: bool, is_cut_off: bool = False) -> str:
         """The text that these tokens make final. It ends before a stop string, which sets `stopped`."""
         parser = self.parser
+        if not (self._stop or last or parser):  # nothing is held back
+            return "".join(map(self._speller.read, tokens))
         for token in tokens:
             if name := self._speller.special_name(token):
                 self._add_text(parser.read_special(name) if parser else "")

@@ -174,6 +174,14 @@ def test_a_prompt_is_scored_whole_in_steps_of_few_rows(open_llm, settings, new_t
     assert llm.stats()["free_blocks"] == llm.stats()["num_blocks"]
 
 
+def test_a_prompt_whose_logits_are_not_finite_fails_in_all_its_samples(open_llm):
+    llm = open_llm()
+    llm.decoder.logits = lambda seen: np.full(VOCABULARY, np.nan if len(seen) == 2 else 0)
+    requests = llm.submit([1, 2, 3], max_new_tokens=0, prompt_logprobs=0, n=3)
+    assert not all(llm.step() for _ in range(9))
+    assert [type(request.completion.error) for request in requests] == [pagedcl.ModelError] * 3
+
+
 # The server
 
 
