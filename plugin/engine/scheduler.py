@@ -34,7 +34,7 @@ class Scheduler:
             ready, cost = request.ready, token_cost(request.blocks.length)
             if ready == 1 and (chunk := self.blocks.append_in_place(request.blocks)):  # as most decodes can
                 chunks[request] = chunk
-                budget, cost_budget, index = budget - 1, cost_budget - cost, index + 1
+                budget, cost_budget, rows, index = budget - 1, cost_budget - cost, rows - 1, index + 1
                 continue
             room = self.blocks.room_for(request.blocks)
             # A fork that lacks a state slot waits for one of the older requests to end.

@@ -14,6 +14,8 @@ from tests.exports import VOCABULARY, unpack
 from tests.models.folders import write_json, write_tokenizer
 from tests.oracle import on_cpu
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
+
 TEXTS = ["one", "a text of more than sixteen tokens", "and two"]
 F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 
