@@ -16,6 +16,11 @@ OPENVINO_CREATE_EXTENSIONS(std::vector<ov::Extension::Ptr>({
     std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaReduce>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclCheckTable>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclWriteCache>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclPagedDecode>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclPagedPrefill>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclPackHalves>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaDecode>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaPrefill>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclPagedAttention>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclPagedReduce>>(),
 }));

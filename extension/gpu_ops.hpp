@@ -24,7 +24,10 @@ protected:
     using Axes = std::array<int64_t, 3>;
     static constexpr int64_t DYNAMIC = -1;
 
-    GpuOp(size_t inputs, ov::element::Type output_type, std::initializer_list<const char*> more_attributes);
+    // What the output holds. Floats are of the first input's type.
+    enum class Output { INTEGERS, FLOATS };
+
+    GpuOp(size_t inputs, Output output, std::initializer_list<const char*> more_attributes);
 
     // The output's first three axes.
     virtual Axes leading_axes() const = 0;
@@ -32,6 +35,10 @@ protected:
     int64_t attribute(const char* name) const { return attributes_.at(name); }
     int64_t extent(size_t port, size_t axis) const;
     static bool agree(int64_t first, int64_t second);
+    void check_tokens() const;
+    void check_dense(bool has_mask) const;
+    int64_t most_tiles(int64_t tokens, int64_t sequences) const;
+    Axes dense_parts() const;
     Axes divide(int64_t tiles, int64_t keys) const;
     Axes query_axes() const { return {extent(0, 0), extent(0, 1), extent(0, 2)}; }
 
@@ -39,7 +46,7 @@ protected:
 
 private:
     size_t inputs_;
-    ov::element::Type output_type_;
+    Output output_;
     std::map<std::string, int64_t> attributes_;
 };
 
@@ -56,10 +63,17 @@ private:
         Axes leading_axes() const override;                                                              \
     }
 
-PAGEDCL_GPU_OP(PagedclSdpaOpt);
-PAGEDCL_GPU_OP(PagedclSdpaReduce);
 PAGEDCL_GPU_OP(PagedclCheckTable);
 PAGEDCL_GPU_OP(PagedclWriteCache);
+PAGEDCL_GPU_OP(PagedclPagedDecode);
+PAGEDCL_GPU_OP(PagedclPagedPrefill);
+PAGEDCL_GPU_OP(PagedclPackHalves);
+PAGEDCL_GPU_OP(PagedclSdpaDecode);
+PAGEDCL_GPU_OP(PagedclSdpaPrefill);
+
+// In models that versions up to 0.2 wrote.
+PAGEDCL_GPU_OP(PagedclSdpaOpt);
+PAGEDCL_GPU_OP(PagedclSdpaReduce);
 PAGEDCL_GPU_OP(PagedclPagedAttention);
 PAGEDCL_GPU_OP(PagedclPagedReduce);
 

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
+#include <cstring>
 #include <filesystem>
 #include <iostream>
 #include <map>
@@ -17,6 +19,7 @@
 namespace {
 
 constexpr size_t BLOCK_SIZE = 16;
+constexpr uint8_t UNWRITTEN = 0xff;  // in every byte of a cache: NaN, in f32 and in f16
 
 template <typename T>
 ov::Tensor tensor_of(const std::vector<T>& values) {
@@ -122,25 +125,28 @@ ov::InferRequest start_on_cpu(ov::Core& core, const std::shared_ptr<ov::Model>& 
 // tensors, so run one token and look.
 ov::InferRequest start_on_gpu(ov::Core& core, const std::shared_ptr<ov::Model>& model,
                               const std::string& layers) {
-    const ov::AnyMap config{{"CONFIG_FILE", layers}, ov::hint::inference_precision(ov::element::f32)};
+    const ov::element::Type ports = model->input("key_cache.0").get_element_type();  // f16 or f32
+    const ov::AnyMap config{{"CONFIG_FILE", layers}, ov::hint::inference_precision(ports)};
     auto request = core.compile_model(model, "GPU", config).create_infer_request();
     ov::RemoteContext context = core.get_default_context("GPU");
     std::vector<ov::RemoteTensor> caches;
     for (const auto& node : model->get_ops()) {
         if (node->get_type_name() != std::string("PagedclWriteCache")) continue;
         for (const size_t port : {2, 3}) {
-            ov::Tensor unwritten(ov::element::f32, node->get_input_shape(port));
-            *unwritten.data<float>() = NAN;
-            caches.push_back(context.create_tensor(ov::element::f32, unwritten.get_shape()));
+            ov::Tensor unwritten(ports, node->get_input_shape(port));
+            std::memset(unwritten.data(), UNWRITTEN, unwritten.get_byte_size());
+            caches.push_back(context.create_tensor(ports, unwritten.get_shape()));
             caches.back().copy_from(unwritten);
             request.set_tensor(node->input_value(port).get_any_name(), caches.back());
         }
     }
     step(request, {0}, 0);
     for (const ov::RemoteTensor& cache : caches) {
-        ov::Tensor copy(ov::element::f32, cache.get_shape());
+        ov::Tensor copy(ports, cache.get_shape());
         cache.copy_to(copy);
-        if (std::isnan(*copy.data<float>())) throw std::runtime_error("the GPU plugin copies the caches");
+        const auto* bytes = static_cast<const uint8_t*>(copy.data());
+        if (std::all_of(bytes, bytes + copy.get_byte_size(), [](uint8_t byte) { return byte == UNWRITTEN; }))
+            throw std::runtime_error("the GPU plugin copies the caches");
     }
     return request;
 }

@@ -14,6 +14,7 @@ from pathlib import Path
 import openvino as ov
 
 from pagedcl.api.core import Core
+from pagedcl.cl_kernels.attention.paged import KV_FORMATS
 from pagedcl.cli.escapes import escaped, json_line
 from pagedcl.cli.flags import flag
 from pagedcl.custom_ops import to_custom_gpu_ops
@@ -42,12 +43,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, meaning in _CUSTOM_OPTIONS.items():
         custom.add_argument(flag(name), type=int, metavar="N", help=meaning)
     custom.add_argument(
+        "--precision", choices=["f16", "f32"], help="of attention's products (default: f16 for a GPU)"
+    )
+    custom.add_argument(
+        "--kv-precision", choices=["f32", "f16", *KV_FORMATS], help="of the caches (default: the precision)"
+    )
+    custom.add_argument(
         "--device", help="the OpenCL device to write the kernels for (default: the fastest GPU)"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given = {name: getattr(arguments, name) for name in (*_CUSTOM_OPTIONS, "device")}
+    given = {
+        name: getattr(arguments, name) for name in (*_CUSTOM_OPTIONS, "precision", "kv_precision", "device")
+    }
     options = {name: value for name, value in given.items() if value is not None}
     if options and not arguments.custom_ops:
         raise InputError(f"{flag(next(iter(options)))} needs --custom-ops")

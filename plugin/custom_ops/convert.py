@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import openvino as ov
@@ -10,7 +11,7 @@ from pagedcl.cl_kernels import Device
 from pagedcl.custom_ops.dense import convert_sdpa
 from pagedcl.custom_ops.layers import Layers, write_files
 from pagedcl.custom_ops.paged import Capacities, PagedConverter
-from pagedcl.custom_ops.target import choose_target
+from pagedcl.custom_ops.target import choose_precision, choose_target, plugin_reads_f16
 from pagedcl.custom_ops.widen import widen_f16
 from pagedcl.errors import Error, InputError, ModelError
 from pagedcl.transformations import PagedAttention, RecurrentOp
@@ -20,11 +21,15 @@ from pagedcl.transformations.graph import SDPA, convert, replace, require_model,
 from pagedcl.transformations.lifetime import owning_ops
 from pagedcl.transformations.paged_interface import limit_to_one_chunk, stored_context_limit
 
+_Converter = Callable[[ov.Node], ov.Output]
+
 
 def to_custom_gpu_ops(
     model: ov.Model,
     folder: str | os.PathLike[str],
     *,
+    precision: str | None = None,
+    kv_precision: str | None = None,
     num_blocks: int = 256,
     block_size: int = 16,
     max_sequences: int = 16,
@@ -37,7 +42,8 @@ def to_custom_gpu_ops(
     SDPA and PagedAttention nodes become custom ops. `name`.xml and its `.cl` files go into the folder,
     written for `device`. A paged model gets caches of `num_blocks`, and room in its block table for
     `max_sequences` and `max_blocks` (by default `num_blocks`); run it with a PagedRequest.
-    See docs/custom-ops.md.
+    `precision` is that of attention's products: "f16", the default for a GPU, or "f32". `kv_precision`
+    is that of the caches, such as "i8". See docs/custom-ops.md.
     """
     require_model(model)
     folder = _checked_folder(folder, name)
@@ -45,15 +51,16 @@ def to_custom_gpu_ops(
         num_blocks, block_size, max_sequences, num_blocks if max_blocks is None else max_blocks
     )
     target = choose_target(device)
-    layers = Layers(target)
+    types = choose_precision(target.caps, precision, kv_precision)
+    layers = Layers(f"Written by pagedcl for {target.caps.name!a} ({target.backend.name}).")
     converted = model.clone()
     limit_to_one_chunk(converted)
-    paged = PagedConverter(layers, capacities, stored_context_limit(converted))
-    if "cl_khr_fp16" not in target.caps.extensions:
+    paged = PagedConverter(layers, target, types, capacities, stored_context_limit(converted))
+    if not plugin_reads_f16(target.caps):
         widen_f16(converted)
     run_passes(converted, AdoptPagedAttention(), AlignCausalMask())
     with owning_ops(converted):
-        _replace_attention(converted, paged, layers)
+        _replace_attention(converted, paged.convert, lambda node: convert_sdpa(node, layers, target, types))
     if not layers:
         raise ModelError("the model has no ScaledDotProductAttention or PagedAttention node to replace")
     converted.validate_nodes_and_infer_types()
@@ -63,19 +70,22 @@ def to_custom_gpu_ops(
             "page the model first, with pagedcl.transformations.sdpa_to_paged_attention",
             stacklevel=2,
         )
-    config = {"CONFIG_FILE": str(write_files(layers.files(name), folder)), "INFERENCE_PRECISION_HINT": "f32"}
+    config = {
+        "CONFIG_FILE": str(write_files(layers.files(name), folder)),
+        "INFERENCE_PRECISION_HINT": types.ports,
+    }
     if converted.is_dynamic():
         config["CACHE_DIR"] = ""  # loaded from the model cache, a dynamic custom op crashes the plugin
     return converted, config
 
 
-def _replace_attention(model: ov.Model, paged: PagedConverter, layers: Layers) -> None:
+def _replace_attention(model: ov.Model, paged: _Converter, dense: _Converter) -> None:
     for node in model.get_ordered_ops():
         if isinstance(node, RecurrentOp):
             raise ModelError(f"{node.get_type_name()} has no custom op: run this model on the OCL device")
         if isinstance(node, PagedAttention) or node.get_type_name() == SDPA:
             try:
-                out = paged.convert(node) if isinstance(node, PagedAttention) else convert_sdpa(node, layers)
+                out = paged(node) if isinstance(node, PagedAttention) else dense(node)
             except Error as error:
                 raise type(error)(f"{node.get_friendly_name()!r} cannot be a custom op: {error}") from error
             replace(node.output(0), convert(out, node.get_output_element_type(0)))

@@ -1,6 +1,6 @@
 """Running a paged model on OpenVINO's GPU plugin: its caches, and the check that they persist."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,11 @@ import openvino as ov
 from pagedcl.cl_kernels.arrays import integers
 from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.cl_kernels.attention.sequences import read_sequences
-from pagedcl.custom_ops.dense import F32
+from pagedcl.cl_kernels.pieces import PieceFormat
+from pagedcl.custom_ops.padding import STEP_SIZES, Padding
 from pagedcl.errors import CapacityError, DeviceError, InputError, ModelError
-from pagedcl.transformations.gpu_ops import PagedclCheckTable, PagedclWriteCache
-from pagedcl.transformations.graph import DYNAMIC, port_name, require_model, shape_of, upstream
+from pagedcl.transformations.gpu_ops import GPU_OPS, PagedclCheckTable, PagedclWriteCache
+from pagedcl.transformations.graph import DYNAMIC, port_name, require_model, shape_of
 from pagedcl.transformations.paged_interface import (
     BLOCK_TABLE_INPUTS,
     stored_context_limit,
@@ -20,7 +21,8 @@ from pagedcl.transformations.paged_interface import (
 )
 from pagedcl.transformations.report import FURTHEST_POSITIONS, furthest_in_sequence
 
-_UNWRITTEN = -1  # the bits of a NaN that arithmetic does not produce
+_UNWRITTEN = 0xFF  # in every byte: a NaN that arithmetic does not produce, in f32 and in f16
+_WITH_QUERY = {op.__name__ for op in GPU_OPS if op.INPUTS[0] == "query"}
 
 
 class PagedRequest:
@@ -28,16 +30,24 @@ class PagedRequest:
 
     The ops write to the caches, which are inputs. OpenVINO does not promise that such a write reaches the
     caller's tensor, so the constructor runs one token and raises DeviceError unless every cache has changed.
+
+    A step is padded to the next of `step_sizes`, in tokens. A longer one than the last runs as it is.
     """
 
     def __init__(
-        self, model: ov.Model, config: Mapping[str, Any], device: str = "GPU", core: ov.Core | None = None
+        self,
+        model: ov.Model,
+        config: Mapping[str, Any],
+        device: str = "GPU",
+        core: ov.Core | None = None,
+        *,
+        step_sizes: Iterable[int] = STEP_SIZES,
     ) -> None:
         require_model(model)
         nodes = model.get_ordered_ops()
         writers = [node for node in nodes if node.get_type_name() == PagedclWriteCache.__name__]
         tables = [node for node in nodes if node.get_type_name() == PagedclCheckTable.__name__]
-        if len(tables) != 1:
+        if len({tuple(node.input_values()) for node in tables}) != 1:
             raise ModelError(
                 "a PagedRequest needs a paged model, with one block table, from to_custom_gpu_ops"
             )
@@ -45,16 +55,18 @@ class PagedRequest:
             raise InputError(
                 "CACHE_DIR must be empty: the plugin crashes on a cached model with dynamic custom ops"
             )
-        caches = {port_name(port): shape_of(port) for node in writers for port in node.input_values()[2:4]}
-        blocks, _, self.block_size, _ = next(iter(caches.values()))
+        caches = {port_name(port): port for node in writers for port in node.input_values()[2:4]}
+        blocks, _, self.block_size, _ = shape_of(next(iter(caches.values())))
+        self._cache_type = next(iter(caches.values())).get_element_type()
         self.num_blocks = blocks - 1  # the last is the ops' own
         self.context_limit = stored_context_limit(model) or MAX_POSITION
         self._limit_reason = stored_limit_reason(model)
         self._table = {port_name(port): shape_of(port)[0] for port in tables[0].input_values()}
         ours = caches.keys() | self._table.keys()
         self._other_inputs = {port_name(port): port for port in model.inputs if port_name(port) not in ours}
-        feeding = upstream(port for node in writers for port in node.input_values()[:2])
-        self._row_inputs = {port_name(node) for node in feeding if node.get_type_name() == "Parameter"} - ours
+        attended = [port for node in writers for port in node.input_values()[:2]]
+        attended += [node.input_value(0) for node in nodes if node.get_type_name() in _WITH_QUERY]
+        self._padding = Padding(model, attended, ours, step_sizes)
 
         core = core or ov.Core()
         try:
@@ -62,8 +74,8 @@ class PagedRequest:
             self.request = self.compiled.create_infer_request()
             context = core.get_default_context(device)
             self.caches = {
-                name: context.create_tensor(ov.Type.f32, ov.Shape(shape), {})
-                for name, shape in caches.items()
+                name: context.create_tensor(port.get_element_type(), port.get_shape(), {})
+                for name, port in caches.items()
             }
             self._empty_caches()
             self._verify_caches(device)
@@ -74,7 +86,7 @@ class PagedRequest:
     def infer(self, inputs: Mapping[str, Any]) -> Any:
         """One step. The inputs are the paged model's, by name and without the caches.
 
-        Rows past the end of subsequence_begins are padding. Each new number of rows compiles the ops again.
+        Rows past the end of subsequence_begins are padding. The outputs have as many rows as the inputs.
         """
         expected = self._other_inputs.keys() | self._table.keys()
         lacks_furthest = FURTHEST_POSITIONS in expected - set(inputs)
@@ -85,17 +97,18 @@ class PagedRequest:
             wanted = self._other_inputs[name].get_partial_shape()
             if not wanted.compatible(ov.PartialShape(list(values.shape))):
                 raise InputError(f"{name} must be of shape {wanted}, not {values.shape}")
-        rows = {len(values) for name, values in tokens.items() if name in self._row_inputs and values.ndim}
-        if len(rows) > 1 or 0 in rows:
-            raise InputError(f"{sorted(self._row_inputs)} must have one length, above 0, not {sorted(rows)}")
+        rows = self._padding.count_rows(tokens)
         table = [integers(inputs[name], name) for name in self._table]
-        self._check_table(table, min(rows))
+        self._check_table(table, rows)
         if lacks_furthest:
             tokens[FURTHEST_POSITIONS] = furthest_in_sequence(tokens["position_ids"], table[1])
-        return self.request.infer(tokens | self._padded(table))
+        outputs = self.request.infer(self._padding.pad(tokens, rows) | self._padded(table))
+        return self._padding.trim(outputs, rows)
 
     def _check_table(self, table: list[np.ndarray], rows: int) -> None:
-        paged = read_sequences(Geometry(1, 1, 1, 1, "f32", F32, self.block_size), *table)
+        paged = read_sequences(
+            Geometry(1, 1, 1, 1, "f32", PieceFormat("f32", "f32"), self.block_size), *table
+        )
         for name, values, room in zip(BLOCK_TABLE_INPUTS, table, self._table.values(), strict=True):
             if len(values) > room:
                 raise CapacityError(f"{name} has {len(values)} entries, and the model has room for {room}")
@@ -123,8 +136,13 @@ class PagedRequest:
 
     def _empty_caches(self) -> None:
         for name, cache in self.caches.items():
-            cache.copy_from(ov.Tensor(np.full(cache.get_shape(), _UNWRITTEN, np.int32).view(np.float32)))
+            unwritten = self._on_host(name)
+            unwritten.data.view(np.uint8).fill(_UNWRITTEN)
+            cache.copy_from(unwritten)
             self.request.set_tensor(name, cache)
+
+    def _on_host(self, name: str) -> ov.Tensor:
+        return ov.Tensor(self._cache_type, self.caches[name].get_shape())
 
     def _verify_caches(self, device: str) -> None:
         zeros = {
@@ -135,9 +153,9 @@ class PagedRequest:
         }
         self.infer(zeros | dict(zip(self._table, ([0], [0, 1], [0], [0, 1]), strict=True)))
         for name, cache in self.caches.items():
-            copy = ov.Tensor(ov.Type.f32, cache.get_shape())
+            copy = self._on_host(name)
             cache.copy_to(copy)
-            if (copy.data[0].view(np.int32) == _UNWRITTEN).all():
+            if (copy.data[0].view(np.uint8) == _UNWRITTEN).all():
                 raise DeviceError(
                     f"OpenVINO's {device} plugin gives custom ops a copy of {name}, so the cache would not "
                     "persist between steps: use the OCL device instead"

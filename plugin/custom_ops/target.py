@@ -1,14 +1,16 @@
-"""The GPU that the custom ops are written for, and attention's op on it."""
+"""The GPU that the custom ops are written for, and the types that they use on it."""
 
-from pagedcl.cl_kernels.attention.config import KernelConfig
-from pagedcl.cl_kernels.attention.geometry import Geometry
-from pagedcl.cl_kernels.attention.scoring import Scoring
+from typing import NamedTuple
+
+import openvino as ov
+
+from pagedcl.cl_kernels.attention.paged import KV_FORMATS
 from pagedcl.cl_kernels.device import Device, Target, list_devices
 from pagedcl.cl_kernels.device.backends import BACKENDS
 from pagedcl.cl_kernels.device.capabilities import Capabilities
-from pagedcl.cl_kernels.device.source import Defines
-from pagedcl.cl_kernels.pieces import ceil_div
+from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.cl_kernels.selection import get_device
+from pagedcl.errors import InputError
 
 # What the files assume when they are written on a machine without a GPU.
 ANY_GPU = Capabilities(
@@ -27,34 +29,46 @@ ANY_GPU = Capabilities(
 )
 
 
+class Precision(NamedTuple):
+    ports: str  # of the ops, and so of the whole model in the plugin
+    products: str
+    cache: str  # a name of PieceFormat's
+
+    @property
+    def port_type(self) -> ov.Type:
+        return getattr(ov.Type, self.ports)
+
+    @property
+    def dense_format(self) -> PieceFormat:
+        return PieceFormat(self.products, self.products)
+
+    @property
+    def cache_format(self) -> PieceFormat:
+        return PieceFormat(self.cache, self.products)
+
+
 def choose_target(device: Device | str | None) -> Target:
     """The device that is named, or else the default one if it is a GPU."""
     if device is None and not (list_devices() and get_device().caps.is_gpu):
         return Target(ANY_GPU, BACKENDS["portable"])
-    device = get_device(device)
-    return Target(device.caps, device.backend.for_operand("f32"))
+    return get_device(device)
 
 
-def attention_op(
-    target: Target, geometry: Geometry, scoring: Scoring, wide: bool, mask: str, sinks: bool
-) -> tuple[Defines, dict[str, int]]:
-    """The defines of an attention op and its reduction, and the first one's attributes."""
-    config = KernelConfig(target, geometry, wide, may_fold_reduction=False)
-    defines = {
-        **config.defines(scoring.switches, mask),
-        # The rest are parts.cl's: an op has no Settings.
-        "KV_HEADS": geometry.kv_heads,
-        "SINKS": sinks,
-        "CAUSAL": scoring.causal,
-        "WINDOW": scoring.window,
-        "SCORE_FACTOR": scoring.score_factor,
-        "UNIT": scoring.unit,
-    }
-    attributes = {
-        "width": ceil_div(config.part_floats, config.work_group),
-        "kv_heads": geometry.kv_heads,
-        "tile_rows": config.tiling.rows,
-        "work_group": config.work_group,
-        "workers": config.workers,
-    }
-    return {**target.backend.defines(target.caps), **defines}, attributes
+def plugin_reads_f16(caps: Capabilities) -> bool:
+    return "cl_khr_fp16" in caps.extensions
+
+
+def choose_precision(caps: Capabilities, precision: str | None, kv_precision: str | None) -> Precision:
+    """By default, as on OCL: f16 on a GPU. Nothing is assumed of an unknown one."""
+    if precision is None:
+        precision = "f16" if caps.is_gpu and caps is not ANY_GPU else "f32"
+    if precision not in ("f16", "f32"):
+        raise InputError(f"precision must be 'f16' or 'f32', not {precision!r}")
+    caches = {precision: precision, "f16": "f16", **KV_FORMATS}
+    if kv_precision not in (None, *caches):
+        raise InputError(
+            f"in {precision}, kv_precision must be one of {', '.join(caches)}, not {kv_precision!r}"
+        )
+    return Precision(
+        precision if plugin_reads_f16(caps) else "f32", precision, caches[kv_precision or precision]
+    )

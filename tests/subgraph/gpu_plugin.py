@@ -4,6 +4,7 @@ It knows nothing of our ops: sources, defines, arguments and work sizes all come
 from the op's own inference. OpenVINO's reference implementations run the other nodes.
 """
 
+import copy
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,9 @@ from xml.etree import ElementTree
 import numpy as np
 import openvino as ov
 import pyopencl as cl
+from openvino.utils.data_helpers import OVDict
 
+from pagedcl.cl_kernels.device import Source
 from pagedcl.transformations.evaluate import evaluator
 from pagedcl.transformations.graph import port_name
 
@@ -48,9 +51,9 @@ def port_defines(port, shape, dtype, padding):
 
 
 class RemoteTensor:
-    def __init__(self, device, shape):
-        self.device, self.shape, self.dtype = device, tuple(shape), np.float32
-        self.buffer = device.allocate(4 * int(np.prod(self.shape)))
+    def __init__(self, device, element_type, shape):
+        self.device, self.shape, self.dtype = device, tuple(shape), element_type.to_dtype()
+        self.buffer = device.allocate(element_type.size * int(np.prod(self.shape)))
 
     def get_shape(self):
         return ov.Shape(self.shape)
@@ -59,11 +62,14 @@ class RemoteTensor:
         self.device.write(self.buffer, tensor.data)
 
     def copy_to(self, tensor):
-        tensor.data[:] = self.device.download(self.buffer, self.shape, self.dtype)
+        tensor.data[:] = np.asarray(self)
+
+    def __array__(self, dtype=None, copy=None):
+        return self.device.download(self.buffer, self.shape, self.dtype)
 
 
 class GpuPlugin:
-    """The core, the compiled model, its context and its request, all in one.
+    """The core, the compiled model, its context and its request. Each compiled model is a copy of the core.
 
     `views` makes the first input of each op a view into a larger tensor, as after a Split that the plugin
     has optimised away. `copies_inputs` is a plugin on which writing to an input has no lasting effect.
@@ -71,12 +77,25 @@ class GpuPlugin:
 
     def __init__(self, device, views=False, copies_inputs=False):
         self.device, self.views, self.copies_inputs = device, views, copies_inputs
-        self.programs, self.profiling_info, self._bound = set(), [], {}
+        self.programs = {}  # of all its models, each with its op's name
 
     def compile_model(self, model, device_name, config):
-        self._model, self._file = model, Path(config["CONFIG_FILE"])
-        self._layers = read_layers(self._file)
-        return self
+        compiled = copy.copy(self)
+        compiled._load(model, config)
+        return compiled
+
+    def _load(self, model, config):
+        self._model, self._file = model, Path(config.get("CONFIG_FILE", ""))
+        self._layers = read_layers(self._file) if "CONFIG_FILE" in config else {}
+        self.profiling_info, self._bound, self._outputs = [], {}, {}
+        # The plugin would convert any other float, and a kernel would then misread it, or write to a copy.
+        floats = {
+            port.get_element_type().get_type_name()
+            for node in model.get_ops()
+            for port in (*node.input_values(), *node.outputs())
+            if node.get_type_name() in self._layers and port.get_element_type().is_real()
+        }
+        assert floats <= {config["INFERENCE_PRECISION_HINT"]}
 
     def create_infer_request(self):
         return self
@@ -85,10 +104,21 @@ class GpuPlugin:
         return self
 
     def create_tensor(self, element_type, shape, properties):
-        return RemoteTensor(self.device, shape)
+        return RemoteTensor(self.device, element_type, shape)
 
     def set_tensor(self, name, tensor):
         self._bound[name] = tensor
+
+    def set_output_tensor(self, index, tensor):
+        self._outputs[index] = tensor
+
+    def start_async(self):
+        results = self.infer({})
+        for index, tensor in self._outputs.items():
+            tensor.copy_from(ov.Tensor(np.ascontiguousarray(results[index])))
+
+    def wait(self):
+        pass
 
     def infer(self, inputs):
         self.profiling_info, values = [], {}
@@ -100,23 +130,23 @@ class GpuPlugin:
             elif kind in self._layers:
                 results = [self._launch(node, self._layers[kind], arguments)]
             else:
-                results = arguments if kind == "Result" else evaluator(node)(*arguments)
+                results = arguments if kind == "Result" else evaluator(node)(*map(np.asarray, arguments))
             values.update(zip(node.outputs(), results, strict=True))
-        return [values[result.output(0)] for result in self._model.get_results()]
+        return OVDict({port: values[port] for port in self._model.outputs})
 
     def _launch(self, node, layer, arguments):
         ports = zip(node.input_values(), arguments, strict=True)
         fresh = [ov.op.Parameter(port.element_type, ov.Shape(value.shape)).output(0) for port, value in ports]
         shape = tuple(node.clone_with_new_inputs(fresh).get_output_shape(0))
         dtype = node.get_output_element_type(0).to_dtype()
-        garbage = np.full(shape, -1, np.int32).view(dtype)  # NaN, as floats
+        garbage = np.full(shape, -1, f"i{dtype.itemsize}").view(dtype)  # NaN, as floats
 
         defines, buffers = {"NUM_INPUTS": len(arguments)}, {}
         for port, value in [
             *((f"INPUT{i}", value) for i, value in enumerate(arguments)),
             ("OUTPUT0", garbage),
         ]:
-            is_view = self.views and port == "INPUT0" and value.ndim == 4
+            is_view = self.views and port == "INPUT0" and len(value.shape) == 4
             padding = [0, 1, 0, 3] if is_view else [0] * 4
             defines |= port_defines(port, value.shape, value.dtype, padding)
             if is_view:
@@ -129,9 +159,14 @@ class GpuPlugin:
         source += "".join(
             (self._file.parent / each.get("filename")).read_text() for each in layer.iter("Source")
         )
-        self.programs.add(source)
         options = [word for each in layer.iter("CompilerOptions") for word in each.get("options").split()]
-        program = self.device.programs.get(source, tuple(options))
+        self.programs[Source(source, tuple(options))] = node.get_type_name()
+        self._run(Source(source, tuple(options)), layer, buffers, shape)
+        self.profiling_info.append(SimpleNamespace(node_type=node.get_type_name()))
+        return self.device.download(buffers["OUTPUT0"], shape, dtype)
+
+    def _run(self, source, layer, buffers, shape):
+        program = self.device.compile(source)
         (kernel,) = program.all_kernels()  # the plugin insists on one
         assert kernel.function_name == layer.find("Kernel").get("entry")
         assert kernel.num_args == len(layer.find("Buffers"))
@@ -141,12 +176,15 @@ class GpuPlugin:
             )
         sizes = (work_sizes(layer.find("WorkSizes").get(name), shape) for name in ("global", "local"))
         cl.enqueue_nd_range_kernel(self.device.queue, kernel, *sizes)
-        self.profiling_info.append(SimpleNamespace(node_type=node.get_type_name()))
-        return self.device.download(buffers["OUTPUT0"], shape, dtype)
 
     def _buffer(self, value):
         if isinstance(value, RemoteTensor) and not self.copies_inputs:
             return value.buffer
-        if isinstance(value, RemoteTensor):
-            value = self.device.download(value.buffer, value.shape, value.dtype)
-        return self.device.upload(value)
+        return self.device.upload(np.asarray(value))
+
+
+class SourcesOnly(GpuPlugin):
+    """Notes the programs that the plugin would build, and runs none."""
+
+    def _run(self, source, layer, buffers, shape):
+        pass

@@ -12,7 +12,7 @@ from pagedcl.cl_kernels.device import Target
 from pagedcl.cl_kernels.device.backends import BACKENDS
 from pagedcl.custom_ops import PagedRequest
 from pagedcl.custom_ops.target import ANY_GPU
-from pagedcl.transformations import sdpa_to_paged_attention
+from pagedcl.transformations import LOGIT_ROWS, sdpa_to_paged_attention, select_logit_rows
 from pagedcl.transformations.graph import new_input
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, cache_inputs, paged_attention
 from tests.exports import model_path
@@ -22,9 +22,11 @@ from tests.subgraph.gpu_plugin import GpuPlugin
 from tests.subgraph.graphs import f32, oracle, step_inputs
 
 HEADS, KV_HEADS, BLOCKS = 6, 2, 48
-SDPA_OPS = {"PagedclSdpaOpt", "PagedclSdpaReduce"}
-PAGED_OPS = {"PagedclCheckTable", "PagedclWriteCache", "PagedclPagedAttention", "PagedclPagedReduce"}
-each_size = pytest.mark.parametrize("sizes", [(192, 128), (64, 128)], ids=str)
+PAGED_OPS = {"PagedclCheckTable", "PagedclWriteCache", "PagedclPagedDecode", "PagedclPagedPrefill"}
+# On a processor the files are for an unknown GPU, so the ports are f32 at either precision.
+each_size = pytest.mark.parametrize(
+    ("sizes", "precision"), [((192, 128), "f16"), ((64, 128), "f32")], ids=str
+)
 
 
 class StockCore(ov.Core):
@@ -51,17 +53,19 @@ def profiled(request):
     return {entry.node_type for entry in request.profiling_info}
 
 
-def run_sdpa(core, folder, arrays, *extras, causal=False, dynamic=False, device=None):
+def run_sdpa(core, folder, arrays, *extras, causal=False, dynamic=False, precision="f32", **options):
     shapes = [
         [-1 if dynamic and axis in (0, 2) else size for axis, size in enumerate(a.shape)] for a in arrays
     ]
     inputs = [new_input(f"in{i}", ov.Type(arrays[i].dtype), shape) for i, shape in enumerate(shapes)]
     node = ops.scaled_dot_product_attention(*inputs[:3], causal=causal)
     node.set_arguments([each.output(0) for each in (*inputs, *extras)])
-    model, config = pagedcl.to_custom_gpu_ops(ov.Model([node], inputs), folder, device=device)
+    model, config = pagedcl.to_custom_gpu_ops(
+        ov.Model([node], inputs), folder, precision=precision, **options
+    )
     request = core.compile_model(model, "GPU", config | {"PERF_COUNT": True}).create_infer_request()
     out = request.infer({f"in{index}": array for index, array in enumerate(arrays)})[0]
-    assert profiled(request) >= SDPA_OPS
+    assert "PagedclSdpaPrefill" in profiled(request)
     return out
 
 
@@ -70,14 +74,37 @@ def random_arrays(*shapes):
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 
-@each_size
-@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (1, 700)], ids=["prefill", "decode"])
-def test_sdpa(core, tmp_path, sizes, queries, keys):
+def check_sdpa(core, folder, sizes, queries, keys, precision, **options):
     arrays = random_arrays((2, 3, queries, sizes[0]), (2, 3, keys, sizes[0]), (2, 3, keys, sizes[1]))
-    out = run_sdpa(core, tmp_path, arrays, causal=queries > 1)
+    out = run_sdpa(core, folder, arrays, causal=queries > 1, precision=precision, **options)
     for batch in range(2):
         exact, _ = attend(*(array[batch] for array in arrays), causal=queries > 1)
-        assert_rows_close(out[batch], exact, TOLERANCE["f32"])
+        assert_rows_close(out[batch], exact, TOLERANCE[precision])
+
+
+@each_size
+@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (1, 700)], ids=["prefill", "decode"])
+def test_sdpa(core, tmp_path, sizes, precision, queries, keys):
+    check_sdpa(core, tmp_path, sizes, queries, keys, precision)
+
+
+def test_sdpa_in_f16_with_ragged_heads_and_any_number_of_queries(core, tmp_path):
+    check_sdpa(core, tmp_path, (16, 8), 16, 17, "f16", dynamic=True)
+    check_sdpa(core, tmp_path, (20, 12), 17, 17, "f16", dynamic=True)
+
+
+def test_layers_that_need_different_launches(core, tmp_path):
+    """Their values are of one size, and a launch's sizes can depend only on the output's shape."""
+    query, key, value = random_arrays(*[(1, 4, 40, 16)] * 3)
+    inputs = [new_input(f"in{index}", ov.Type.f32, query.shape) for index in range(3)]
+    one_head = [ops.slice(each, [0], [1], [1], [1]) for each in inputs[1:]]
+    layers = [ops.scaled_dot_product_attention(inputs[0], *each) for each in (inputs[1:], one_head)]
+    model, config = pagedcl.to_custom_gpu_ops(ov.Model(layers, inputs), tmp_path, precision="f32")
+    request = core.compile_model(model, "GPU", config).create_infer_request()
+    outputs = request.infer({"in0": query, "in1": key, "in2": value})
+    for index, heads in enumerate((4, 1)):
+        exact, _ = attend(query[0], key[0, :heads], value[0, :heads], causal=False)
+        assert_rows_close(outputs[index][0], exact, TOLERANCE["f32"])
 
 
 def test_sdpa_with_a_boolean_mask_sinks_and_one_kv_head(core, tmp_path):
@@ -123,7 +150,7 @@ def block_table(past, new):
     return dict(zip(BLOCK_TABLE_INPUTS, values, strict=True))
 
 
-def checked_steps(request, sizes, steps, rows=None, **scoring):
+def checked_steps(request, sizes, steps, rows=None, tolerance=TOLERANCE["f32"], **scoring):
     """A step is the numbers of new tokens of three sequences. Yields once each has matched float64."""
     shapes = [(3, 512, HEADS, sizes[0]), (3, 512, KV_HEADS, sizes[0]), (3, 512, KV_HEADS, sizes[1])]
     tensors = dict(zip(("query", "key", "value"), random_arrays(*shapes), strict=True))
@@ -140,21 +167,23 @@ def checked_steps(request, sizes, steps, rows=None, **scoring):
         for i in np.flatnonzero(new):
             query, key, value = (tensor[i, : past[i] + new[i]].swapaxes(0, 1) for tensor in tensors.values())
             exact, _ = attend(query[:, past[i] :], key, value, past[i], **scoring)
-            assert_rows_close(results[i].swapaxes(0, 1), exact, TOLERANCE["f32"])
+            assert_rows_close(results[i].swapaxes(0, 1), exact, tolerance)
         assert not padding.any()
         past += new
         yield
 
 
 @each_size
-def test_paged_prefill_and_decode_steps_that_compile_once(core, tmp_path, sizes):
+def test_paged_prefill_and_decode_steps_that_compile_once(core, tmp_path, sizes, precision):
     model, config = pagedcl.to_custom_gpu_ops(
-        paged_layer(sizes), tmp_path, num_blocks=BLOCKS, max_sequences=4
+        paged_layer(sizes), tmp_path, precision=precision, num_blocks=BLOCKS, max_sequences=4
     )
     request = PagedRequest(model, config | {"PERF_COUNT": True}, core=core)
-    steps = [(270, 14, 1), *[(1, 1, 1)] * 5]  # two of them cross into a new block
-    prefill, *decode = (len(core.programs) for _ in checked_steps(request, sizes, steps))
-    assert 0 < prefill < decode[0] and decode == decode[:1] * 5
+    # Padded to 512 and to 4. The first sequence's keys are in two parts, and some steps begin a block.
+    steps = [(270, 14, 1), *[(1, 1, 1)] * 3, (2, 1, 1), (1, 0, 1), (200, 60, 2)]
+    checks = checked_steps(request, sizes, steps, tolerance=TOLERANCE[precision])
+    prefill, *later = (len(core.programs) for _ in checks)
+    assert 0 < prefill < later[0] and later == later[:1] * 6
     assert profiled(request.request) >= PAGED_OPS
 
 
@@ -170,7 +199,7 @@ def test_paged_scoring_and_padding_at_a_fixed_number_of_rows(core, device, tmp_p
         device = pagedcl.get_device(device, "subgroups-intel")
     model = paged_layer((20, 44), tokens=50, **scoring)
     model, config = pagedcl.to_custom_gpu_ops(
-        model, tmp_path, num_blocks=BLOCKS, device=device if tuned else None
+        model, tmp_path, precision="f32", num_blocks=BLOCKS, device=device if tuned else None
     )
     request = PagedRequest(model, config, core=core)
     at_first, steps = len(core.programs), [(23, 0, 27), (1, 45, 1), (0, 1, 0), (30, 1, 2)]
@@ -178,10 +207,26 @@ def test_paged_scoring_and_padding_at_a_fixed_number_of_rows(core, device, tmp_p
     assert counts == [at_first] * len(steps)
 
 
+@pytest.mark.parametrize(
+    ("kv_precision", "tolerance"), [("i8", 4e-2), pytest.param("f8e4m3", 1e-1, marks=pytest.mark.gpu)]
+)
+def test_caches_of_8_bits(core, tmp_path, kv_precision, tolerance):
+    options = {"precision": "f16", "kv_precision": kv_precision, "num_blocks": BLOCKS}
+    request = PagedRequest(
+        *pagedcl.to_custom_gpu_ops(paged_layer((64, 32), 40), tmp_path, **options), core=core
+    )
+    assert request.caches["key_cache.0"].get_shape()[3] * 4 == 64 + 4  # a byte each, and the scale
+    assert len(list(checked_steps(request, (64, 32), [(30, 1, 9), (1, 20, 1)], 40, tolerance))) == 2
+
+
+def converted_decoder(paged, folder, **options):
+    return pagedcl.to_custom_gpu_ops(paged, folder, num_blocks=BLOCKS, **{"precision": "f32"} | options)
+
+
 @pytest.mark.parametrize("name", ["llama", "llama_int8", "llama_int4"])
 def test_a_whole_decoder_gives_the_originals_logits(core, tmp_path, name):
     model = ov.Core().read_model(model_path(name))
-    converted = pagedcl.to_custom_gpu_ops(sdpa_to_paged_attention(model), tmp_path, num_blocks=BLOCKS)
+    converted = converted_decoder(sdpa_to_paged_attention(model), tmp_path)
     request, original = PagedRequest(*converted, core=core), oracle(model)
     rng, past = np.random.default_rng(0), 0
     for new in (15, 1, 1, 1):
@@ -191,6 +236,18 @@ def test_a_whole_decoder_gives_the_originals_logits(core, tmp_path, name):
         logits = request.infer(tokens | block_table([past], [new]))[0]
         np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
         past += new
+
+
+def test_padding_leaves_chosen_rows_as_they_are(core, tmp_path):
+    """As many are chosen as the padded step has tokens."""
+    model, chosen = ov.Core().read_model(model_path("llama")), [*range(13), -1, 0, -13]
+    select_logit_rows(paged := sdpa_to_paged_attention(model))
+    inputs = step_inputs(model, np.random.default_rng(0), np.ones((1, 13), np.int64), 13)
+    tokens = {name: inputs[name][0] for name in ("input_ids", "position_ids")} | {LOGIT_ROWS: chosen}
+    request = PagedRequest(*converted_decoder(paged, tmp_path), core=core)
+    expected = oracle(model).infer(inputs)[0][0, chosen]
+    logits = request.infer(tokens | block_table([0], [13]))["logits"]
+    np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("extensions", [(), ("cl_khr_fp16",)])
@@ -222,14 +279,15 @@ def test_the_examples_in_the_docs(device, tmp_path, monkeypatch):
         "beam_idx": [0],
     }
     expected = original.infer({name: np.array(values) for name, values in inputs.items()})[0][0]
-    np.testing.assert_allclose(names["logits"], expected, atol=1e-4 * np.abs(expected).max())
+    tolerance = TOLERANCE["f16" if device.caps.is_gpu else "f32"]  # the default precision
+    np.testing.assert_allclose(names["logits"], expected, atol=tolerance * np.abs(expected).max())
 
 
 @pytest.fixture(scope="module")
 def small_layer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
     return pagedcl.to_custom_gpu_ops(
-        paged_layer((16, 16), tokens=4), folder, num_blocks=BLOCKS, max_sequences=2
+        paged_layer((16, 16), tokens=4), folder, precision="f32", num_blocks=BLOCKS, max_sequences=2
     )
 
 

@@ -59,7 +59,7 @@ def test_a_paged_model_has_fixed_capacities(tmp_path):
 
 def test_a_model_with_state_is_warned_of_recompiling(tmp_path):
     with pytest.warns(UserWarning, match="page the model first"):
-        assert "PagedclSdpaOpt" in kinds(pagedcl.to_custom_gpu_ops(stateful_attention(), tmp_path)[0])
+        assert "PagedclSdpaPrefill" in kinds(pagedcl.to_custom_gpu_ops(stateful_attention(), tmp_path)[0])
 
 
 def test_lengths_that_disagree_at_run_time_are_refused(device, tmp_path):
