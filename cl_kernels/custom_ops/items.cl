@@ -6,13 +6,9 @@
 // Both are floats in ports of i32, which the plugin leaves alone when it runs a model in f16.
 
 #include "custom_ops/tasks.cl"
-#include "attention/item.cl"
-#undef ROWS
-#define ROWS PART_ROWS  // parts are the decode op's
 #include "attention/results.cl"
-#undef ROWS
-#define ROWS (ROW_GROUPS * ROW_TILES * TILE_ROWS)
 
+TAKES(PART_ROWS, PART_ROWS == DECODE_ROWS);
 TAKES_FLAG(SINKS);
 TAKES(SCORE_FACTOR, sizeof(SCORE_FACTOR) == sizeof(float));  // these two are in Settings
 TAKES(UNIT, sizeof(UNIT) == sizeof(float));

@@ -8,6 +8,7 @@ from pathlib import Path
 import openvino as ov
 
 from pagedcl.cl_kernels import Device
+from pagedcl.custom_ops.angles import keep_angles_in_f32
 from pagedcl.custom_ops.dense import convert_sdpa
 from pagedcl.custom_ops.layers import Layers, write_files
 from pagedcl.custom_ops.paged import Capacities, PagedConverter
@@ -58,6 +59,8 @@ def to_custom_gpu_ops(
     paged = PagedConverter(layers, target, types, capacities, stored_context_limit(converted))
     if not plugin_reads_f16(target.caps):
         widen_f16(converted)
+    if types.ports == "f16":
+        keep_angles_in_f32(converted)
     run_passes(converted, AdoptPagedAttention(), AlignCausalMask())
     with owning_ops(converted):
         _replace_attention(converted, paged.convert, lambda node: convert_sdpa(node, layers, target, types))

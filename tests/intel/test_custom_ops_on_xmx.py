@@ -57,7 +57,7 @@ def test_sdpa_of_a_token_with_a_mask(tmp_path, backend):
 
 
 def programs_for(device, folder, target, sizes=(128, 128), kv_precision=None):
-    """Those of a paged prompt and of SDPA's, and of decode steps. Each comes with its op's name."""
+    """Those of a paged prompt and of SDPA's, and of decode steps."""
     plugin, chip = SourcesOnly(device), DryRun(TARGETS[target])
     model, config = pagedcl.to_custom_gpu_ops(
         paged_layer(sizes, 256), folder, kv_precision=kv_precision, device=chip

@@ -4,7 +4,6 @@ It knows nothing of our ops: sources, defines, arguments and work sizes all come
 from the op's own inference. OpenVINO's reference implementations run the other nodes.
 """
 
-import copy
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -69,7 +68,7 @@ class RemoteTensor:
 
 
 class GpuPlugin:
-    """The core, the compiled model, its context and its request. Each compiled model is a copy of the core.
+    """The core, the compiled model, its context and its request, all in one.
 
     `views` makes the first input of each op a view into a larger tensor, as after a Split that the plugin
     has optimised away. `copies_inputs` is a plugin on which writing to an input has no lasting effect.
@@ -77,17 +76,11 @@ class GpuPlugin:
 
     def __init__(self, device, views=False, copies_inputs=False):
         self.device, self.views, self.copies_inputs = device, views, copies_inputs
-        self.programs = {}  # of all its models, each with its op's name
+        self.programs, self.profiling_info, self._bound = set(), [], {}
 
     def compile_model(self, model, device_name, config):
-        compiled = copy.copy(self)
-        compiled._load(model, config)
-        return compiled
-
-    def _load(self, model, config):
-        self._model, self._file = model, Path(config.get("CONFIG_FILE", ""))
-        self._layers = read_layers(self._file) if "CONFIG_FILE" in config else {}
-        self.profiling_info, self._bound, self._outputs = [], {}, {}
+        self._model, self._file = model, Path(config["CONFIG_FILE"])
+        self._layers = read_layers(self._file)
         # The plugin would convert any other float, and a kernel would then misread it, or write to a copy.
         floats = {
             port.get_element_type().get_type_name()
@@ -95,7 +88,8 @@ class GpuPlugin:
             for port in (*node.input_values(), *node.outputs())
             if node.get_type_name() in self._layers and port.get_element_type().is_real()
         }
-        assert floats <= {config["INFERENCE_PRECISION_HINT"]}
+        assert floats == {config["INFERENCE_PRECISION_HINT"]}
+        return self
 
     def create_infer_request(self):
         return self
@@ -109,17 +103,6 @@ class GpuPlugin:
     def set_tensor(self, name, tensor):
         self._bound[name] = tensor
 
-    def set_output_tensor(self, index, tensor):
-        self._outputs[index] = tensor
-
-    def start_async(self):
-        results = self.infer({})
-        for index, tensor in self._outputs.items():
-            tensor.copy_from(ov.Tensor(np.ascontiguousarray(results[index])))
-
-    def wait(self):
-        pass
-
     def infer(self, inputs):
         self.profiling_info, values = [], {}
         for node in self._model.get_ordered_ops():
@@ -130,7 +113,7 @@ class GpuPlugin:
             elif kind in self._layers:
                 results = [self._launch(node, self._layers[kind], arguments)]
             else:
-                results = arguments if kind == "Result" else evaluator(node)(*map(np.asarray, arguments))
+                results = arguments if kind == "Result" else evaluator(node)(*arguments)
             values.update(zip(node.outputs(), results, strict=True))
         return OVDict({port: values[port] for port in self._model.outputs})
 
@@ -160,7 +143,7 @@ class GpuPlugin:
             (self._file.parent / each.get("filename")).read_text() for each in layer.iter("Source")
         )
         options = [word for each in layer.iter("CompilerOptions") for word in each.get("options").split()]
-        self.programs[Source(source, tuple(options))] = node.get_type_name()
+        self.programs.add(Source(source, tuple(options)))
         self._run(Source(source, tuple(options)), layer, buffers, shape)
         self.profiling_info.append(SimpleNamespace(node_type=node.get_type_name()))
         return self.device.download(buffers["OUTPUT0"], shape, dtype)

@@ -258,7 +258,9 @@ def test_f16_weights_stay_only_for_a_gpu_that_has_f16(tmp_path, monkeypatch, ext
     target = Target(replace(ANY_GPU, extensions=frozenset(extensions)), BACKENDS["portable"])
     monkeypatch.setattr("pagedcl.custom_ops.convert.choose_target", lambda device: target)
     paged = sdpa_to_paged_attention(ov.Core().read_model(model_path("llama_int4")))
-    assert has_f16(pagedcl.to_custom_gpu_ops(paged, tmp_path)[0]) == bool(extensions)
+    converted, config = pagedcl.to_custom_gpu_ops(paged, tmp_path)
+    assert has_f16(converted) == bool(extensions) == (config["INFERENCE_PRECISION_HINT"] == "f16")
+    assert any(node.get_element_type() == ov.Type.u4 for node in converted.get_ops())
     assert has_f16(paged)
 
 
