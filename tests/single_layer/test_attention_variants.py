@@ -17,6 +17,7 @@ from tests.single_layer.attention_reference import (
     attend,
     check_sdpa,
     each_backend,
+    random_masks,
     random_tensor,
 )
 
@@ -59,7 +60,10 @@ def test_random_paged_steps(seed):
     step = PagedStep(
         lengths, block_size=2 ** int(rng.integers(9)), kv_dtype=kv_dtype, seed=seed, **random_variant(rng)
     )
-    step.check(from_cache=kv_dtype is not None)
+    if seed % 2:  # all sequences have a mask or none has, unless kernels are quick to build
+        kinds = ["tree", "spans", "scattered", *[None] * step.attention.device.caps.is_gpu]
+        step.masks = random_masks(rng, lengths, rng.choice(kinds, 5))
+    step.check(from_cache=kv_dtype is not None, score_window=None if seed % 3 else rng.integers(0, 9, 5))
     if kv_dtype == "i8":
         step.check(tolerance=QUANTISATION_ERROR["i8"])
 
@@ -227,3 +231,18 @@ def test_bound_launches_serve_every_refill_of_a_reserved_plan(max_sequences, dev
 def test_steps_that_fill_a_gpu(k_size, v_size, dtype):
     PagedStep([(0, 900), (3000, 300), (20000, 1), *[(300, 1)] * 40], 8, 2, k_size, v_size, dtype).check()
     check_sdpa(20, 8, 2, 300, 300, k_size, v_size, dtype, causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        (128, {}),
+        (128, {"workers": 3, "dtype": "bf16", "scale": 0.4}),  # scores that outgrow a stale maximum
+        (24, {"block_size": 4, "sliding_window": 300, "sinks": np.ones(24)}),
+    ],
+)
+def test_latent_steps_that_fill_a_gpu(heads, options):
+    decodes = [(5000, 1), (0, 1), (63, 1), *[(300, 1)] * 70]
+    for lengths in decodes, [(0, 70), (700, 9), *decodes[:4]]:
+        PagedStep(lengths, heads, 1, 576, 512, latent=True, **options).check(score_window=1)
