@@ -100,13 +100,15 @@ class Plugin:
 
     def bind(self, model: ov.Model, config: dict, tensors: dict[str, Any]) -> tuple[Any, Runner]:
         """Every layer reads the same tensors, and has an output of its own."""
+        for index, port in enumerate(model.outputs):
+            port.set_names({f"out.{index}"})  # a remote tensor can be set only by name
         request = self.core.compile_model(model, self.name, config).create_infer_request()
         for port in model.inputs:
             request.set_tensor(port.any_name, tensors[port.any_name.split(".")[0]])
         poison = np.full(tuple(model.outputs[0].shape), np.nan, self.dtype)
         outputs = [self.upload(poison) for _ in model.outputs]
         for index, tensor in enumerate(outputs):
-            request.set_output_tensor(index, tensor)
+            request.set_tensor(f"out.{index}", tensor)
 
         def run(calls: int) -> None:
             for _ in range(calls):

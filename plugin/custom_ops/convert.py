@@ -67,6 +67,12 @@ def to_custom_gpu_ops(
     if not layers:
         raise ModelError("the model has no ScaledDotProductAttention or PagedAttention node to replace")
     converted.validate_nodes_and_infer_types()
+    if paged.unquantised:
+        warnings.warn(
+            f"{paged.unquantised} of the layers keep an f16 cache: their keys have outlying channels, "
+            f"which {kv_precision} would not hold",
+            stacklevel=2,
+        )
     if converted.get_variables():
         warnings.warn(
             "the GPU plugin compiles a custom op again for each length of the model's state; "

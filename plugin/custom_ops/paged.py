@@ -6,11 +6,12 @@ capacities, so that lengths are only data.
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import openvino as ov
 
 from pagedcl.cl_kernels.arrays import whole_number
+from pagedcl.cl_kernels.attention.digits import KeyDigits
 from pagedcl.cl_kernels.attention.geometry import MAX_BLOCK_SIZE, MAX_POSITION, Geometry
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.device import Target
@@ -22,6 +23,7 @@ from pagedcl.custom_ops.target import Precision
 from pagedcl.errors import CapacityError, InputError, ModelError
 from pagedcl.transformations import PagedAttention, gpu_ops
 from pagedcl.transformations.graph import Shape, convert, kind_of, reshape
+from pagedcl.transformations.key_magnitudes import key_magnitudes
 
 MAX_SEQUENCES = 1024  # one work-item lists them
 
@@ -57,6 +59,7 @@ class PagedConverter:
     ) -> None:
         self.layers, self.target, self.precision, self.capacities = layers, target, precision, capacities
         self.max_keys = min(capacities.max_blocks * capacities.block_size, context_limit or MAX_POSITION)
+        self.unquantised = 0  # layers whose cache is f16 although codes were asked for
         self._tables: dict[Hashable, ov.Output] = {}
 
     def convert(self, node: PagedAttention) -> ov.Output:
@@ -66,8 +69,7 @@ class PagedConverter:
         query, key, value, keys, cached_values, *block_table = node.input_values()[:9]
         heads, kv_heads = values["num_heads"], values["num_kv_heads"]
         k_size, v_size = values["k_head_size"], values["v_head_size"]
-        types = self.precision.ports, self.precision.cache_format
-        geometry = Geometry(heads, kv_heads, k_size, v_size, *types, room.block_size)
+        geometry = self._geometry(node)
         slopes = node.alibi_slopes
         scoring = Scoring(
             None, geometry, True, values["scale"], values["sliding_window"], slopes, values["softcap"]
@@ -75,7 +77,7 @@ class PagedConverter:
         kernels = LayerKernels(self.target, geometry, scoring, slopes=slopes, sinks=node.sinks)
         teams = max(1, kernels.decode.workers // kv_heads)
         defines = self._table_defines(kernels, teams)
-        caches = [self._cache(keys, kv_heads, k_size), self._cache(cached_values, kv_heads, v_size)]
+        caches = [self._cache(keys, geometry, k_size), self._cache(cached_values, geometry, v_size)]
         shared = [*caches, self._table(block_table, defines), block_table[2]]
 
         new = [
@@ -95,14 +97,25 @@ class PagedConverter:
         out = kernels.add_prefill(layers, gpu_ops.PagedclPagedPrefill, [*inputs, parts], defines, tiles)
         return reshape(out, (-1, heads * v_size))
 
+    def _geometry(self, node: PagedAttention) -> Geometry:
+        """One scale for a key would lose the other channels beside an outlying one, such as a bias makes."""
+        names = "num_heads", "num_kv_heads", "k_head_size", "v_head_size"
+        heads, kv_heads, k_size, v_size = (node.attributes[name] for name in names)
+        types = self.precision.ports, self.precision.cache_format
+        geometry = Geometry(heads, kv_heads, k_size, v_size, *types, self.capacities.block_size)
+        if geometry.format.quantised and KeyDigits.choose(geometry, key_magnitudes(node)):
+            self.unquantised += 1
+            return replace(geometry, format=replace(geometry.format, name="f16"))
+        return geometry
+
     def _port(self, tensor: ov.Output, shape: Shape) -> ov.Output:
         return reshape(convert(tensor, self.precision.port_type), shape)
 
-    def _cache(self, cache: ov.Output, kv_heads: int, size: int) -> ov.Output:
+    def _cache(self, cache: ov.Output, geometry: Geometry, size: int) -> ov.Output:
         """Whatever it holds, it has the ports' type: the plugin would convert another, into a copy."""
         blocks = self.capacities.num_blocks + 1  # the last holds write_cache.cl's stamp
-        rows, port_type = (blocks, kv_heads, self.capacities.block_size), self.precision.port_type
-        row_bytes, caps = self.precision.cache_format.row_bytes(size), self.target.caps
+        rows, port_type = (blocks, geometry.kv_heads, self.capacities.block_size), self.precision.port_type
+        row_bytes, caps = geometry.format.row_bytes(size), self.target.caps
         if (needed := math.prod(rows) * row_bytes) > caps.max_buffer:
             raise CapacityError(
                 f"a cache of {blocks - 1:,} blocks needs {needed:,} bytes; "

@@ -106,9 +106,9 @@ class PagedRequest:
         return self._padding.trim(outputs, rows)
 
     def _check_table(self, table: list[np.ndarray], rows: int) -> None:
-        paged = read_sequences(
-            Geometry(1, 1, 1, 1, "f32", PieceFormat("f32", "f32"), self.block_size), *table
-        )
+        geometry = Geometry(1, 1, 1, 1, "f32", PieceFormat("f32", "f32"), self.block_size)
+        past_lens, begins, blocks, block_begins = table
+        paged = read_sequences(geometry, past_lens, begins, blocks, block_begins)
         for name, values, room in zip(BLOCK_TABLE_INPUTS, table, self._table.values(), strict=True):
             if len(values) > room:
                 raise CapacityError(f"{name} has {len(values)} entries, and the model has room for {room}")

@@ -1,5 +1,6 @@
 """What to_custom_gpu_ops makes, and what it refuses. tests/subgraph/test_custom_ops.py runs the kernels."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from pagedcl.custom_ops import PagedRequest, register_gpu_ops
 from pagedcl.custom_ops.target import ANY_GPU
 from pagedcl.transformations import sdpa_to_paged_attention
 from pagedcl.transformations.graph import new_input, run_passes
+from tests.exports import model_path
 from tests.oracle import kinds
 from tests.subgraph.gpu_plugin import GpuPlugin
 from tests.subgraph.graphs import stateful_attention
@@ -84,6 +86,24 @@ def test_the_types_of_ports_and_caches(tmp_path, caps, options, ports, row_bytes
     assert config["INFERENCE_PRECISION_HINT"] == cache.element_type.get_type_name() == ports
     assert cache.shape[3] * cache.element_type.size == row_bytes
     assert not any("wgmma.mma_async" in path.read_text() for path in tmp_path.iterdir())
+
+
+def test_a_layer_with_biased_keys_keeps_an_f16_cache(tmp_path):
+    model = ov.Core().read_model(model_path("qwen2"))
+    product = next(
+        node
+        for node in model.get_ordered_ops()
+        if re.search("0.self_attn.k_proj.*Add", node.get_friendly_name())
+    )
+    bias = np.zeros(product.get_input_shape(1), np.float32)
+    bias[..., 3] = 150
+    product.input(1).replace_source_output(ops.constant(bias).output(0))
+    with pytest.warns(UserWarning, match="1 of the layers keep an f16 cache"):
+        converted, _ = pagedcl.to_custom_gpu_ops(
+            sdpa_to_paged_attention(model), tmp_path, precision="f16", kv_precision="i8"
+        )
+    caches = [converted.input(f"key_cache.{layer}") for layer in range(2)]
+    assert [cache.shape[3] * cache.element_type.size for cache in caches] == [2 * 16, 16 + 4]
 
 
 def test_a_plugin_that_runs_f32_ports_in_f16_is_refused(tmp_path):
