@@ -92,7 +92,8 @@ class PagedConverter:
             layers, gpu_ops.PagedclPagedDecode, inputs, defines, teams=teams, max_sequences=room.max_sequences
         )
         # Each sequence may add a tile. Formulas have no min(a, b), but 2ab / (a + b) is near and no less.
-        sequences = f"B*{2 * room.max_sequences}/(B+{room.max_sequences})"
+        most = max(room.max_sequences, 2)  # while B is dynamic, the plugin may divide with -1 for it
+        sequences = f"B*{2 * most}/(B+{most})"
         tiles = f"B*{geometry.group}/{kernels.prefill.tiling.rows}+{sequences}"
         out = kernels.add_prefill(layers, gpu_ops.PagedclPagedPrefill, [*inputs, parts], defines, tiles)
         return reshape(out, (-1, heads * v_size))

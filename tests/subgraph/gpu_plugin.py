@@ -16,7 +16,7 @@ from openvino.utils.data_helpers import OVDict
 
 from pagedcl.cl_kernels.device import Source
 from pagedcl.transformations.evaluate import evaluator
-from pagedcl.transformations.graph import port_name
+from pagedcl.transformations.graph import port_name, shape_of
 
 C_TYPES = {"uint8": "uchar", "int32": "int", "int64": "long", "float16": "half", "float32": "float"}
 # The plugin's headers come before every custom kernel, and define these names.
@@ -81,6 +81,9 @@ class GpuPlugin:
     def compile_model(self, model, device_name, config):
         self._model, self._file = model, Path(config["CONFIG_FILE"])
         self._layers = read_layers(self._file)
+        for node in model.get_ops():  # before it knows the shapes, it takes -1 for a dynamic axis
+            if (layer := self._layers.get(node.get_type_name())) is not None:
+                work_sizes(layer.find("WorkSizes").get("global"), shape_of(node.output(0)))
         # The plugin would convert any other float, and a kernel would then misread it, or write to a copy.
         floats = {
             port.get_element_type().get_type_name()
