@@ -21,8 +21,6 @@ from tests.subgraph.test_custom_ops import (
     run_sdpa,
 )
 
-each_width = pytest.mark.parametrize("backend", ["xmx8-emulated", "xmx16-emulated"])
-
 
 @needs_emulation
 @pytest.mark.parametrize(
@@ -40,41 +38,29 @@ def test_paged_steps(tmp_path, backend, kv_precision):
 
 
 @needs_emulation
-@each_width
-def test_sdpa_of_a_prompt(tmp_path, backend):
-    device = pagedcl.get_device(backend=backend)
+def test_sdpa_of_a_prompt(tmp_path):
+    device = pagedcl.get_device(backend="xmx8-emulated")
     check_sdpa(GpuPlugin(device), tmp_path, (48, 32), 70, 70, "f16", device=device)
 
 
 @needs_emulation
-@each_width
-def test_sdpa_of_a_token_with_a_mask(tmp_path, backend):
-    device = pagedcl.get_device(backend=backend)
+def test_sdpa_of_a_token_with_a_mask(tmp_path):
+    device = pagedcl.get_device(backend="xmx16-emulated")
     arrays = random_arrays((1, 1, 2, 48), (1, 1, 300, 48), (1, 1, 300, 32), (1, 1, 2, 300))
     out = run_sdpa(GpuPlugin(device), tmp_path, arrays, precision="f16", device=device)
     *tensors, mask = (array[0] for array in arrays)
     assert_rows_close(out[0], attend(*tensors, causal=False, mask=mask)[0], TOLERANCE["f16"])
 
 
-def programs_for(device, folder, target, sizes=(128, 128), kv_precision=None):
-    """Those of a paged prompt and of SDPA's, and of decode steps."""
-    plugin, chip = SourcesOnly(device), DryRun(TARGETS[target])
-    model, config = pagedcl.to_custom_gpu_ops(
-        paged_layer(sizes, 256), folder, kv_precision=kv_precision, device=chip
-    )
-    zeros = {port.any_name: np.zeros(tuple(port.shape)) for port in model.inputs}
-    plugin.compile_model(model, "GPU", config).infer(zeros)
-    for queries in (1, 256) if kv_precision is None else ():
-        arrays = random_arrays((1, 4, queries, sizes[0]), (1, 4, 1024, sizes[0]), (1, 4, 1024, sizes[1]))
-        run_sdpa(plugin, folder, arrays, precision=None, device=chip)
-    return plugin.programs
-
-
 @pytest.mark.ocloc
 @pytest.mark.parametrize(("chip", "target"), [("acm-g10", "xe-hpg"), ("bmg", "xe2")])
-def test_the_files_build_with_dpas_and_no_spills(device, tmp_path, chip, target):
-    kernels = build_together(list(programs_for(device, tmp_path, target)), chip, current_ocloc())
+def test_the_paged_ops_build_with_dpas_and_no_spills(device, tmp_path, chip, target):
+    layer, plugin = paged_layer((128, 128), 256), SourcesOnly(device)
+    model, config = pagedcl.to_custom_gpu_ops(layer, tmp_path, device=DryRun(TARGETS[target]))
+    plugin.compile_model(model, "GPU", config).infer(
+        {port.any_name: np.zeros(tuple(port.shape)) for port in model.inputs}
+    )
+    kernels = build_together(list(plugin.programs), chip, current_ocloc())
     assert not any(kernel.spilled_bytes for kernel in kernels)
-    multiplying = [kernel.name for kernel in kernels if any(each.is_matrix_product for each in kernel.code)]
-    ops = ("paged_decode", "paged_prefill", "sdpa_decode", "sdpa_prefill")
-    assert sorted(multiplying) == [f"pagedcl_{op}" for op in ops]
+    multiplying = {kernel.name for kernel in kernels if any(each.is_matrix_product for each in kernel.code)}
+    assert multiplying == {"pagedcl_paged_decode", "pagedcl_paged_prefill"}

@@ -109,7 +109,7 @@ def test_layers_that_need_different_launches(core, tmp_path):
 
 def test_sdpa_with_a_boolean_mask_sinks_and_one_kv_head(core, tmp_path):
     *arrays, mask, sinks = random_arrays(
-        (2, 3, 9, 20), (2, 1, 300, 20), (2, 1, 300, 44), (2, 1, 9, 300), (1, 3, 1, 1)
+        (2, 3, 19, 20), (2, 1, 300, 20), (2, 1, 300, 44), (2, 1, 19, 300), (1, 3, 1, 1)
     )
     out = run_sdpa(core, tmp_path, [*arrays, mask > 0], f32(0.3), f32(sinks), dynamic=True)
     for batch in range(2):
