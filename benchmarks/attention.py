@@ -35,7 +35,7 @@ def variants(case: Case) -> dict[str, dict]:
     return options | ({"i8 cache": {"kv_dtype": "i8"}} if case.lengths[0][1] == 1 else {})
 
 
-def measure(device: Device, case: Case, varied: bool, compare: bool) -> Row:
+def measure(device: Device, case: Case, varied: bool, compare: bool, rounds: int | None = None) -> Row:
     data = Data(case)
     cache = runners.filled_cache(runners.paged_attention(device, data), data)
     ours = {"paged": (runners.paged(device, data, cache), {})}
@@ -51,7 +51,7 @@ def measure(device: Device, case: Case, varied: bool, compare: bool) -> Row:
             print(f"{case.name}: {name} did not run: {str(error)[:200]}", file=sys.stderr)
 
     everyone = ours | peers
-    rounds = 121 if compare and device.caps.is_gpu else 21  # a GPU's clock wanders under load
+    rounds = rounds or (121 if compare and device.caps.is_gpu else 21)  # a GPU's clock wanders under load
     times = runners.time_together([runner for runner, _ in everyone.values()], rounds)
     seconds = dict(zip(everyone, times, strict=True))
     for name, (runner, options) in everyone.items():
@@ -72,6 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--sweep", action="store_true", help="look for cliffs instead; no peers run")
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--shrink", type=int, default=1, help="divide every length by this")
+    parser.add_argument("--rounds", type=int, help="of taking turns; by default 121 on a GPU")
     parser.add_argument("--bandwidth", type=float, help="the device's GB/s, for the floor (an H100: 3150)")
     parser.add_argument("--tflops", type=float, help="its f16 TFLOP/s, for the floor (an H100: 798)")
     parser.add_argument("-o", "--output", type=Path, default=Path("build/attention"))
@@ -84,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
     for case in SWEEP if options.sweep else CASES + LATENT_CASES:
         if options.only in case.name:
             varied, compare = case in VARIED_CASES, not options.sweep
-            rows.append(measure(device, case.shrunk(options.shrink), varied, compare))
+            rows.append(measure(device, case.shrunk(options.shrink), varied, compare, options.rounds))
             print(f"{rows[-1].name}: {rows[-1].ours['paged'] * 1e6:,.0f} us", file=sys.stderr)
     if not rows:
         parser.error(f"no case has {options.only!r} in its name")

@@ -261,11 +261,12 @@ def compare(
     reference: Reference | None
     peer = bits == 16 and not options.no_peer
     if model in SHAPES and not options.no_peer and find_spec("vllm"):
+        gc.collect()  # ours holds the GPU's memory until then
         add_peer_rows(
             result, "vLLM", measure_vllm(SHAPES[model], bits, options, mixed_lengths(options).tolist())
         )
         peer = False
-        gc.collect()  # vLLM holds the GPU's memory until then
+        gc.collect()  # and so does vLLM
     has_experts = "num_experts" in SHAPES.get(model, {})
     if peer and (has_experts or has_recurrent_layers(SHAPES.get(model, {}))):
         print(f"{result.model:10} no peer: it needs vLLM")
@@ -324,6 +325,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--mixed", type=int, default=0, help="also run this many requests of mixed lengths")
     parser.add_argument("--int4", action="store_true", help="also measure each shape with int4 weights")
     parser.add_argument("--int8", action="store_true", help="and with int8 weights")
+    parser.add_argument("--no-f16", dest="f16", action="store_false", help="measure only those")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument(
         "--check-seconds", type=float, default=2, help="spent on checking each row's tokens; 0 checks none"
@@ -359,7 +361,8 @@ def main(argv: list[str] | None = None) -> int:
 
     for model in options.models:
         f16 = None
-        for bits in [16] + [bits for bits in (8, 4) if model in SHAPES and getattr(options, f"int{bits}")]:
+        wanted = {16: options.f16, 8: options.int8, 4: options.int4} if model in SHAPES else {16: True}
+        for bits in filter(wanted.get, wanted):
             results.append(result := Result(Path(model).name + (f" int{bits}" if bits < 16 else "")))
             with step():
                 source = open_source(model, bits)

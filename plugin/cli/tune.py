@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_device(parser)
     flags.add_config(parser)
     parser.set_defaults(num_blocks=None, max_batched_tokens=None, cache_size=None, context_limit=None)
+    parser.set_defaults(prompt_lookup=False, draft_model=None)
     parser.add_argument(
         "--seconds",
         type=float,
