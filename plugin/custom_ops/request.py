@@ -11,7 +11,7 @@ from pagedcl.cl_kernels.attention.geometry import MAX_POSITION, Geometry
 from pagedcl.cl_kernels.attention.sequences import read_sequences
 from pagedcl.cl_kernels.pieces import PieceFormat
 from pagedcl.custom_ops.padding import STEP_SIZES, Padding
-from pagedcl.errors import CapacityError, DeviceError, InputError, ModelError
+from pagedcl.errors import CapacityError, DeviceError, Error, InputError, ModelError
 from pagedcl.transformations.gpu_ops import GPU_OPS, PagedclCheckTable, PagedclWriteCache
 from pagedcl.transformations.graph import DYNAMIC, port_name, require_model, shape_of
 from pagedcl.transformations.paged_interface import (
@@ -80,6 +80,8 @@ class PagedRequest:
             self._empty_caches()
             self._verify_caches(device)
             self._empty_caches()  # or the trial token would pass for somebody's past
+        except Error:
+            raise
         except RuntimeError as error:
             raise DeviceError(f"OpenVINO's {device} plugin cannot run the model: {error}") from error
 

@@ -51,7 +51,6 @@ def test_the_sample_gives_the_cpu_plugins_tokens(generate, tmp_path, capsys):
 
 @pytest.mark.gpu
 def test_the_benchmark_prints_a_row_and_checks_outputs(capsys, monkeypatch):
-    monkeypatch.setattr(benchmark, "LAYERS", 2)
     monkeypatch.setattr(benchmark, "TOLERANCE", {None: 1e-2, "i8": 1e-4})
     benchmark.main(["--only", "192/128", "--shrink", "16"])
     assert capsys.readouterr().out.splitlines()[-1].endswith("TFLOP/s |")
