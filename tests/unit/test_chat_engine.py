@@ -12,6 +12,7 @@ from jsonschema import validate
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import pagedcl
+from pagedcl.cli.terminal import print_answer
 from pagedcl.loading import ModelSource, Tokenizer
 from pagedcl.server import create_app
 from tests.models.folders import write_tokenizer
@@ -145,6 +146,13 @@ def test_reasoning_text_and_calls_come_apart_and_stop_strings_apply_to_the_text(
     assert (cut.reasoning, cut.text, cut.tool_calls) == ("So; hm.", "Wel", [])
 
 
+def test_the_commands_keep_reasoning_out_of_a_pipe(open_llm, capsys):
+    recite(llm := open_llm(), "<think>\nHm.\n</think>\n\nYes.")
+    assert print_answer(llm.stream(QUESTION)) == "Yes."
+    printed = capsys.readouterr()
+    assert printed.out == "Yes.\n" and printed.err.startswith("Hm.\n\n[")
+
+
 def test_logit_bias(open_llm):
     llm, scores = open_llm(), log_softmax([40])
     best, second = np.argsort(-scores)[:2].tolist()
@@ -156,7 +164,14 @@ def test_logit_bias(open_llm):
 
 
 @pytest.mark.parametrize("new_tokens", [0, 30])
-@pytest.mark.parametrize("settings", [{}, {"num_blocks": 7, "max_sequences": 5, "prompt_lookup": True}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"bytes_per_slot": 8},
+        {"num_blocks": 7, "max_sequences": 5, "prompt_lookup": True},
+        {"max_sequences": 9},
+    ],
+)
 def test_a_prompt_is_scored_whole_in_steps_of_few_rows(open_llm, settings, new_tokens):
     llm, rng = open_llm(**settings), np.random.default_rng(0)
     prompts = [rng.integers(0, 9, length).tolist() for length in (40, 1, 2, 33, 50)]

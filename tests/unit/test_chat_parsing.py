@@ -1,5 +1,6 @@
 """Reasoning and calls, from a chat template's text back to the message."""
 
+import calendar
 import copy
 import json
 import random
@@ -333,3 +334,14 @@ def test_a_regex_stays_a_regex_in_the_grammar(model_of):
     model = model_of("qwen3")
     prepared = model.prepare(regex='a/ "b"\nstart: /c')
     assert random_answer(model, prepared, random.Random(0))[0] == 'a/ "b"\nstart: /c'
+
+
+@pytest.mark.parametrize(("format", "time"), [("date", ""), ("date-time", "T10:00:00Z")])
+def test_only_dates_of_the_calendar_are_allowed(model_of, format, time):
+    model = model_of("llama3")
+    constraint = model.prepare(json_schema={"anyOf": [{"type": "string", "format": format}]}).constraint
+    for year in 0, 1, 4, 400, 1900, 2000, 2023, 2024:
+        for month, day in (2, 9), (2, 28), (2, 29), (2, 30), (4, 31), (12, 31):
+            tokens = model.tokenizer.encode(f'"{year:04}-{month:02}-{day:02}{time}"')
+            is_real = year > 0 and day <= calendar.monthrange(year, month)[1]
+            assert (constraint.allowed(tokens) == tokens) == is_real

@@ -123,5 +123,5 @@ class Vocabulary:
 
 def _explained(matcher: LLMatcher) -> str:
     """Without the excerpt of our grammar that llguidance adds."""
-    error = re.sub(r"^at \d+\(\d+\): |\n *\d+ \| (?s:.*)", "", matcher.get_error())
+    error = re.sub(r"^at \d+\(\d+\): |<non-verbose/>|\n *\d+ \| (?s:.*)", "", matcher.get_error())
     return textwrap.shorten(error, 400)

@@ -13,10 +13,27 @@ from pagedcl.engine.chat.tools import Tool
 # One line, since a model that may write any white space can write nothing else for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_TEXT = "/(?s:.*)/"
+# llguidance's dates include the year 0 and every February 29, which no client can read.
+_YEAR = r"(?:[1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_FOURTH = r"(?:0[48]|[2468][048]|[13579][26])"
+_REAL_DATE = rf"^(?:{_YEAR}-(?:0[13-9]|1|02-[01]|02-2[0-8])|(?:\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, ensure_ascii=False)
+    return "%json " + json.dumps({**_with_real_dates(schema), "x-guidance": _LAYOUT}, ensure_ascii=False)
+
+
+def _with_real_dates(schema: Any, depth: int = 128) -> Any:
+    """llguidance refuses a schema that is deeper."""
+    if isinstance(schema, list) and depth:
+        return [_with_real_dates(each, depth - 1) for each in schema]
+    if not isinstance(schema, dict) or not depth:
+        return schema
+    pattern = {"pattern": _REAL_DATE} if schema.get("format") in ("date", "date-time") else {}
+    return pattern | {
+        key: value if key in ("const", "enum") else _with_real_dates(value, depth - 1)
+        for key, value in schema.items()
+    }
 
 
 def regex_rule(pattern: str) -> str:
