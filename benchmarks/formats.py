@@ -21,6 +21,7 @@ from pagedcl.cl_kernels.launch import Launch, Rows, replay
 from pagedcl.cl_kernels.linear import Linear
 from pagedcl.cl_kernels.linear.scaling import activation_factor
 from pagedcl.cli.typical_model import HIDDEN, MLP
+from pagedcl.config import Config
 from pagedcl.weight import Weight
 
 _DISTINCT = 61  # random rows, which are then repeated. A prime, so that no tile meets the same ones twice.
@@ -50,16 +51,17 @@ FORMATS = {
 
 
 class Mlp:
-    """x + down(silu(gate(norm(x))) * up(norm(x))), bound as a model binds it."""
+    """x + down(silu(gate(norm(x))) * up(norm(x))), bound as a model binds it, in the default precision."""
 
     def __init__(self, device: Device, format: Format, hidden: int, width: int) -> None:
         rng, self._device = np.random.default_rng(0), device
+        self._dtype = dtype = Config().dtype(device)
         (gate, self._gate), (up, self._up) = _random_weights(rng, format, 2, width, hidden)
         [(down, self._down)] = _random_weights(rng, format, 1, hidden, width)
         norm = np.ones(hidden, np.float32), _EPSILON
         # A GPU's last cache must not hold the weights, as it cannot hold a model's.
         self._copies = [
-            (Linear(device, [gate, up], "f16", norm=norm, gate="silu"), Linear(device, [down], "f16"))
+            (Linear(device, [gate, up], dtype, norm=norm, gate="silu"), Linear(device, [down], dtype))
             for _ in range(2 if device.caps.is_gpu else 1)
         ]
         bounds = self._copies[0][0].output_bounds()
@@ -72,7 +74,7 @@ class Mlp:
         """Of all the copies."""
         device, (first, second) = self._device, self._copies[0]
         x = Rows(device.upload(np.resize(self._x, (rows, first.inputs))), "f32", first.inputs)
-        between = Rows(device.allocate(2 * rows * first.outputs), "f16", first.outputs)
+        between = Rows(device.allocate(4 * rows * first.outputs), self._dtype, first.outputs)
         out = Rows(device.zeros(4 * rows * second.outputs), "f32", second.outputs)
         scratch = device.allocate(max(first.scratch_bytes(rows), second.scratch_bytes(rows)))
         launches = []
@@ -83,7 +85,7 @@ class Mlp:
         result = device.download(out.buffer, (rows, second.outputs), np.float32)
         added = result - np.resize(self._x, result.shape)
         error = row_error(added, np.resize(self._exact(self._x[:rows]), result.shape))
-        if not error <= TOLERANCE["f16"]:
+        if not error <= TOLERANCE[self._dtype]:
             raise SystemExit(f"the output at {rows} rows is off by {error:.2g}")
         return launches
 

@@ -126,8 +126,8 @@ def most_gemv_rows(backend: Backend, format: PieceFormat) -> int:
 
 def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) -> GemvTiling:
     rows = 1 << (rows - 1).bit_length()
-    if caps.is_cpu:
-        return GemvTiling(rows, 1, 8 * bands, 1)
+    if caps.is_cpu:  # work-items run one after another, each with as many sums as the registers hold
+        return GemvTiling(rows, rows * bands, 8 // rows, 2 if rows == 1 and not format.quantised else 1)
     if caps.is_intel_gpu and format.quantised:  # only in f32, where each further piece spills kilobytes
         return GemvTiling(rows, min(256, caps.max_work_group), 1, 1)
     work_group = min(128 if bands > 1 and not format.quantised else 256, caps.max_work_group)
