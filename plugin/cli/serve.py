@@ -5,14 +5,14 @@ import ipaddress
 import os
 import socket
 import sys
+from contextlib import suppress
 
 from pagedcl.cli import flags, llm_arguments
-from pagedcl.config import Config
 from pagedcl.engine import LLM, Embedder
+from pagedcl.engine.llm import IsAnEncoder
 from pagedcl.engine.memory import parse_size
 from pagedcl.engine.options import checked_number
 from pagedcl.errors import Error, InputError
-from pagedcl.loading import load_model
 from pagedcl.loading.pooling import POOLINGS
 
 _LIMITS = [
@@ -87,12 +87,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _open_model(arguments: argparse.Namespace) -> LLM | Embedder:
-    config = flags.config_of(arguments)  # refuse a bad setting or device before a download
-    Config.parse(config).open_device(arguments.device)
-    source = load_model(arguments.model)
-    if source.embedding_outputs or arguments.pooling:
-        return Embedder(source, arguments.device, config, pooling=arguments.pooling)
-    return llm_arguments.open_llm(argparse.Namespace(**vars(arguments) | {"model": source}))
+    if not arguments.pooling:
+        with suppress(IsAnEncoder):
+            return llm_arguments.open_llm(arguments)
+    return Embedder(arguments.model, arguments.device, flags.config_of(arguments), pooling=arguments.pooling)
 
 
 def _bound(host: str, port: int) -> socket.socket:

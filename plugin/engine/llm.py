@@ -33,10 +33,14 @@ from pagedcl.engine.prompts import Prompt, Prompts, each_prompt, is_conversation
 from pagedcl.engine.request import Completion, Listener, Request
 from pagedcl.engine.scheduler import Scheduler
 from pagedcl.engine.text import TextStream
-from pagedcl.errors import CapacityError, DeviceError, InputError
+from pagedcl.errors import CapacityError, DeviceError, InputError, ModelError
 from pagedcl.loading import ModelSource, load_model
 from pagedcl.loading.chat_template import Messages
 from pagedcl.runtime.decoder import PagedDecoder
+
+
+class IsAnEncoder(ModelError):
+    """The model is for `Embedder`."""
 
 
 class LLM:
@@ -338,7 +342,11 @@ class LLM:
 
 
 def _source_of(model: str | os.PathLike[str] | ModelSource) -> ModelSource:
-    return model if isinstance(model, ModelSource) else load_model(model)
+    if isinstance(model, ModelSource):
+        return model
+    if (source := load_model(model)).embedding_outputs:
+        raise IsAnEncoder(f"{model} is an encoder, which writes no text; use Embedder or `pagedcl serve`")
+    return source
 
 
 def _count(name: str, value: int | None) -> int | None:

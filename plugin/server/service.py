@@ -61,7 +61,7 @@ class Service:
 
     async def completions(self, request: Request) -> Response:
         raise ApiError(
-            400, f"{self.name} is an encoder, which gives only /v1/embeddings", "unsupported_route"
+            404, f"{self.name} is an encoder, which gives only /v1/embeddings", "unsupported_route"
         )
 
     async def chat_completions(self, request: Request) -> Response:
@@ -69,7 +69,7 @@ class Service:
 
     async def embeddings(self, request: Request) -> Response:
         raise ApiError(
-            400, f"{self.name} generates text; /v1/embeddings needs an encoder", "unsupported_route"
+            404, f"{self.name} generates text; /v1/embeddings needs an encoder", "unsupported_route"
         )
 
     def fail_all(self, status: int, message: str) -> None:

@@ -70,6 +70,8 @@ def test_what_would_give_other_vectors_is_refused(tmp_path):
         pagedcl.Embedder(tmp_path)
     with pytest.raises(pagedcl.ModelError, match="feature-extraction"):
         pagedcl.Embedder(unpack("llama"))
+    with pytest.raises(pagedcl.ModelError, match="is an encoder"):
+        pagedcl.LLM(tmp_path)
 
 
 def test_the_route(tmp_path):
@@ -96,7 +98,7 @@ def test_the_route(tmp_path):
         ]:
             with pytest.raises(openai.BadRequestError, match=cause):
                 vectors(input, **fields)
-        with pytest.raises(openai.BadRequestError, match="is an encoder"):
+        with pytest.raises(openai.NotFoundError, match="is an encoder"):
             client.completions.create(model="tiny", prompt="a")
         assert http.get("/health").is_success and "pagedcl_request_seconds" in http.get("/metrics").text
 
@@ -104,8 +106,8 @@ def test_the_route(tmp_path):
 def test_the_command_serves_an_encoder(tmp_path, monkeypatch):
     apps = []
     monkeypatch.setattr("pagedcl.server.connections.serve", lambda app, *_: apps.append(app))
-    assert not main(["serve", str(write_encoder(tmp_path)), "--port=0", "--precision=f32", "--pooling=last"])
+    assert not main(["serve", str(write_encoder(tmp_path)), "--port=0", "--precision=f32"])
     with TestClient(apps[0], "http://localhost") as http:
         [entry] = http.post("/v1/embeddings", json={"input": "one"}).json()["data"]
-    wanted = pagedcl.Embedder(tmp_path, config=F32, pooling="last").embed("one")
+    wanted = pagedcl.Embedder(tmp_path, config=F32).embed("one")
     np.testing.assert_allclose([entry["embedding"]], wanted, atol=1e-6)

@@ -321,5 +321,5 @@ def test_echo(client, max_tokens):
 
 
 def test_a_model_that_generates_gives_no_embeddings(client):
-    with pytest.raises(openai.BadRequestError, match="needs an encoder"):
+    with pytest.raises(openai.NotFoundError, match="needs an encoder"):
         client.embeddings.create(model="tiny", input="a")
