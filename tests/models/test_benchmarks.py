@@ -123,7 +123,7 @@ def test_a_shape_with_experts_is_checked_in_numpy(run, monkeypatch):
 
 def test_a_shape_with_recurrent_layers_is_checked_and_given_to_vllm_as_it_is_published(run, vllm):
     status, [result] = run("tiny-qwen3.5")
-    assert status == 0 and len(result["checks"]) == len(result["peer"]) == 4
+    assert status == 0 and len(result["checks"]) == 4 and len(result["peer"]) == 6
     [config] = vllm.configs
     assert LlamaConfig.parse(config) == LlamaConfig.parse(benchmark.SHAPES["tiny-qwen3.5"])
     assert config["model_type"] == "qwen3_5" and [(17, 5)] * 2 in vllm.asked
@@ -142,7 +142,7 @@ def test_vllm_is_the_peer_where_it_is_installed(run, vllm):
         None,
         4,
     ]
-    assert all(len(each["peer"]) == 4 and each["peer"].keys() < each["ours"].keys() for each in results)
+    assert all(len(each["peer"]) == 6 and each["peer"].keys() < each["ours"].keys() for each in results)
     assert [(16, 1)] in vllm.asked and [(17, 4)] * 2 in vllm.asked
 
 

@@ -1,6 +1,7 @@
 """GEMV and GEMM against float64."""
 
-from dataclasses import replace
+import itertools
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -8,8 +9,13 @@ import pytest
 import pagedcl
 from pagedcl.cl_kernels.checks.layer import RandomLayer
 from pagedcl.cl_kernels.checks.reference import ACTIVATIONS, TOLERANCE, random_matrix
+from pagedcl.cl_kernels.device.tuned import with_fields
 from pagedcl.cl_kernels.launch import Rows, replay
 from pagedcl.cl_kernels.linear import Linear
+from pagedcl.cl_kernels.linear.hopper.tiling import HopperTiling, tilings_for
+from pagedcl.cl_kernels.linear.tiling import GemmTiling, GemvTiling, LinearProblem
+from pagedcl.cl_kernels.pieces import PieceFormat
+from pagedcl.cl_kernels.targets import TARGETS
 from pagedcl.weight import Weight
 from tests.single_layer.attention_reference import BACKENDS, assert_rows_close, each_backend
 
@@ -100,6 +106,33 @@ def test_a_weight_above_the_largest_buffer_is_cut_into_slabs(device, monkeypatch
 @pytest.mark.parametrize("kind", ["f16", "u8", "u4"])
 def test_sizes_of_a_real_model(kind):
     check_linear([1, 4, 16, 64, 1000], 2048, [4096, 4096], kind, groups=16, fused=True, gate="silu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "dtype", "groups"), [("bf16", "bf16", 1), ("u4", "f16", 11), ("e2m1", "f16", 33)]
+)
+def test_sizes_that_fill_no_block(kind, dtype, groups):
+    """On Hopper, few rows split the depth among work-groups, and many make them take several blocks."""
+    rows = [3, 3, 45, 90, 150, 180, 1300]
+    check_linear(rows, 1056, [1400, 1801], kind, dtype, groups=groups, fused=True)
+
+
+@pytest.mark.parametrize("name", ["f16", "u4", "table4", "e4m3"])
+def test_every_tiling_on_hopper_has_a_ring_and_room_for_its_parts(name):
+    caps = replace(TARGETS["xe2"], compute_units=132, local_memory=227 << 10, extensions=frozenset())
+    for rows, inputs, stacked in itertools.product([3, 64, 2000], [40, 1056, 14336], [8, 4096, 150_000]):
+        problem = LinearProblem(PieceFormat(name, "f16"), 16, inputs, stacked, False, rows)
+        for tiling in tilings_for(caps, problem):
+            assert tiling.defines(caps, problem)["RING"] >= 2
+            assert tiling.parts == 1 or tiling.parts * tiling.blocks(problem) <= caps.cores
+            assert (tiling.parts - 1) * tiling.stage_depth < inputs
+
+
+def test_a_tiling_that_was_tuned_for_an_earlier_kernel_is_passed_over_on_hopper():
+    built_in = HopperTiling(16, 256, 4)
+    for stored in (asdict(GemvTiling(4, 256, 2, 4)), asdict(GemmTiling(16, 8)) | {"asynchronous": True}):
+        assert with_fields(built_in, stored) == built_in
 
 
 def test_matrices_must_agree(device):

@@ -12,9 +12,11 @@ from xml.etree import ElementTree
 import numpy as np
 import openvino as ov
 import pyopencl as cl
+from openvino.utils.data_helpers import OVDict
 
+from pagedcl.cl_kernels.device import Source
 from pagedcl.transformations.evaluate import evaluator
-from pagedcl.transformations.graph import port_name
+from pagedcl.transformations.graph import port_name, shape_of
 
 C_TYPES = {"uint8": "uchar", "int32": "int", "int64": "long", "float16": "half", "float32": "float"}
 # The plugin's headers come before every custom kernel, and define these names.
@@ -48,9 +50,9 @@ def port_defines(port, shape, dtype, padding):
 
 
 class RemoteTensor:
-    def __init__(self, device, shape):
-        self.device, self.shape, self.dtype = device, tuple(shape), np.float32
-        self.buffer = device.allocate(4 * int(np.prod(self.shape)))
+    def __init__(self, device, element_type, shape):
+        self.device, self.shape, self.dtype = device, tuple(shape), element_type.to_dtype()
+        self.buffer = device.allocate(element_type.size * int(np.prod(self.shape)))
 
     def get_shape(self):
         return ov.Shape(self.shape)
@@ -59,7 +61,10 @@ class RemoteTensor:
         self.device.write(self.buffer, tensor.data)
 
     def copy_to(self, tensor):
-        tensor.data[:] = self.device.download(self.buffer, self.shape, self.dtype)
+        tensor.data[:] = np.asarray(self)
+
+    def __array__(self, dtype=None, copy=None):
+        return self.device.download(self.buffer, self.shape, self.dtype)
 
 
 class GpuPlugin:
@@ -76,6 +81,17 @@ class GpuPlugin:
     def compile_model(self, model, device_name, config):
         self._model, self._file = model, Path(config["CONFIG_FILE"])
         self._layers = read_layers(self._file)
+        for node in model.get_ops():  # before it knows the shapes, it takes -1 for a dynamic axis
+            if (layer := self._layers.get(node.get_type_name())) is not None:
+                work_sizes(layer.find("WorkSizes").get("global"), shape_of(node.output(0)))
+        # The plugin would convert any other float, and a kernel would then misread it, or write to a copy.
+        floats = {
+            port.get_element_type().get_type_name()
+            for node in model.get_ops()
+            for port in (*node.input_values(), *node.outputs())
+            if node.get_type_name() in self._layers and port.get_element_type().is_real()
+        }
+        assert floats == {config["INFERENCE_PRECISION_HINT"]}
         return self
 
     def create_infer_request(self):
@@ -85,7 +101,7 @@ class GpuPlugin:
         return self
 
     def create_tensor(self, element_type, shape, properties):
-        return RemoteTensor(self.device, shape)
+        return RemoteTensor(self.device, element_type, shape)
 
     def set_tensor(self, name, tensor):
         self._bound[name] = tensor
@@ -102,21 +118,21 @@ class GpuPlugin:
             else:
                 results = arguments if kind == "Result" else evaluator(node)(*arguments)
             values.update(zip(node.outputs(), results, strict=True))
-        return [values[result.output(0)] for result in self._model.get_results()]
+        return OVDict({port: values[port] for port in self._model.outputs})
 
     def _launch(self, node, layer, arguments):
         ports = zip(node.input_values(), arguments, strict=True)
         fresh = [ov.op.Parameter(port.element_type, ov.Shape(value.shape)).output(0) for port, value in ports]
         shape = tuple(node.clone_with_new_inputs(fresh).get_output_shape(0))
         dtype = node.get_output_element_type(0).to_dtype()
-        garbage = np.full(shape, -1, np.int32).view(dtype)  # NaN, as floats
+        garbage = np.full(shape, -1, f"i{dtype.itemsize}").view(dtype)  # NaN, as floats
 
         defines, buffers = {"NUM_INPUTS": len(arguments)}, {}
         for port, value in [
             *((f"INPUT{i}", value) for i, value in enumerate(arguments)),
             ("OUTPUT0", garbage),
         ]:
-            is_view = self.views and port == "INPUT0" and value.ndim == 4
+            is_view = self.views and port == "INPUT0" and len(value.shape) == 4
             padding = [0, 1, 0, 3] if is_view else [0] * 4
             defines |= port_defines(port, value.shape, value.dtype, padding)
             if is_view:
@@ -129,9 +145,14 @@ class GpuPlugin:
         source += "".join(
             (self._file.parent / each.get("filename")).read_text() for each in layer.iter("Source")
         )
-        self.programs.add(source)
         options = [word for each in layer.iter("CompilerOptions") for word in each.get("options").split()]
-        program = self.device.programs.get(source, tuple(options))
+        self.programs.add(Source(source, tuple(options)))
+        self._run(Source(source, tuple(options)), layer, buffers, shape)
+        self.profiling_info.append(SimpleNamespace(node_type=node.get_type_name()))
+        return self.device.download(buffers["OUTPUT0"], shape, dtype)
+
+    def _run(self, source, layer, buffers, shape):
+        program = self.device.compile(source)
         (kernel,) = program.all_kernels()  # the plugin insists on one
         assert kernel.function_name == layer.find("Kernel").get("entry")
         assert kernel.num_args == len(layer.find("Buffers"))
@@ -141,12 +162,15 @@ class GpuPlugin:
             )
         sizes = (work_sizes(layer.find("WorkSizes").get(name), shape) for name in ("global", "local"))
         cl.enqueue_nd_range_kernel(self.device.queue, kernel, *sizes)
-        self.profiling_info.append(SimpleNamespace(node_type=node.get_type_name()))
-        return self.device.download(buffers["OUTPUT0"], shape, dtype)
 
     def _buffer(self, value):
         if isinstance(value, RemoteTensor) and not self.copies_inputs:
             return value.buffer
-        if isinstance(value, RemoteTensor):
-            value = self.device.download(value.buffer, value.shape, value.dtype)
-        return self.device.upload(value)
+        return self.device.upload(np.asarray(value))
+
+
+class SourcesOnly(GpuPlugin):
+    """Notes the programs that the plugin would build, and runs none."""
+
+    def _run(self, source, layer, buffers, shape):
+        pass

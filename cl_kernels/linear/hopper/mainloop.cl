@@ -15,7 +15,8 @@ INLINE Left decode_weights(local const Workspace *space, CodeTable table, int sl
 }
 
 // Starts the products from `first` on, in a stage that itself begins at `stage_depth`.
-INLINE void start_batch(local const Workspace *space, CodeTable table, int slot, int stage_depth, int first, Sums *sums) {
+INLINE void start_batch(local const Workspace *space, CodeTable table, int slot, int stage_depth, int first,
+                        Sums *sums) {
     const Operand x = rows_along_depth(space->x[slot], X_WIDTH, true);
     if (WEIGHTS_AS_PANEL) {
         const Operand weights =
