@@ -196,14 +196,15 @@ def described(model):
     ]
 
 
-@pytest.mark.parametrize(("kind", "count"), [("paged", 4), ("sdpa", 2)])
+@pytest.mark.parametrize(("kind", "count"), [("paged", 4), ("sdpa", 3)])
 def test_both_definitions_of_the_gpu_ops_infer_the_same_shapes(built, tmp_path, kind, count):
     graph = AttentionGraph(kv_heads=4, sizes=(24, 8), beam=False, padding=False)
     sdpa = ov.Model([ops.scaled_dot_product_attention(graph.query, graph.key, graph.value)], graph.inputs)
     ov.save_model(
         sdpa if kind == "sdpa" else stateful_attention("boolean", sizes=(24, 8)), tmp_path / "in.xml"
     )
-    assert main(["transform", str(tmp_path / "in.xml"), "-o", str(tmp_path / "out.xml"), "--custom-ops"]) == 0
+    options = ["-o", str(tmp_path / "out.xml"), "--custom-ops", "--precision", "f16"]
+    assert main(["transform", str(tmp_path / "in.xml"), *options]) == 0
     gpu_core = ov.Core()
     register_gpu_ops(gpu_core)
     models = [core.read_model(tmp_path / "out.xml") for core in (gpu_core, stock_core(built))]
@@ -213,9 +214,7 @@ def test_both_definitions_of_the_gpu_ops_infer_the_same_shapes(built, tmp_path, 
             ports = [model.input(name) for name in ("query", "key", "value")]
             shapes = [list(port.partial_shape) for port in ports]
             if kind == "sdpa":
-                shapes = [
-                    [2, 4, size, shape[3]] for size, shape in zip((3, length, length), shapes, strict=True)
-                ]
+                shapes = [[2, 4, length, shape[3]] for shape in shapes]
             else:
                 shapes = [[length, *shape[1:]] for shape in shapes]
             model.reshape({port: ov.PartialShape(shape) for port, shape in zip(ports, shapes, strict=True)})

@@ -63,13 +63,16 @@ def test_attention_does_not_spill(chip, k_size, v_size):
 @pytest.mark.parametrize("chip", OLD_CHIPS)
 def test_the_systems_old_compiler_builds_each_kind_of_program(chip):
     """NAME-2 and so on differ from NAME in what is fused around a layer, or in a generated kernel's ops."""
-    for name, source in programs_of(OLD_CHIPS[chip]).items():
-        if "-" in name:
-            continue
-        kernels = build(source, chip, "ocloc")
-        if name.endswith("prefill"):
-            assert uses(kernels, lambda each: each.is_matrix_product) == (chip != "tgllp"), name
-        assert chip == "pvc" or not uses(kernels, lambda each: ":df" in "".join(each.operands)), name
+    programs = {name: source for name, source in programs_of(OLD_CHIPS[chip]).items() if "-" not in name}
+    prefills = {programs[name] for name in programs if name.endswith("prefill")}
+    kernels = build_together([*{*programs.values()} - prefills], chip, "ocloc")
+    for source in prefills:
+        kernels += (built := build(source, chip, "ocloc"))
+        assert uses(built, lambda each: each.is_matrix_product) == (chip != "tgllp"), built[0].name
+    with_f64 = [
+        kernel.name for kernel in kernels if uses([kernel], lambda each: ":df" in "".join(each.operands))
+    ]
+    assert chip == "pvc" or not with_f64
 
 
 def test_the_benchmark_counts_the_rows_that_it_is_asked_for():

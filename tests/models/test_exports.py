@@ -13,8 +13,8 @@ from tests.oracle import conversation, core, count_nodes, decoder_inputs, on_cpu
 
 ARCHITECTURES = (
     *("llama", "qwen2", "qwen3", "mistral", "gemma2", "phi3", "gpt2", "gpt_neox", "falcon", "bloom", "mpt"),
-    *("gpt_oss", "deepseek_v3", "llama_int8", "llama_int4", "opt", "gptj", "mixtral", "deepseek_v3_moe"),
-)
+    *("deepseek_v3", "llama_int8", "llama_int4", "opt", "gptj"),
+)  # test_experts.py has gpt_oss, mixtral and deepseek_v3_moe
 
 
 def error_in_conversation(name, precision, paged=True):

@@ -95,13 +95,16 @@ def test_groups_of_several_layers_share_a_pool_and_match_the_cpu_plugin():
             assert done.token_ids == expected.argmax(1).tolist()
 
 
-def test_a_long_sequence_takes_a_quarter_of_the_cache_that_whole_layers_would():
-    source, whole = five_windows_to_one(window=1024, layers=6), 32_768 * 6 * 2 * 32 * 4
-    llm = pagedcl.LLM(source, config=F32, cache_bytes=whole // 4 - 1, max_batched_tokens=256)
-    [done] = llm.generate(prompt(32_760), 8, ignore_eos=True)
+@pytest.mark.parametrize("tokens", [8192, pytest.param(32_768, marks=pytest.mark.gpu)])
+def test_a_long_sequence_takes_a_quarter_of_the_cache_that_whole_layers_would(tokens):
+    source, token_bytes = five_windows_to_one(window=tokens // 32, layers=6), 6 * 2 * 32 * 4
+    quarter = tokens * token_bytes // 4
+    llm = pagedcl.LLM(source, config=F32, cache_bytes=quarter - 1, max_batched_tokens=tokens // 128)
+    [done] = llm.generate(prompt(tokens - 8), 8, ignore_eos=True)
     assert (len(done.token_ids), llm.stats()["preemptions"]) == (8, 0)
     if llm.device.caps.shares_host_memory:
-        assert pagedcl.LLM(source, config=F32).stats()["cache_bytes"] < whole // 4
+        whole_context = pagedcl.LLM(five_windows_to_one(window=1024, layers=6), config=F32)
+        assert whole_context.stats()["cache_bytes"] < 32_768 * token_bytes // 4
 
 
 def test_a_request_whose_keys_are_not_finite_spoils_no_later_one(tmp_path):

@@ -60,6 +60,7 @@ def write_large_constants(folder):
         ops.broadcast(np.float32(1), ops.gather(np.arange(3000) % 7, rows, 0)).output(0),
         ops.gather(large(500, 8), rows, 0).output(0),
         ops.convolution(x, large(2, 3, 500), [1], [0], [0], [1]).output(0),
+        ops.convolution_backprop_data(x, large(3, 2, 500), [1]).output(0),
         choice.set_output(*(body.get_results()[0] for body in bodies)),
     ]
     ov.save_model(ov.Model(results, [x]), folder / "model.xml", compress_to_fp16=False)
