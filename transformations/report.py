@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import openvino as ov
 
+from pagedcl.transformations.images import Images
+
 # Inputs that the rewrite adds, both i64 [tokens], where a model works out positions for itself.
 TOKEN_POSITIONS = "token_positions"  # how many unpadded tokens come before each in its sequence
 PADDED_POSITIONS = "padded_positions"  # the same, counting padding too
@@ -86,6 +88,7 @@ class Rewrite:
     zero_inputs: tuple[str, ...] = ()  # left out of the paged model, which is right only while they are 0
     position_switch: int | None = None  # the model changes where FURTHEST_POSITIONS is this or more
     limit_reason: str | None = None  # what cannot be paged past context_limit; None if the model ends there
+    images: Images | None = None  # the masks that make up for a zero input that is not 0, if any are proved
 
     @property
     def paged(self) -> bool:

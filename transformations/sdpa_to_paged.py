@@ -127,6 +127,7 @@ def _page(model: ov.Model, proof: Proof, padded_batches: bool) -> Rewrite:
         zero_inputs=tuple(map(port_name, static.zero_inputs)),
         position_switch=proof.position_switch,
         limit_reason=proof.limit_reason,
+        images=proof.images,
     )
     store_limits(rewrite)
     return rewrite

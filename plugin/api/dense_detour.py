@@ -17,8 +17,8 @@ from pagedcl.runtime.executable import Executable, Timings
 class DenseDetour:
     """It has its own copy of the weights, so it is loaded only when a step needs it.
 
-    The state goes there and back through the host. So a prompt with an image takes the detour, and the
-    tokens after it are paged.
+    The state goes there and back through the host. So a prompt may take the detour, and the tokens after
+    it be paged.
     """
 
     def __init__(self, original: ov.Model, device: Device, config: Config) -> None:

@@ -71,9 +71,6 @@ def mask_of(rewrite: Rewrite, inputs: Inputs, batch: int, past: int, new: int) -
 
 def kept_tokens(rewrite: Rewrite, inputs: Inputs, batch: int, past: int, new: int) -> np.ndarray:
     """[batch, past + new], False at padding. It refuses a step that cannot be paged."""
-    for zero_input in rewrite.zero_inputs:
-        if inputs[zero_input].any():
-            raise NeedsDense(f"{zero_input} is not all zeros")
     name, limit = rewrite.padding_input, rewrite.context_limit
     if limit is not None and past + new > limit:
         if rewrite.limit_reason:
@@ -86,6 +83,21 @@ def kept_tokens(rewrite: Rewrite, inputs: Inputs, batch: int, past: int, new: in
     if problem := rewrite.padding_problem(kept, new):
         raise NeedsDense(f"{name} {problem}")
     return kept
+
+
+def sees_ahead(rewrite: Rewrite, inputs: Inputs, kept: np.ndarray, new: int) -> np.ndarray | None:
+    """For each new token that is kept, how many later ones it sees. None if all are text."""
+    name = next((name for name in rewrite.zero_inputs if inputs[name].any()), None)
+    if name is None:
+        return None
+    kinds, images = inputs[name], rewrite.images
+    if images is None:
+        raise NeedsDense(f"{name} is not all zeros")
+    if kinds.shape != (len(kept), new):
+        raise NeedsDense(f"{name} has shape {list(kinds.shape)}, not [{len(kept)}, {new}]")
+    if problem := images.problem(kinds, kept):
+        raise NeedsDense(f"{name} {problem}")
+    return images.sees_ahead(kinds, kept)[kept[:, -new:]]
 
 
 def derived_inputs(rewrite: Rewrite, tokens: Inputs, kept: np.ndarray, new: int) -> dict[str, np.ndarray]:

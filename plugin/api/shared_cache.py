@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -22,8 +22,8 @@ class SharedCache:
     A window frees nothing here, since the caller may read the whole state, or cut it short.
     """
 
-    def __init__(self, executable: Executable, context_limit: int | None) -> None:
-        self.runner = PagedRunner(executable, context_limit)
+    def __init__(self, executable: Executable, context_limit: int | None, masked: Collection[int]) -> None:
+        self.runner = PagedRunner(executable, context_limit, masked=masked)
         self._has_state = bool(self.runner.states.nodes)
         self.blocks = self._new_manager()
         self.abandoned: deque[list[BlockList]] = deque()  # the collector may run while the lock is held
@@ -45,6 +45,7 @@ class SharedCache:
         rows: list[BlockList],
         counts: list[int],
         tokens: Mapping[str, np.ndarray],
+        sees_ahead: np.ndarray | None,
         timings: Timings | None,
     ) -> list[np.ndarray]:
         """Run `counts` more tokens for each row. Returns each output as [tokens, ...]."""
@@ -53,11 +54,14 @@ class SharedCache:
         by_step, done = [], 0
         longest = max(row.length + count for row, count in zip(rows, counts, strict=True))
         most = min(self.most_tokens, -(-self._in_time // token_cost(longest)))
-        for shares in _steps(rows, counts, most):
+        for shares in _steps(rows, counts, _step_sizes(sum(counts), most, sees_ahead)):
             count = sum(share for _, share in shares)
             chunks = [self.blocks.append(row, share) for row, share in shares]
             values = {name: value[done : done + count] for name, value in tokens.items()}
-            outputs = runner.run(runner.prepare(StepInputs.of(chunks, self.blocks.groups, values)), timings)
+            step = StepInputs.of(chunks, self.blocks.groups, values)
+            if sees_ahead is not None and sees_ahead[done : done + count].any():
+                step.sees_ahead = sees_ahead[done : done + count]
+            outputs = runner.run(runner.prepare(step), timings)
             by_step.append(runner.download(outputs, count))
             done += count
             for row, _ in shares:
@@ -101,16 +105,28 @@ class SharedCache:
         states.grow(self.runner.states.num_slots)
 
 
-def _steps(rows: list[BlockList], counts: list[int], most: int) -> Iterator[list[tuple[BlockList, int]]]:
-    """Divide the rows' new tokens, in order, into steps of at most `most`."""
+def _step_sizes(tokens: int, most: int, sees_ahead: np.ndarray | None) -> Iterator[int]:
+    """Of at most `most` tokens. No step ends within an image, so a longer image is a step of its own."""
+    while tokens:
+        size = min(tokens, most)
+        if sees_ahead is not None:
+            ends = np.flatnonzero(sees_ahead[-tokens:] == 0) + 1
+            size = int(ends[ends <= size].max(initial=ends[0]))
+        yield size
+        tokens -= size
+
+
+def _steps(
+    rows: list[BlockList], counts: list[int], sizes: Iterator[int]
+) -> Iterator[list[tuple[BlockList, int]]]:
+    """Divide the rows' new tokens, in order, into steps of these sizes."""
     step: list[tuple[BlockList, int]] = []
-    room = most
+    room = 0
     for row, count in zip(rows, counts, strict=True):
         while count:
+            room = room or next(sizes)
             step.append((row, taken := min(count, room)))
             count, room = count - taken, room - taken
             if not room:
                 yield step
-                step, room = [], most
-    if step:
-        yield step
+                step = []

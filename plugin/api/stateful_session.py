@@ -21,6 +21,7 @@ from pagedcl.api.padded_batch import (
     kept_tokens,
     mask_of,
     padded,
+    sees_ahead,
     tokens_of,
 )
 from pagedcl.api.ports import find_port
@@ -50,12 +51,15 @@ class StatefulModel:
     """What the requests of one model share."""
 
     def __init__(self, original: ov.Model, rewrite: Rewrite, device: Device, config: Config) -> None:
-        # For these, inputs that pages cannot represent are ordinary ones: an image, or a padded batch.
+        # For these, inputs that pages cannot represent are ordinary ones: a huge image, or a padded batch.
         may_detour = rewrite.zero_inputs or rewrite.states or any(each.chunk_size for each in rewrite.layers)
         self.detour = DenseDetour(original, device, config) if may_detour else None
         self.executable = executable = Executable(rewrite.model, device, config)
         self.rewrite = rewrite
-        self.cache = SharedCache(executable, rewrite.context_limit)
+        writers = [number for number, layer in enumerate(rewrite.layers) if not layer.shares_cache]
+        seeing = rewrite.images.layers if rewrite.images else ()
+        masked = [cache for cache, writer in enumerate(writers) if writer in seeing]
+        self.cache = SharedCache(executable, rewrite.context_limit, masked)
         names = filter(
             None, [*rewrite.inputs, *rewrite.zero_inputs, rewrite.padding_input, rewrite.beam_input]
         )
@@ -123,6 +127,7 @@ class StatefulSession:
         beam = beam_of(rewrite, named, batch, self._recurrent.batch(self._rows, state_batch if past else 0))
         kept = kept_tokens(rewrite, named, batch, past, new)
         self._require_hidden(beam, kept[:, :past])
+        ahead = sees_ahead(rewrite, named, kept, new)
         tokens |= derived_inputs(rewrite, tokens, kept, new)
         fresh = kept[:, past:]
         unpadded = {each.name: tokens[each.name][fresh] for each in cache.runner.inputs}
@@ -131,7 +136,7 @@ class StatefulSession:
         rows = self._continued(beam, kept[:, :past])
         try:
             with cache.blocks.undoing_on_error(self._rows):
-                results = cache.extend(rows, fresh.sum(axis=1).tolist(), unpadded, timings)
+                results = cache.extend(rows, fresh.sum(axis=1).tolist(), unpadded, ahead, timings)
                 outputs = [
                     np.ascontiguousarray(np.moveaxis(padded(result, fresh), (0, 1), (at.batch, at.sequence)))
                     for result, at in zip(results, rewrite.outputs.values(), strict=True)

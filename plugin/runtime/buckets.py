@@ -13,11 +13,13 @@ class Bucket(NamedTuple):
     sequences: int
     blocks: int
     logit_rows: int
+    has_masks: bool = False  # they take more launches, which other steps are spared
 
     @classmethod
     def of(cls, step: StepInputs) -> "Bucket":
         sizes = step.num_tokens, len(step.past_lens), len(step.block_tables[0]), len(step.logit_rows)
-        return cls.holding(*sizes, step.is_decode)
+        bucket = cls.holding(*sizes, step.is_decode)
+        return bucket if step.sees_ahead is None else bucket._replace(has_masks=True)
 
     @classmethod
     def holding(cls, tokens: int, sequences: int, blocks: int, logit_rows: int, is_decode: bool) -> "Bucket":

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,6 +47,15 @@ class TokenInput(NamedTuple):
     row: tuple[int, ...]  # the shape for one token
 
 
+class PlanKind(NamedTuple):
+    """Layers of one kind share a plan."""
+
+    group: int
+    chunk_size: int
+    takes_masks: bool
+    plan_key: Hashable
+
+
 @dataclass
 class Binding:
     """A bucket's inputs and plans on the device, and the launches that read them."""
@@ -54,7 +63,8 @@ class Binding:
     words: int
     buffer: cl.Buffer  # all the inputs, as 32-bit words, so that a step is one upload
     inputs: dict[int, View]
-    plans: dict[tuple[int, int, Hashable], tuple[PagedAttention, Plan]]  # by group, chunk size and plan key
+    plans: dict[PlanKind, tuple[PagedAttention, Plan]]
+    has_masks: bool
     state_plan: StatePlan | None = None  # one for all recurrent layers
     program: Program | None = None
     scores: dict[str, cl.Buffer] = field(default_factory=dict)  # by the name of the layer's key cache
@@ -79,6 +89,7 @@ class PagedRunner:
         block_size: int | None = None,
         frees_windows: bool = False,
         scored: Iterable[str] = (),  # the key caches of the layers that also give each key's score
+        masked: Collection[int] = (),  # the numbers of the caches whose layers follow a step's `sees_ahead`
     ) -> None:
         self._scored = set(scored)
         self.executable = executable
@@ -96,7 +107,9 @@ class PagedRunner:
         self.layers = [self._attention(node) for node in self._nodes]
         self.windows: list[int] = [node.attributes["sliding_window"] for node in self._nodes]
         remembered = [window if frees_windows else 0 for window in self.windows]
-        self.cache = PagedCache(self.layers, remembered, _owners(self._nodes, self.layers))
+        owners = _owners(self._nodes, self.layers)
+        self._takes_masks = [owner in masked for owner in owners]
+        self.cache = PagedCache(self.layers, remembered, owners)
         self.states = StateSlots(executable.graph.nodes)
         self._bindings: OrderedDict[Bucket, Binding] = OrderedDict()
         self._most_bindings = _MOST_BINDINGS
@@ -179,8 +192,10 @@ class PagedRunner:
         return self.executable.scratch_bytes(self._lay_out(bucket).inputs, paging)
 
     def _send(self, step: StepInputs, binding: Binding) -> Binding:
-        for (group, chunk_size, _), (attention, plan) in binding.plans.items():
-            attention.plan(*table_of(step, group, chunk_size, self.block_size), into=plan)
+        masks = step.masks()
+        for (group, chunk_size, takes_masks, _), (attention, plan) in binding.plans.items():
+            table = table_of(step, group, chunk_size, self.block_size)
+            attention.plan(*table, mask=masks if takes_masks else None, into=plan)
         if binding.state_plan:
             plan_states(binding.state_plan, step)
 
@@ -208,8 +223,9 @@ class PagedRunner:
             return self._bindings[bucket]
         binding = self._lay_out(bucket)
         for number, layer in enumerate(self.layers):
-            if (key := self._plan_key(number)) not in binding.plans:
-                sizes = bucket.tokens, most_sequences(bucket, key[1]), bucket.blocks
+            if (key := self._plan_kind(number, binding)) not in binding.plans:
+                in_a_mask = bucket.tokens if key.takes_masks else 0
+                sizes = bucket.tokens, most_sequences(bucket, key.chunk_size), bucket.blocks, in_a_mask
                 plan = self._plans[key, sizes] = self._plans.get((key, sizes)) or layer.reserve_plan(*sizes)
                 binding.plans[key] = layer, plan
         if self.states.nodes:
@@ -219,8 +235,9 @@ class PagedRunner:
             self._bindings.popitem(last=False)
         return binding
 
-    def _plan_key(self, number: int) -> tuple[int, int, Hashable]:
-        return self.cache.group_of(number), self._chunk_sizes[number], self.layers[number].plan_key
+    def _plan_kind(self, number: int, binding: Binding) -> PlanKind:
+        group, takes_masks = self.cache.group_of(number), binding.has_masks and self._takes_masks[number]
+        return PlanKind(group, self._chunk_sizes[number], takes_masks, self.layers[number].plan_key)
 
     def _lay_out(self, bucket: Bucket) -> Binding:
         tokens, rows = Length(bucket.tokens), Length(bucket.logit_rows)
@@ -233,12 +250,12 @@ class PagedRunner:
         buffer = self.device.zeros(4 * words, "the inputs of a step")
         for view in inputs.values():
             view.storage.buffer = buffer
-        return Binding(words, buffer, inputs, {})
+        return Binding(words, buffer, inputs, {}, bucket.has_masks)
 
     def _program(self, binding: Binding, timings: Timings | None) -> Program:
         def binder(number: int) -> BindLayer:
             layer, cache = self.layers[number], self.cache.of_layer(number)
-            _, plan = binding.plans[self._plan_key(number)]
+            _, plan = binding.plans[self._plan_kind(number, binding)]
             if (name := port_name(self._nodes[number].op.input_value(3))) in self._scored:
                 binding.scores[name] = self.device.allocate(4 * plan.room.blocks * self.block_size)
 

@@ -30,6 +30,8 @@ class StepInputs:
     # For recurrent layers, [sequences, 2]: the slot that each one's state is read from, or NO_SLOT for
     # zeros, and the slot that it is written to. No sequence writes to a slot that another uses.
     state_slots: Sequence[tuple[int, int]] | np.ndarray = ()
+    # [tokens], if any is in an image: how many later tokens each one sees, in the layers that let it.
+    sees_ahead: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -61,6 +63,16 @@ class StepInputs:
     def is_decode(self) -> bool:
         """Whether each sequence has exactly one token."""
         return self.num_tokens == len(self.past_lens) == len(set(self.subsequence_begins)) - 1
+
+    def masks(self) -> list[np.ndarray | None] | None:
+        """Which of each sequence's new tokens see which, or None where that is causal."""
+        if self.sees_ahead is None:
+            return None
+        masks: list[np.ndarray | None] = []
+        for ahead in np.split(self.sees_ahead, self.subsequence_begins[1:-1]):
+            places = np.arange(len(ahead))
+            masks.append(places <= (places + ahead)[:, None] if ahead.any() else None)
+        return masks
 
     def value_of(self, input: str) -> Values:
         if input in self.tokens:

@@ -28,6 +28,7 @@ class ProbeInputs:
     new: int
     scrambled: bool = False  # position_ids that count nothing, as a caller is free to pass
     given_positions: np.ndarray | None = None  # or these, [batch, new]
+    kinds: np.ndarray | int = 0  # of the new tokens, [batch, new]; 0 is text
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -133,18 +134,27 @@ class MaskFit:
             step = replace(step, kept=step.kept & step.kept.all(axis=1, keepdims=True))
         bias, rounding = self._relative_bias(value, step)
         fit = self._extended(bias[0, :, -1, ::-1]) if step.kept[0].all() else self
+        if not fit._gives(bias, rounding, step):
+            raise Declined("its mask is not causal with at most a window, ALiBi and padding")
+        return fit
+
+    def holds(self, value: np.ndarray, step: ProbeInputs, sees_ahead: np.ndarray) -> bool:
+        """Whether this is the mask, if each token also sees so many later ones: [batch, new]."""
+        return self._gives(*self._relative_bias(value, step), step, sees_ahead[:, None, :, None])
+
+    def _gives(
+        self, bias: np.ndarray, rounding: np.ndarray, step: ProbeInputs, sees_ahead: np.ndarray | int = 0
+    ) -> bool:
         distance = (step.positions[PADDED_POSITIONS][0, :, None] - np.arange(step.sizes[TOTAL])).astype(
             np.float32
         )
-        visible = (distance >= 0) & (distance < (fit.window or np.inf))
-        if fit.chunk:
-            visible &= distance <= step.positions[PADDED_POSITIONS][0, :, None] % fit.chunk
-        expected = np.maximum(-np.array(fit.slopes, np.float32)[:, None, None] * distance, _MASKED)
+        visible = (distance >= -sees_ahead) & (distance < (self.window or np.inf))
+        if self.chunk:
+            visible &= distance <= step.positions[PADDED_POSITIONS][0, :, None] % self.chunk
+        expected = np.maximum(-np.array(self.slopes, np.float32)[:, None, None] * distance, _MASKED)
         expected = np.where(visible & step.kept[:, None, None, :], expected, np.float32(_MASKED))
         wrong = ~(np.abs(bias - expected) <= rounding).all(axis=(1, 3))
-        if (wrong & step.new_kept).any():
-            raise Declined("its mask is not causal with at most a window, ALiBi and padding")
-        return fit
+        return not (wrong & step.new_kept).any()
 
     def visible_to_last(self, value: np.ndarray, step: ProbeInputs) -> np.ndarray:
         """[total]: the keys that the last query of the first sequence attends to, in any head."""

@@ -93,7 +93,7 @@ class StepProgram:
             self.reads_padding = True
             return lambda step: [step.kept.astype(dtype)], None
         if node in static.zero_inputs:
-            return lambda step: [np.zeros(step.new_kept.shape, dtype)], None
+            return lambda step: [np.full(step.new_kept.shape, step.kinds, dtype)], None
         shape, axes = shape_of(node.output(0)), static.axes[static.token_inputs.index(node)]
         others = [size for axis, size in enumerate(shape) if axis not in (axes.batch, axes.sequence)]
 
@@ -117,31 +117,31 @@ class Probe:
     def __init__(self, static: StaticModel, flow: Flow, assumptions: Sequence[Assumption]) -> None:
         self._static = static
         self.limit_reason: str | None = None  # why the fits end before the model does
-        self._program = StepProgram(static, flow, [assumption.value for assumption in assumptions])
-        self.reads_padding = self._program.reads_padding
-        self._askers = {self._key(assumption): assumption.node for assumption in reversed(assumptions)}
-        self._fits = {self._key(assumption): assumption.fit for assumption in assumptions}
+        self.program = StepProgram(static, flow, [assumption.value for assumption in assumptions])
+        self.reads_padding = self.program.reads_padding
+        self._askers = {self.key(assumption): assumption.node for assumption in reversed(assumptions)}
+        self.fits = {self.key(assumption): assumption.fit for assumption in assumptions}
 
     def fit(self, assumption: Assumption) -> Fit:
         """What an assumption has been refined to."""
-        return self._fits[self._key(assumption)]
+        return self.fits[self.key(assumption)]
 
     def verify(self) -> int:
         """Refines the fits on ever longer sequences, and returns the longest length at which they hold."""
-        assumed = dict(self._fits)
+        assumed = dict(self.fits)
         while True:
             try:
                 return self._longest_that_holds()
             except _FoundChunks as found:  # start again, so that every step is checked against the chunks
                 assumed[found.key] = found.fit
-                self._fits = assumed
+                self.fits = assumed
 
     def _longest_that_holds(self) -> int:
         sizes = self._static.sizes
         self._try([ProbeInputs(self._padded(sizes[BATCH], sizes[TOTAL]), sizes[NEW])])
         for total in (1, 2, 7, sizes[TOTAL]):
             self._try(self._steps(total))
-        alibi = any(isinstance(fit, MaskFit) and len(fit.slopes or ()) > 1 for fit in self._fits.values())
+        alibi = any(isinstance(fit, MaskFit) and len(fit.slopes or ()) > 1 for fit in self.fits.values())
         good, longest = sizes[TOTAL], LONGEST_WITH_ALIBI if alibi else LONGEST
         failure, bad, rejected = None, longest + 1, math.inf
         while good + 1 < bad:
@@ -161,13 +161,13 @@ class Probe:
             self.limit_reason = failure and failure[0]
         return good
 
-    def _key(self, assumption: Assumption) -> Key:
+    def key(self, assumption: Assumption) -> Key:
         """Equal assumptions about one value are probed once."""
-        return self._program.place(assumption.value), assumption.fit
+        return self.program.place(assumption.value), assumption.fit
 
     def _steps(self, total: int) -> Iterator[ProbeInputs]:
         if total > _LONGEST_PREFILL:
-            chunks = {fit.chunk for fit in self._fits.values() if isinstance(fit, MaskFit)}
+            chunks = {fit.chunk for fit in self.fits.values() if isinstance(fit, MaskFit)}
             astride = {total - (total - 1) % chunk for chunk in chunks if 0 < chunk < total}
             for length in sorted({total, *astride}):
                 yield ProbeInputs(np.ones((1, length), bool), new=2)
@@ -200,9 +200,9 @@ class Probe:
 
     def _try(self, steps: Iterable[ProbeInputs]) -> None:
         """Refines every fit on every step, or raises and changes nothing."""
-        fits = self._refined(self._fits, steps)
+        fits = self._refined(self.fits, steps)
         for key in fits:
-            fit, before = fits[key], self._fits[key]
+            fit, before = fits[key], self.fits[key]
             if (
                 isinstance(fit, BranchFit)
                 and isinstance(before, BranchFit)
@@ -210,7 +210,7 @@ class Probe:
                 and not before.switch
             ):
                 fits = self._with_exact_switch(fits, key)
-        self._fits = fits
+        self.fits = fits
 
     def _with_exact_switch(self, fits: Fits, key: Key) -> Fits:
         """Finds where a value switches, and checks that the furthest position alone decides it."""
@@ -235,7 +235,7 @@ class Probe:
     def _refined(self, fits: Fits, steps: Iterable[ProbeInputs]) -> Fits:
         fits = dict(fits)
         for step in steps:
-            results = self._program.run(step)
+            results = self.program.run(step)
             for key, fit in fits.items():
                 (number, index), _ = key
                 try:
@@ -256,7 +256,7 @@ class Probe:
 
         def visible(position: int) -> np.ndarray:
             step = ProbeInputs(np.ones((1, position + 1), bool), new=1)
-            return fit.visible_to_last(self._program.run(step)[number][index], step)
+            return fit.visible_to_last(self.program.run(step)[number][index], step)
 
         try:
             if visible(total - 1)[0]:

@@ -9,10 +9,12 @@ import openvino as ov
 
 from pagedcl.transformations.evaluate import CannotEvaluate
 from pagedcl.transformations.graph import shape_of
+from pagedcl.transformations.images import Images
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.caches import MASK, SCALE, SINKS, Layer, describe_cache, find_layer
 from pagedcl.transformations.paging.fits import ConstantFit, Fit, MaskFit
 from pagedcl.transformations.paging.flow import Assumption, Flow
+from pagedcl.transformations.paging.image_probe import find_images
 from pagedcl.transformations.paging.probe import Probe
 from pagedcl.transformations.paging.static_model import StaticModel
 from pagedcl.transformations.paging.token_fits import BranchFit, PositionFit
@@ -52,6 +54,7 @@ class Proof:
     recurrences: list[Recurrence]
     padding_reaches_state: bool
     position_switch: int | None
+    images: Images | None
 
 
 def prove(model: ov.Model, attention_nodes: Sequence[ov.Node]) -> Proof:
@@ -102,6 +105,9 @@ def prove(model: ov.Model, attention_nodes: Sequence[ov.Node]) -> Proof:
         recurrences,
         probe.reads_padding and padding_reaches_state(recurrences, live, masks),
         next(iter(switches), None),
+        find_images(static, probe, [each[0] for each in of_layers], context_limit)
+        if static.zero_inputs
+        else None,
     )
 
 

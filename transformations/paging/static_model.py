@@ -28,7 +28,7 @@ BATCH, NEW, PAST, TOTAL = "batch", "new", "past", "total"
 POSITION_INPUT = "position_ids"
 # Inputs with other names are told apart by what they feed, which takes longer.
 _PADDING_INPUT = "attention_mask"
-_KINDS_INPUT = "token_type_ids"  # 0 for text. An image's tokens see each other, which no paged mask can say
+_KINDS_INPUT = "token_type_ids"  # 0 for text. What the other kinds do is found in image_probe.py
 _TOKEN_INPUTS = ("input_ids", POSITION_INPUT)
 
 
