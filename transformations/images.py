@@ -39,6 +39,11 @@ class Images:
             return "has padding in an image"
         return None
 
+    def cached_in_images(self, kinds: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """[batch, past]: the tokens in the image of the first new one, which may see even their padding."""
+        starts, _ = self._bounds(kinds, kept)
+        return np.arange(kept.shape[1] - kinds.shape[1]) >= starts[:, :1]
+
     def _bounds(self, kinds: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each [batch, new]: where a token's image starts and ends. Text gets an end before its start."""
         new, total = kinds.shape[1], kept.shape[1]

@@ -7,6 +7,7 @@ import numpy as np
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.errors import InputError
 from pagedcl.transformations import PADDED_POSITIONS, TOKEN_POSITIONS, Rewrite
+from pagedcl.transformations.images import KINDS
 from pagedcl.transformations.report import FURTHEST_POSITIONS, LEADING_MASK, leading_mask
 
 Inputs = Mapping[str, np.ndarray]
@@ -98,6 +99,13 @@ def sees_ahead(rewrite: Rewrite, inputs: Inputs, kept: np.ndarray, new: int) -> 
     if problem := images.problem(kinds, kept):
         raise NeedsDense(f"{name} {problem}")
     return images.sees_ahead(kinds, kept)[kept[:, -new:]]
+
+
+def shown_by_kinds(rewrite: Rewrite, kinds: np.ndarray, kept: np.ndarray, new: int) -> np.ndarray:
+    """[batch, past]: the cached tokens that an image may see, whatever the padding mask says."""
+    if rewrite.images and kinds.shape == (len(kept), new) and np.isin(kinds, KINDS).all():
+        return rewrite.images.cached_in_images(kinds, kept)
+    return np.full_like(kept[:, :-new], kinds.any())
 
 
 def derived_inputs(rewrite: Rewrite, tokens: Inputs, kept: np.ndarray, new: int) -> dict[str, np.ndarray]:

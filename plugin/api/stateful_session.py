@@ -22,6 +22,7 @@ from pagedcl.api.padded_batch import (
     mask_of,
     padded,
     sees_ahead,
+    shown_by_kinds,
     tokens_of,
 )
 from pagedcl.api.ports import find_port
@@ -114,7 +115,10 @@ class StatefulSession:
         batch, new = next(iter(tokens_of(rewrite, named).values())).shape[:2]
         state_batch, past = self._dropped.shape
         beam = beam_of(rewrite, named, batch, state_batch)
-        self._require_hidden(beam, mask_of(rewrite, named, batch, past, new)[:, :past] != 0)
+        kept = mask_of(rewrite, named, batch, past, new) != 0
+        self._require_hidden(beam, kept[:, :past], rewrite.padding_input)
+        for name in rewrite.zero_inputs:
+            self._require_hidden(beam, shown_by_kinds(rewrite, named[name], kept, new), name)
         return np.pad(self._dropped[beam], [(0, 0), (0, new)])
 
     def _run_paged(
@@ -126,7 +130,7 @@ class StatefulSession:
         state_batch, past = self._state_size()
         beam = beam_of(rewrite, named, batch, self._recurrent.batch(self._rows, state_batch if past else 0))
         kept = kept_tokens(rewrite, named, batch, past, new)
-        self._require_hidden(beam, kept[:, :past])
+        self._require_hidden(beam, kept[:, :past], rewrite.padding_input)
         ahead = sees_ahead(rewrite, named, kept, new)
         tokens |= derived_inputs(rewrite, tokens, kept, new)
         fresh = kept[:, past:]
@@ -180,9 +184,9 @@ class StatefulSession:
     def _named(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         return {name: inputs[position] for name, position in self._model.positions.items()}
 
-    def _require_hidden(self, beam: list[int], shown: np.ndarray) -> None:
+    def _require_hidden(self, beam: list[int], shown: np.ndarray, input: str | None) -> None:
         if self._dropped is not None and (shown & self._dropped[beam]).any():
-            raise NeedsDense(f"{self._model.rewrite.padding_input} shows a token that an earlier step hid")
+            raise NeedsDense(f"{input} shows a token that an earlier step hid")
 
     def _state_size(self) -> tuple[int, int]:
         """The batch size and length of the state, on which its variables must agree."""

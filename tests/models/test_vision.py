@@ -230,6 +230,13 @@ def test_padding_that_was_dropped_stays_hidden_around_an_image():
         infer(request, "gemma3", padded_mask(length), 19, image=HUGE_IMAGE)
 
 
+def test_an_image_that_the_export_lays_over_dropped_padding_is_refused():
+    request = ours("gemma3").create_infer_request()
+    infer(request, "gemma3", padded_mask(4), 4)
+    with pytest.raises(pagedcl.InputError, match="token_type_ids shows a token that an earlier step hid"):
+        infer(request, "gemma3", padded_mask(10), 6, kinds=[0, 0, 1, 1, 1, 1])
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not say which file is mapped")
 def test_an_image_never_runs_on_weights_that_have_changed(tmp_path):
     shutil.copytree(folder_of("gemma3"), tmp_path, dirs_exist_ok=True)
