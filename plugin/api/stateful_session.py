@@ -21,6 +21,8 @@ from pagedcl.api.padded_batch import (
     kept_tokens,
     mask_of,
     padded,
+    sees_ahead,
+    shown_by_kinds,
     tokens_of,
 )
 from pagedcl.api.ports import find_port
@@ -50,12 +52,15 @@ class StatefulModel:
     """What the requests of one model share."""
 
     def __init__(self, original: ov.Model, rewrite: Rewrite, device: Device, config: Config) -> None:
-        # For these, inputs that pages cannot represent are ordinary ones: an image, or a padded batch.
+        # For these, inputs that pages cannot represent are ordinary ones: a huge image, or a padded batch.
         may_detour = rewrite.zero_inputs or rewrite.states or any(each.chunk_size for each in rewrite.layers)
         self.detour = DenseDetour(original, device, config) if may_detour else None
         self.executable = executable = Executable(rewrite.model, device, config)
         self.rewrite = rewrite
-        self.cache = SharedCache(executable, rewrite.context_limit)
+        writers = [number for number, layer in enumerate(rewrite.layers) if not layer.shares_cache]
+        seeing = rewrite.images.layers if rewrite.images else ()
+        masked = [cache for cache, writer in enumerate(writers) if writer in seeing]
+        self.cache = SharedCache(executable, rewrite.context_limit, masked)
         names = filter(
             None, [*rewrite.inputs, *rewrite.zero_inputs, rewrite.padding_input, rewrite.beam_input]
         )
@@ -110,7 +115,10 @@ class StatefulSession:
         batch, new = next(iter(tokens_of(rewrite, named).values())).shape[:2]
         state_batch, past = self._dropped.shape
         beam = beam_of(rewrite, named, batch, state_batch)
-        self._require_hidden(beam, mask_of(rewrite, named, batch, past, new)[:, :past] != 0)
+        kept = mask_of(rewrite, named, batch, past, new) != 0
+        self._require_hidden(beam, kept[:, :past], rewrite.padding_input)
+        for name in rewrite.zero_inputs:
+            self._require_hidden(beam, shown_by_kinds(rewrite, named[name], kept, new), name)
         return np.pad(self._dropped[beam], [(0, 0), (0, new)])
 
     def _run_paged(
@@ -122,7 +130,8 @@ class StatefulSession:
         state_batch, past = self._state_size()
         beam = beam_of(rewrite, named, batch, self._recurrent.batch(self._rows, state_batch if past else 0))
         kept = kept_tokens(rewrite, named, batch, past, new)
-        self._require_hidden(beam, kept[:, :past])
+        self._require_hidden(beam, kept[:, :past], rewrite.padding_input)
+        ahead = sees_ahead(rewrite, named, kept, new)
         tokens |= derived_inputs(rewrite, tokens, kept, new)
         fresh = kept[:, past:]
         unpadded = {each.name: tokens[each.name][fresh] for each in cache.runner.inputs}
@@ -131,7 +140,7 @@ class StatefulSession:
         rows = self._continued(beam, kept[:, :past])
         try:
             with cache.blocks.undoing_on_error(self._rows):
-                results = cache.extend(rows, fresh.sum(axis=1).tolist(), unpadded, timings)
+                results = cache.extend(rows, fresh.sum(axis=1).tolist(), unpadded, ahead, timings)
                 outputs = [
                     np.ascontiguousarray(np.moveaxis(padded(result, fresh), (0, 1), (at.batch, at.sequence)))
                     for result, at in zip(results, rewrite.outputs.values(), strict=True)
@@ -175,9 +184,9 @@ class StatefulSession:
     def _named(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         return {name: inputs[position] for name, position in self._model.positions.items()}
 
-    def _require_hidden(self, beam: list[int], shown: np.ndarray) -> None:
+    def _require_hidden(self, beam: list[int], shown: np.ndarray, input: str | None) -> None:
         if self._dropped is not None and (shown & self._dropped[beam]).any():
-            raise NeedsDense(f"{self._model.rewrite.padding_input} shows a token that an earlier step hid")
+            raise NeedsDense(f"{input} shows a token that an earlier step hid")
 
     def _state_size(self) -> tuple[int, int]:
         """The batch size and length of the state, on which its variables must agree."""
