@@ -1,13 +1,20 @@
 // The back end for any OpenCL C 1.2 device: one work-item holds whole tiles, a float16 a row.
 // A processor's vector units run this as it is written.
 
+// Intel's CPU compiler would take up to six seconds to vectorise across a work-group of one work-item.
+#if defined(cl_intel_vec_len_hint) && WORK_GROUP == 1
+#define SUBGROUP_ATTRIBUTE __attribute__((intel_vec_len_hint(1)))
+#else
+#define SUBGROUP_ATTRIBUTE
+#endif
+#define GEMV_ATTRIBUTE SUBGROUP_ATTRIBUTE
+
 #include "tile/machine_standard.cl"
 #include "tile/tile.cl"
 
 TAKES(LANES, LANES == 1);
 TAKES(TILE_ROWS, TILE_ROWS >= 1);
 
-#define SUBGROUP_ATTRIBUTE
 #define HELD_ROWS TILE_ROWS
 #define HELD_COLUMNS 16
 #define COLUMN_OFFSET(j) (j)
