@@ -21,9 +21,9 @@ class StepCosts(NamedTuple):
     @classmethod
     def of(cls, device: Device, precision: str) -> "StepCosts":
         if not device.caps.is_gpu:
-            return cls(0.2, 3, 0.25)
+            return cls(0.55, 1.6, 0.24)
         has_matrix_units = device.backend.for_operand(precision).for_f32 is not None
-        return cls(0.08, 1.4, 0.015) if has_matrix_units else cls(0.15, 1.5, 0.12)
+        return cls(0.15, 1.4, 0.015) if has_matrix_units else cls(0.15, 1.5, 0.12)
 
     def step(self, tokens: int) -> float:
         rows = rounded(tokens)
