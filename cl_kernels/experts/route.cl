@@ -45,13 +45,13 @@ INLINE float total(local const float *list, int count) {
 // Of equal keys the first wins, as in OpenVINO's TopK.
 INLINE int place_of(local const float *keys, int count, int index) {
     const float key = keys[index];
-    int8 better = 0;  // a true comparison of vectors is -1
+    int better = 0;
     EACH_EIGHT(eight, count) {
-        const float8 others = eight_of(keys, eight);
-        better -= others > key | (others == key & (int8)(0, 1, 2, 3, 4, 5, 6, 7) < index - 8 * eight);
+        float others[8];
+        vstore8(eight_of(keys, eight), 0, others);
+        UNROLL for (int i = 0; i < 8; i++) better += 8 * eight + i < index ? others[i] >= key : others[i] > key;
     }
-    const int4 fours = better.lo + better.hi;
-    return fours.x + fours.y + fours.z + fours.w;
+    return better;
 }
 
 INLINE float comparable(float key) { return isnan(key) ? -INFINITY : key; }

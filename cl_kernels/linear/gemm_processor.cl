@@ -12,7 +12,7 @@ TAKES(WORK_GROUP, WORK_GROUP == 1);
 #define DEPTH (DEPTH_TILES * 16)
 
 typedef struct {
-    Right weights[COLUMN_TILES][DEPTH_TILES];
+    float16 weights[COLUMN_TILES][DEPTH];
     float8 x[TILE_ROWS][DEPTH / 8];
     float16 sums[ROWS][COLUMN_TILES];
     TableSpace table;
@@ -27,7 +27,7 @@ INLINE Right decode_tile(const Layer *layer, CodeTable table, int column, int de
 }
 
 INLINE void multiply_rows(local Workspace *space, int first_row, int tile, int depths) {
-    local const float16 *weights = space->weights[tile][0].rows;
+    local const float16 *weights = space->weights[tile];
     float16 sums[TILE_ROWS];
     UNROLL for (int i = 0; i < TILE_ROWS; i++) sums[i] = space->sums[first_row + i][tile];
     _Pragma("unroll 2") for (int depth = 0; depth < depths; depth++) UNROLL for (int i = 0; i < TILE_ROWS; i++)
@@ -44,7 +44,8 @@ INLINE void multiply_block(const Layer *layer, local Workspace *space, Corner fi
     for (int depth = 0; depth < size.inputs; depth += DEPTH) {
         const int depths = min(DEPTH, size.inputs - depth);
         EACH(tile, tiles) EACH(along, CEIL_DIV(depths, 16))
-            space->weights[tile][along] = decode_tile(layer, table, first.column + 16 * tile, depth + 16 * along);
+            *(local Right *)&space->weights[tile][16 * along] =
+                decode_tile(layer, table, first.column + 16 * tile, depth + 16 * along);
         for (int row = 0; row < rows; row += TILE_ROWS) {
             EACH(i, TILE_ROWS) {
                 global const X *x = layer->x + size.x.offset + (first.row + min(row + i, rows - 1)) * size.x.stride;

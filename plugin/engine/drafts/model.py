@@ -19,7 +19,7 @@ from pagedcl.errors import ModelError
 from pagedcl.loading import Tokenizer
 from pagedcl.runtime.decoder import PagedDecoder
 
-_FIRST_ACCEPTANCE = 0.8
+_FIRST_ACCEPTANCE = 0.95  # high enough for a try on a processor, where verifying costs most
 _FIRST_PATIENCE = 32
 # A model's cost is its share of the weights. But launches make a tiny one cost more than that, and one that
 # the user has named is tried however large it is.
