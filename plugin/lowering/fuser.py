@@ -82,11 +82,8 @@ def _write_section(kernel: Kernel, assignment: Assignment, by_rows: bool, first_
     count = math.prod(outer)
     shared = by_rows and kernel.lanes > 1
     share = kernel.lanes if shared else 1
-    first, end, units = (
-        kernel.text(first_group * (kernel.group // share)),
-        kernel.text(count),
-        kernel.group // share,
-    )
+    units = kernel.group // share  # rows or elements of one work-group
+    first, end = kernel.text(first_group * units), kernel.text(count)
     own = f"(extent)(get_global_id(0) / {share}) - {first}"
     # A whole work-group must reach the barriers, so lanes past the last row repeat it.
     guard = f"(extent)get_group_id(0) * {units} - {first}" if shared else own
