@@ -57,7 +57,7 @@ def fuse(
 
 def _divide(by_rows: list[Tensor], caps: Capabilities) -> tuple[int, int]:
     """The work-items of a row and of a work-group. Both are powers of two."""
-    most = _power_of_two(min(_LARGEST_GROUP, caps.max_work_group))
+    most = _power_of_two_within(min(_LARGEST_GROUP, caps.max_work_group))
     if not by_rows:
         return 1, most
     if not caps.is_gpu:
@@ -65,12 +65,11 @@ def _divide(by_rows: list[Tensor], caps: Capabilities) -> tuple[int, int]:
     widths = [tensor.shape[-1] for tensor in by_rows]
     if any(isinstance(width, Length) or width == 1 for width in widths):
         return most, most
-    lanes = min(_power_of_two(max(max(widths) // _LANE_ELEMENTS, _SMALLEST_GROUP)), most)
+    lanes = min(_power_of_two_within(max(max(widths) // _LANE_ELEMENTS, _SMALLEST_GROUP)), most)
     return lanes, min(max(lanes, _GROUP_OF_SHORT_ROWS), most)
 
 
-def _power_of_two(count: int) -> int:
-    """The largest that is at most `count`."""
+def _power_of_two_within(count: int) -> int:
     return 1 << count.bit_length() - 1
 
 
