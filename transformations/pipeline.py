@@ -10,7 +10,7 @@ from pagedcl.transformations.experts.fuse import FuseExperts
 from pagedcl.transformations.fusions.attention import FuseAttention
 from pagedcl.transformations.fusions.linear import FuseLinear
 from pagedcl.transformations.fusions.rms_norm import FuseRMSNorm
-from pagedcl.transformations.fusions.rope import FuseRoPE, MergeRoPE
+from pagedcl.transformations.fusions.rope import FuseRoPE
 from pagedcl.transformations.fusions.simplify import Simplify
 from pagedcl.transformations.graph import require_model, run_passes
 from pagedcl.transformations.lifetime import own_ops
@@ -61,6 +61,5 @@ def fuse(model: ov.Model) -> None:
         FuseRMSNorm(),
         FuseRoPE(),
         Simplify(),
-        MergeRoPE(),
     )
     model.validate_nodes_and_infer_types()

@@ -1,7 +1,7 @@
 // Writing, reading and moving the vectors in the KV cache (cache_layout.cl).
 //
 // In each kernel a work-item does one piece of one head of one token, and a slot of -1 is skipped.
-// A token has K_WIDTH pieces of key, then those of its value.
+// A token has KEY_PIECES pieces of key, then those of its value.
 
 #include "attention/store.cl"
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.heads import HeadsVariant
 from pagedcl.cl_kernels.attention.intel.tiling import (
     SquareTiling,
     choose_square_tiling,
@@ -30,6 +31,7 @@ class Variant(NamedTuple):
     mask_type: str = "none"  # scoring.cl's MASK, or "new" for its NEW_MASK
     aligned: bool = True  # whether all vectors consist of whole pieces
     bulk: bool = False  # whether Hopper's copy engine can fetch the keys and values
+    heads: HeadsVariant | None = None  # if its items can prepare their own
 
 
 class KernelConfig:
@@ -81,9 +83,12 @@ class KernelConfig:
     def source(self, variant: Variant) -> Source:
         """The program with the kernel `name`, and `reduce_parts`."""
         defines = {**self.defines(variant.switches, variant.mask_type), "ALIGNED": variant.aligned}
+        defines["OWN_HEADS"], heads = variant.heads is not None, ["heads"] if variant.heads else []
+        if variant.heads:
+            defines.update(variant.heads.defines(self.target, self.geometry))
         if isinstance(self.tiling, SquareTiling):
-            return self._square_source(self.tiling, defines)
-        files = [self.name, "workers"]
+            return self._square_source(self.tiling, heads, defines)
+        files = [self.name, *heads, "workers"]
         if self.tiling.asynchronous:
             files = [f"hopper/{self.name}", "hopper/kernel"]
             defines |= {
@@ -95,11 +100,11 @@ class KernelConfig:
         paths = [f"attention/{file}.cl" for file in (*files, "reduce_parts")]
         return self.target.tiled_source(*paths, operand=self.geometry.format.operand, defines=defines)
 
-    def _square_source(self, tiling: SquareTiling, defines: Defines) -> Source:
+    def _square_source(self, tiling: SquareTiling, heads: list[str], defines: Defines) -> Source:
         """The back end's instructions, with products by squares in place of its tiles."""
         caps, backend = self.target.caps, self.target.backend
         loader = "staged_loader" if tiling.is_staged else "direct_loader"
-        files = [f"intel/{self.name}", f"intel/{loader}", "intel/workers", "reduce_parts"]
+        files = [f"intel/{self.name}", f"intel/{loader}", *heads, "intel/workers", "reduce_parts"]
         text = assemble(
             backend.headers[0],
             f"tile/{self.products}.cl",

@@ -65,11 +65,9 @@ kernel void write_digits(global uchar *keys, global uchar *values, global const 
     global const ELEMENT *vector = key + strides.z + own.token * strides.x + own.head * CHANNELS;
     global const Column *columns = table + own.head * K_HEAD_SIZE;
     const Scale scale = choose_digits_scale(vector, columns);
-    uint8 words = 0;
-    for (int part = 0; part < PACK; part++)
-        words |= encode8(digits_of(vector, columns, FIRST_COLUMN(own, part), scale), scale) << (16 / PACK * part);
-    WRITE_PIECE(uint4, own, keys + PIECE_START(own, slot), as_uint4(convert_ushort8(words)));
-    if (own.piece == 0) *(global Scale *)(keys + slot_scale(own.width, slot, own.head)) = scale;
+    float8 parts[PACK];
+    UNROLL for (int part = 0; part < PACK; part++) parts[part] = digits_of(vector, columns, FIRST_COLUMN(own, part), scale);
+    store_piece(keys, own, slot, parts, scale);
 }
 
 // A work-item for each element of widened: [tokens, heads, K_HEAD_SIZE]. The rows of query are `place.x` apart and

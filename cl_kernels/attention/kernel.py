@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from pagedcl.cl_kernels.attention.config import KernelConfig, Variant
 from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.heads import NO_HEADS, HeadsVariant
 from pagedcl.cl_kernels.attention.planner import MIN_SHARE, Planner
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.device import Device
@@ -36,6 +37,8 @@ class Operands(NamedTuple):
     mask: Operand = Operand()
     mask_type: str = "none"
     mask_key_stride: int = 0
+    heads: HeadsVariant | None = None  # that the narrow kernel is built for (own_heads.cl)
+    head_arguments: tuple[Argument, ...] = NO_HEADS
 
 
 class Sections(NamedTuple):
@@ -65,7 +68,7 @@ def tensor_arguments(
     parts: cl.Buffer | None,
 ) -> tuple[Argument, ...]:
     """item.cl's TENSOR_PARAMETERS."""
-    query, out, lse, key, value, mask, mask_type, mask_key_stride = operands
+    query, out, lse, key, value, mask, mask_type, mask_key_stride, *_ = operands
     settings = _SETTINGS.pack(
         *query.layout, *out.layout, *lse.layout, *key.layout, *value.layout, *mask.layout, mask_key_stride,
         scoring.score_factor, scoring.unit, scoring.causal and mask_type != "new", scoring.window, *sections,
@@ -114,11 +117,13 @@ class AttentionKernel(KernelConfig):
         """The kernel, and then the reduction if there may be `parts`."""
         key, value, aligned = operands.key, operands.value, is_aligned(self.geometry, operands)
         bulk = aligned and self._copies_in_bulk(key, value)
-        program = self._program(Variant(scoring.switches, operands.mask_type, aligned, bulk))
+        heads = None if self.wide else operands.heads
+        program = self._program(Variant(scoring.switches, operands.mask_type, aligned, bulk, heads))
         if bulk and not self.geometry.block_size:
             blocks = self._map_tensors(program, key, value)
         arguments = tensor_arguments(scoring, operands, plan, blocks, sections, parts)
-        launches = [Launch(program, self.name, arguments, (workers * self.work_group,), (self.work_group,))]
+        with_heads = arguments + operands.head_arguments if heads else arguments
+        launches = [Launch(program, self.name, with_heads, (workers * self.work_group,), (self.work_group,))]
         if parts is not None and not self.folds_reduction:
             cells = self.tiling.rows * ceil_div(self.geometry.v_size, 8)
             launches.append(

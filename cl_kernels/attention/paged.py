@@ -19,6 +19,7 @@ from pagedcl.cl_kernels.attention.block_table import BlockTable
 from pagedcl.cl_kernels.attention.cache import KVCache
 from pagedcl.cl_kernels.attention.digits import KeyDigits
 from pagedcl.cl_kernels.attention.geometry import Geometry
+from pagedcl.cl_kernels.attention.heads import NewHeads
 from pagedcl.cl_kernels.attention.kernel import Operand, Operands, attention_kernels
 from pagedcl.cl_kernels.attention.key_scores import bind_key_scores, read_score_windows
 from pagedcl.cl_kernels.attention.masks import read_masks
@@ -90,6 +91,8 @@ class PagedAttention:
         self.bytes_per_block = block_size * stored.kv_heads * stored.bytes_per_key
         self.cache_layout: Hashable = self._digits or self.geometry
         """Layers with equal layouts can keep their blocks in one cache."""
+        self.takes_new_heads = not (self._digits or latent or k_head_size % 8 or v_head_size % 8)
+        """Whether `bind_heads` serves it."""
 
     def new_cache(self, num_blocks: int) -> KVCache:
         return KVCache(self.device, self.geometry, num_blocks, self._digits, self._watches_keys)
@@ -214,6 +217,27 @@ class PagedAttention:
         cache.is_undecided = False  # the launches hold its buffers
         return self._launches(plan, query, key, value, cache, out, lse, scores)
 
+    def bind_heads(
+        self, plan: Plan, heads: NewHeads, cache: KVCache, out: Rows, queries: cl.Buffer
+    ) -> list[Launch]:
+        """As `bind`, with the heads' norms and RoPE. `queries` is scratch for as many as the plan may have.
+
+        If the plan is for decode, each sequence must have one token. Attention then prepares them itself.
+        """
+        cache.is_undecided = False
+        geometry, narrow = self.geometry, self._passes_of(self.geometry, False)[0].planner
+        size, caches = geometry.k_size, (Operand(cache.keys), Operand(cache.values))
+        ready = _heads_of(Rows(queries, geometry.dtype, geometry.heads * size), size)
+        operands = Operands(ready, _heads_of(out, geometry.v_size), Operand(), *caches, heads=heads.variant)
+        if not plan.is_for_decode or geometry.group > narrow.rows:  # several items would read a new key
+            before = heads.bind(queries, cache, plan.buffer, plan.room.tokens)
+            return [before, *plan.launches(geometry, self._scoring, operands)]
+        own = plan.scratch("own queries", narrow.workers * geometry.group * size * 4)
+        operands = operands._replace(
+            query=Operand(None, (0, 0, size, 0)), head_arguments=heads.arguments(own, cache)
+        )
+        return plan.launches(geometry, self._scoring, operands)
+
     def check(self, plan: Plan, cache: KVCache) -> None:
         """Raise unless the plan and the cache belong to this attention, and to each other."""
         self._check_plan(plan)
@@ -282,11 +306,11 @@ class PagedAttention:
         launches = [cache.bind_write(key, value or key, plan.buffer, tokens)] if key else []
         if cache.digits:
             width = stored.heads * stored.k_size
-            scratch = plan.scratch("queries", width * FLOAT_TYPES[stored.dtype].itemsize)
+            scratch = plan.scratch("queries", max(tokens, 1) * width * FLOAT_TYPES[stored.dtype].itemsize)
             launches.append(cache.bind_widening(query, scratch, plan.buffer, tokens))
             query = Rows(scratch, stored.dtype, width)
         if scores and not lse:
-            lse = Rows(plan.scratch("lse", 4 * stored.heads), "f32", stored.heads)
+            lse = Rows(plan.scratch("lse", 4 * max(tokens, 1) * stored.heads), "f32", stored.heads)
         operands = Operands(
             _heads_of(query, stored.k_size),
             _heads_of(out, stored.v_size),

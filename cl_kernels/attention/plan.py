@@ -109,6 +109,11 @@ class Plan:
         return len(self.step.slots)
 
     @property
+    def is_for_decode(self) -> bool:
+        """Whether it was reserved for the decode kernel alone."""
+        return self.bounds is not None and self.bounds.tokens <= self.bounds.sequences
+
+    @property
     def keys(self) -> int:
         """Cached and new, of all sequences: how many scores there are."""
         return int(self.step.sequences.keys.sum())
@@ -138,9 +143,8 @@ class Plan:
             self._score_table = buffer
         return self._score_table
 
-    def scratch(self, purpose: str, bytes_a_token: int) -> cl.Buffer:
-        """Memory for one layer's launches at a time. All plans of as many tokens share it."""
-        size = max(self.room.tokens, 1) * bytes_a_token
+    def scratch(self, purpose: str, size: int) -> cl.Buffer:
+        """Memory for one layer's launches at a time. All plans that ask for as many bytes share it."""
         key = self.device, purpose, size
         shared = _scratches.get(key) or _Scratch(allocate_workspace(self.device, size))
         self._scratch[key] = _scratches[key] = shared
@@ -171,7 +175,7 @@ class Plan:
         known.fill(schedules, *((step.slots, step.blocks) if has_lists else (NOTHING, NOTHING)))
 
     def _passes(self, geometry: Geometry) -> list[Pass]:
-        count = 1 if self.bounds and self.bounds.tokens <= self.bounds.sequences else 2
+        count = 1 if self.is_for_decode else 2
         masked = self._passes_of(geometry, True)[:count] if self._masks else []
         return self._passes_of(geometry, False)[:count] + masked
 

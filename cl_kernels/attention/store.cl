@@ -9,19 +9,19 @@ TAKES_FLAG(V_IN_K);
 TAKES_FLAG(INTEGER_CODES);  // else a quantised cache has floats of 8 bits
 TAKES(MANTISSA_BITS, MANTISSA_BITS == 2 || MANTISSA_BITS == 3);  // of those
 
-#define WIDTH(size) CEIL_DIV(2 * CEIL_DIV(size, 16), PACK)
-#define K_WIDTH WIDTH(K_HEAD_SIZE)
-#define TOKEN_PIECES (K_WIDTH + (V_IN_K ? 0 : WIDTH(V_HEAD_SIZE)))
+#define PIECES_OF(size) CEIL_DIV(2 * CEIL_DIV(size, 16), PACK)
+#define KEY_PIECES PIECES_OF(K_HEAD_SIZE)
+#define TOKEN_PIECES (KEY_PIECES + (V_IN_K ? 0 : PIECES_OF(V_HEAD_SIZE)))
 
 INLINE TokenPiece own_piece(void) {
     size_t id = get_global_id(0);
     TokenPiece own;
     own.token = id / (KV_HEADS * TOKEN_PIECES);
     own.head = id / TOKEN_PIECES % KV_HEADS;
-    own.is_value = id % TOKEN_PIECES >= K_WIDTH;
-    own.piece = id % TOKEN_PIECES - (own.is_value ? K_WIDTH : 0);
+    own.is_value = id % TOKEN_PIECES >= KEY_PIECES;
+    own.piece = id % TOKEN_PIECES - (own.is_value ? KEY_PIECES : 0);
     own.size = own.is_value ? V_HEAD_SIZE : K_HEAD_SIZE;
-    own.width = WIDTH(own.size);
+    own.width = PIECES_OF(own.size);
     return own;
 }
 
@@ -60,25 +60,29 @@ INLINE uint8 encode8(float8 values, Scale scale) {
     return (bits >> 8 & 0x80) | ((bits & 0x7fff) + (1 << (dropped - 1))) >> dropped;
 }
 
-INLINE void write_piece(global uchar *keys, global uchar *values, global const ELEMENT *key,
-                        global const ELEMENT *value, long4 strides, TokenPiece own, int slot) {
-    global uchar *cache = own.is_value ? values : keys;
-    global const ELEMENT *vector =
-        own.is_value ? value + strides.w + own.token * strides.y : key + strides.z + own.token * strides.x;
-    vector += own.head * own.size;
+// `parts` are the piece's columns, eight from each FIRST_COLUMN on.
+INLINE void store_piece(global uchar *cache, TokenPiece own, int slot, const float8 parts[PACK], Scale scale) {
     global uchar *piece = cache + PIECE_START(own, slot);
     if (!QUANTISED) {
         // A key that overflowed becomes NaN. As an infinity it could score -inf, and pass for a masked one.
-        const float8 eight = LOAD8_RAGGED(ELEMENT, vector, 8 * own.piece, own.size);
-        WRITE_PIECE(Piece, own, piece, NARROW8(WORD, select(eight, (float8)NAN, isinf(eight))));
+        WRITE_PIECE(Piece, own, piece, NARROW8(WORD, select(parts[0], (float8)NAN, isinf(parts[0]))));
         return;
     }
-    Scale scale = choose_scale(vector, own.size);
     uint8 words = 0;
-    UNROLL for (int part = 0; part < PACK; part++) {
-        float8 eight = LOAD8_RAGGED(ELEMENT, vector, FIRST_COLUMN(own, part), own.size);
-        words |= encode8(eight, scale) << (16 / PACK * part);
-    }
+    UNROLL for (int part = 0; part < PACK; part++) words |= encode8(parts[part], scale) << (16 / PACK * part);
     WRITE_PIECE(uint4, own, piece, as_uint4(convert_ushort8(words)));
     if (own.piece == 0) *(global Scale *)(cache + slot_scale(own.width, slot, own.head)) = scale;
+}
+
+INLINE void write_piece(global uchar *keys, global uchar *values, global const ELEMENT *key,
+                        global const ELEMENT *value, long4 strides, TokenPiece own, int slot) {
+    global const ELEMENT *vector =
+        own.is_value ? value + strides.w + own.token * strides.y : key + strides.z + own.token * strides.x;
+    vector += own.head * own.size;
+    Scale scale = {0, 0};
+    if (QUANTISED) scale = choose_scale(vector, own.size);
+    float8 parts[PACK];
+    UNROLL for (int part = 0; part < PACK; part++)
+        parts[part] = LOAD8_RAGGED(ELEMENT, vector, FIRST_COLUMN(own, part), own.size);
+    store_piece(own.is_value ? values : keys, own, slot, parts, scale);
 }

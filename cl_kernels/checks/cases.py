@@ -1,6 +1,6 @@
 """Single layers on random inputs: a few for a back end's first use, and more for `pagedcl selftest`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from pagedcl.cl_kernels.attention import sdpa
 from pagedcl.cl_kernels.checks.experts import RandomExperts, route, run_router
 from pagedcl.cl_kernels.checks.layer import RandomLayer
 from pagedcl.cl_kernels.checks.paged_step import PagedStep
+from pagedcl.cl_kernels.checks.raw_step import RawStep
 from pagedcl.cl_kernels.checks.recurrent_step import KnownLayer, RecurrentStep
 from pagedcl.cl_kernels.checks.reference import TOLERANCE, attend, random_tensor, row_error
 from pagedcl.cl_kernels.device import Device
@@ -18,6 +19,7 @@ from pagedcl.cl_kernels.experts import ClampedGate, Router, Routing
 # Cached and new tokens: decode, prefill, and prefill over cached blocks. Five workers split the long ones.
 # The last fills a tile of rows, as Intel's loop without masks needs.
 RAGGED = ((599, 1), (0, 35), (150, 19), (16, 1), (70, 100))
+DECODES = ((599, 1), (0, 1), (16, 1), (31, 1))
 
 
 class Outcome(NamedTuple):
@@ -41,6 +43,11 @@ def paged(device: Device, sizes: tuple[int, int], dtype: str = "f16", **options:
     step = PagedStep(device, RAGGED, 4, 2, *sizes, dtype, workers=5, **options)
     result, exact = step.run()[0], step.exact(from_cache="kv_dtype" in options)[0]
     return Outcome(result.reshape(exact.shape), exact, TOLERANCE[dtype])
+
+
+def raw_heads(device: Device, lengths: Sequence[tuple[int, int]]) -> Outcome:
+    step = RawStep(device, lengths, 4, 2, 64, 64, workers=5, normed=2, rotary=64)
+    return Outcome(step.run_raw()[0], step.exact()[0], TOLERANCE["f16"])
 
 
 def dense(device: Device, sizes: tuple[int, int], queries: int, masked: bool = False) -> Outcome:
@@ -89,6 +96,7 @@ _FUSED: dict[str, Any] = {"fused": True, "gate": "silu"}
 FIRST_USE: dict[str, Case] = {
     "paged attention, heads of 64/64": partial(paged, sizes=(64, 64)),
     "paged attention, 8-bit cache": partial(paged, sizes=(64, 64), kv_dtype="i8"),
+    "norms and RoPE inside decode": partial(raw_heads, lengths=DECODES),
     "sdpa, one query": partial(dense, sizes=(192, 128), queries=1),
     "sdpa, many queries and a mask": partial(dense, sizes=(64, 128), queries=100, masked=True),
     "GEMM, 4-bit weights": partial(linear, rows=21, kind="u4", groups=3),
@@ -106,6 +114,7 @@ SELFTEST: dict[str, Case] = {
         f"paged attention, heads of {k_size}/{v_size}": partial(paged, sizes=(k_size, v_size))
         for k_size, v_size in [(128, 128), (192, 128), (64, 128), (80, 96)]
     },
+    "norms and RoPE before prefill": partial(raw_heads, lengths=RAGGED),
     "paged attention in bf16": partial(paged, sizes=(64, 64), dtype="bf16"),
     "paged attention in f32": partial(paged, sizes=(64, 64), dtype="f32"),
     "paged attention, window, ALiBi, cap and sinks": partial(

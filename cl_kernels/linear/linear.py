@@ -148,7 +148,9 @@ class Linear:
             return []
         launches, operand = [], self._format.operand
         scaled_rows = operand == "f16" and x.dtype != "f16" and self._norm is None
-        tensors = Tensors(rows, x, out, residual, x_factor, out_factor, scaled_rows, scratch)
+        tensors = Tensors(
+            rows, x, out, residual, x_factor, out_factor, scaled_rows, scratch if scaled_rows else None
+        )
         if rows > self._most_gemv_rows and (self._norm or x.dtype != operand or not self._gemm_can_read(x)):
             offset = _row_factor_bytes(rows) // self._format.operand_bytes
             prepared = Rows(scratch, operand, self.prepared_stride, offset)

@@ -42,7 +42,11 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
         raise InputError(f"{list(order)} is not an order of {x.rank} axes")
     if list(order) == sorted(order):
         return x
-    return remap(x, [x.shape[axis] for axis in order], [Walk(order.index(axis)) for axis in range(x.rank)])
+    shape = [x.shape[axis] for axis in order]
+    moved = [axis for axis in order if not is_fixed(x.shape[axis], 1)]
+    if isinstance(x, Computed) and moved == sorted(moved):  # its reader can then see what it is
+        return reshape(x, shape)
+    return remap(x, shape, [Walk(order.index(axis)) for axis in range(x.rank)])
 
 
 def channels_first(x: Tensor) -> Tensor:

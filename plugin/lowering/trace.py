@@ -4,9 +4,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyopencl as cl
 
+from pagedcl.cl_kernels.attention.heads import NewHeads
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.launch import Launch
+from pagedcl.cl_kernels.launch import Launch, Rows
 from pagedcl.errors import InputError
 from pagedcl.lowering import host, movement
 from pagedcl.lowering.elements import full_type, tensor_of
@@ -16,9 +18,14 @@ from pagedcl.lowering.nodes import Dataflow, Node, Value
 from pagedcl.lowering.tensors import Computed, Known, Reshaped, Storage, Tensor, View
 from pagedcl.transformations.evaluate import NUMPY_TYPES
 
-BindLayer = Callable[..., list[Launch]]  # given the Rows of a paged layer's inputs, then of its output
-
 MOST_COMPLEXITY = 80  # OpenCL promises room for only 128 arguments
+
+
+class PagedLayer(NamedTuple):
+    """How a runner binds a node to its plan, and to its cache or states."""
+
+    bind: Callable[..., list[Launch]]  # given the Rows of its inputs, then of its output
+    bind_heads: Callable[[NewHeads, Rows, cl.Buffer], list[Launch]] | None = None  # see PagedAttention's
 
 
 class Dispatch(NamedTuple):
@@ -42,7 +49,7 @@ class Trace:
         precision: str,
         run_now: Callable[[list[Dispatch]], None],
         state: Mapping[str, View],
-        paging: Mapping[Node, BindLayer],
+        paging: Mapping[Node, PagedLayer],
     ) -> None:
         self.device = device
         self.precision = precision

@@ -17,7 +17,7 @@ from pagedcl.config import Config
 from pagedcl.lowering.graph import Graph, Progress
 from pagedcl.lowering.nodes import Node
 from pagedcl.lowering.tensors import View
-from pagedcl.lowering.trace import BindLayer, Dispatch, Trace
+from pagedcl.lowering.trace import Dispatch, PagedLayer, Trace
 from pagedcl.runtime.arena import Arena, Slot, peak_bytes
 from pagedcl.runtime.host_pages import HostPages
 
@@ -64,7 +64,7 @@ class Executable:
         self,
         inputs: Mapping[int, View],
         state: Mapping[str, View] | None = None,
-        paging: Mapping[Node, BindLayer] | None = None,
+        paging: Mapping[Node, PagedLayer] | None = None,
         timings: Timings | None = None,
     ) -> Program:
         """The inputs must hold their values already: if a shape depends on them, part of the model runs."""
@@ -76,7 +76,7 @@ class Executable:
         launches, nodes = [launch for launch, _ in bound], [node for _, node in bound]
         return Program(launches, nodes, outputs, trace.new_state, trace.replayable, slots)
 
-    def scratch_bytes(self, inputs: Mapping[int, View], paging: Mapping[Node, BindLayer]) -> int:
+    def scratch_bytes(self, inputs: Mapping[int, View], paging: Mapping[Node, PagedLayer]) -> int:
         """What the intermediate results of these inputs would take."""
         trace = Trace(self.device, self.precision, partial(self._run_now, None), {}, paging)
         outputs = trace.walk(self.graph, inputs)

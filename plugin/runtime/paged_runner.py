@@ -12,6 +12,7 @@ import pyopencl as cl
 
 from pagedcl.cl_kernels.arrays import check_range
 from pagedcl.cl_kernels.attention import PagedAttention, Plan
+from pagedcl.cl_kernels.attention.heads import NewHeads
 from pagedcl.cl_kernels.attention.paged import KV_FORMATS
 from pagedcl.cl_kernels.launch import Launch, Rows
 from pagedcl.cl_kernels.recurrent import StatePlan
@@ -20,7 +21,7 @@ from pagedcl.lowering.elements import is_float
 from pagedcl.lowering.lengths import Length
 from pagedcl.lowering.nodes import Node
 from pagedcl.lowering.tensors import Storage, View
-from pagedcl.lowering.trace import BindLayer, download
+from pagedcl.lowering.trace import PagedLayer, download
 from pagedcl.runtime.buckets import Bucket
 from pagedcl.runtime.chunked_attention import bucket_of, most_sequences, table_of
 from pagedcl.runtime.executable import Executable, Program, Timings, check_lookups
@@ -188,7 +189,7 @@ class PagedRunner:
                 self.device.queue.finish()
 
     def scratch_bytes(self, bucket: Bucket) -> int:
-        paging: dict[Node, BindLayer] = dict.fromkeys(self._nodes + self.states.nodes, lambda *rows: [])
+        paging = dict.fromkeys(self._nodes + self.states.nodes, PagedLayer(lambda *rows: []))
         return self.executable.scratch_bytes(self._lay_out(bucket).inputs, paging)
 
     def _send(self, step: StepInputs, binding: Binding) -> Binding:
@@ -253,17 +254,20 @@ class PagedRunner:
         return Binding(words, buffer, inputs, {}, bucket.has_masks)
 
     def _program(self, binding: Binding, timings: Timings | None) -> Program:
-        def binder(number: int) -> BindLayer:
+        def binder(number: int) -> PagedLayer:
             layer, cache = self.layers[number], self.cache.of_layer(number)
             _, plan = binding.plans[self._plan_kind(number, binding)]
             if (name := port_name(self._nodes[number].op.input_value(3))) in self._scored:
                 binding.scores[name] = self.device.allocate(4 * plan.room.blocks * self.block_size)
 
-            def bind(query: Rows, key: Rows, value: Rows, out: Rows) -> list[Launch]:
-                written = key if _writes(self._nodes[number]) else None
-                return layer.bind(plan, query, written, value, cache, out, scores=binding.scores.get(name))
+            def bind(query: Rows, key: Rows | None, value: Rows | None, out: Rows) -> list[Launch]:
+                return layer.bind(plan, query, key, value, cache, out, scores=binding.scores.get(name))
 
-            return bind
+            def bind_heads(heads: NewHeads, out: Rows, queries: cl.Buffer) -> list[Launch]:
+                return layer.bind_heads(plan, heads, cache, out, queries)
+
+            takes_heads = layer.takes_new_heads and name not in self._scored
+            return PagedLayer(bind, bind_heads if takes_heads else None)
 
         if binding.program is None or not binding.program.replayable:
             paging = {node: binder(number) for number, node in enumerate(self._nodes)}

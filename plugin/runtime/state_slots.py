@@ -8,7 +8,7 @@ import numpy as np
 from pagedcl.cache.block_manager import NO_SLOT
 from pagedcl.cl_kernels.recurrent import Recurrence, StateCache, StatePlan
 from pagedcl.lowering.nodes import Node
-from pagedcl.lowering.trace import BindLayer
+from pagedcl.lowering.trace import PagedLayer
 from pagedcl.runtime.step import StepInputs
 from pagedcl.transformations.graph import port_name
 
@@ -42,8 +42,11 @@ class StateSlots:
         for states in self._states.values() if copies else ():
             states.copy_slots(*zip(*copies, strict=True))
 
-    def binders(self, plan: StatePlan) -> dict[Node, BindLayer]:
-        return {node: partial(node.prepared.bind, plan, states) for node, states in self._states.items()}
+    def binders(self, plan: StatePlan) -> dict[Node, PagedLayer]:
+        return {
+            node: PagedLayer(partial(node.prepared.bind, plan, states))
+            for node, states in self._states.items()
+        }
 
 
 def plan_states(plan: StatePlan, step: StepInputs) -> None:

@@ -89,7 +89,7 @@ def test_a_checkpoints_decode_layer_is_few_launches(device):
     source = ModelSource.from_weights(CONFIG, apart())
     launches = PagedDecoder(source.graph, device, Config(precision="f32")).launches(1, 1, 1)
     starts = [number for number, launch in enumerate(launches) if launch.name == "paged_attention"]
-    assert starts[1] - starts[0] <= 12
+    assert starts[1] - starts[0] <= 10
 
 
 @pytest.mark.parametrize(("norm", "magnitude", "factor"), [(True, 1, 1e4), (False, 1e6, 1), (False, 1e-6, 1)])

@@ -74,10 +74,11 @@ def test_a_context_past_the_verified_limit_is_refused():
         request.infer(decoder_inputs(request, ones, ones))
 
 
-def test_a_decode_layer_is_few_launches_and_the_layers_share_programs(device):
+def test_a_decode_layer_is_five_launches_and_the_layers_share_programs(device):
     decoder = PagedDecoder(core().read_model(model_path("qwen3")), device, Config(precision="f32"))
     launches = decoder.launches(tokens=1, sequences=1, logit_rows=1)
     starts = [number for number, launch in enumerate(launches) if launch.name == "paged_attention"]
-    assert starts[1] - starts[0] <= 8
+    layer = [launch.name for launch in launches[starts[0] : starts[1]] if launch.name != "reduce_parts"]
+    assert layer == ["paged_attention", "gemv", "gemv", "gemv", "gemv"]
     uses = Counter(launch.program for launch in launches)
     assert all(uses[launch.program] >= 2 for launch in launches[starts[0] : starts[1]])

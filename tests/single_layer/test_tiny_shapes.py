@@ -12,6 +12,7 @@ from pagedcl.cl_kernels.checks.recurrent_step import KnownLayer
 from tests.single_layer import test_experts as experts
 from tests.single_layer import test_recurrent as recurrent
 from tests.single_layer.attention_reference import PagedStep, check_sdpa
+from tests.single_layer.test_heads import check_raw_step
 from tests.single_layer.test_linear import check_linear
 
 
@@ -29,6 +30,11 @@ def test_every_variant_with_a_quantised_cache():
     before = step.cache.read(range(4))
     step.cache.swap_in(step.cache.swap_out([0]), [1])
     np.testing.assert_array_equal(step.cache.read(range(4, 8))[0], before[0])
+
+
+def test_norms_and_rope_on_the_way_to_attention(device):
+    for lengths in [(700, 1), (2, 1)], [(3, 10)]:
+        check_raw_step(device, lengths, 2, 1, 16, 8, workers=3, normed=2, rotary=16)
 
 
 def test_a_latent_cache():

@@ -51,11 +51,11 @@ def test_export_is_paged_and_gives_the_same_logits(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "llama_int8", "llama_int4", "llama_onnx", "gemma"])
-def test_a_layer_fuses_into_four_linears_and_one_rope(name):
+def test_a_layer_fuses_into_four_linears_and_two_ropes(name):
     paged = page_attention(read(name)).model
     fuse(paged)
     counts = kinds(paged)
-    assert (counts["Linear"], counts["RoPE"], counts["PagedAttention"]) == (2 * 4 + 1, 2, 2)
+    assert (counts["Linear"], counts["RoPE"], counts["PagedAttention"]) == (2 * 4 + 1, 2 * 2, 2)
     assert not counts.keys() & {"RMSNorm", "ReduceMean", "Add", "Swish", "Gelu", "Slice", "Softmax"}
     assert counts["Transpose"] == 1  # of the angles, once for all layers
 

@@ -13,12 +13,15 @@ from pagedcl.transformations.graph import (
     integers,
     kind_of,
     last_axis_constant,
-    replace_with_node,
+    replace,
     scalar,
     shape_of,
     sole_consumer,
+    transpose,
 )
 from pagedcl.transformations.ops import RMSNorm
+
+_HEADS_FIRST = [0, 2, 1, 3]
 
 
 @dataclass
@@ -38,7 +41,13 @@ class FuseRMSNorm(NodePass):
         weighting = sole_consumer(node.output(0), "Multiply")
         if weighting and (weighted := match_rms_norm(weighting.output(0))):
             node, match = weighting, weighted
-        replace_with_node(node, RMSNorm([match.x, constant(match.weight, np.float32)], epsilon=match.epsilon))
+        # A norm of heads goes before the transpose that put them first, which RoPE's then cancels.
+        x, order = match.x, None
+        if kind_of(x) == "Transpose" and integers(x.get_node().input_value(1)) == _HEADS_FIRST:
+            x, order = x.get_node().input_value(0), _HEADS_FIRST
+        norm = RMSNorm([x, constant(match.weight, np.float32)], epsilon=match.epsilon)
+        norm.set_friendly_name(node.get_friendly_name())
+        replace(node.output(0), transpose(norm.output(0), order) if order else norm.output(0))
         return True
 
 

@@ -1,6 +1,5 @@
-"""x * cos + rotated(x) * sin becomes RoPE, and a query and key that lie side by side share one."""
+"""x * cos + rotated(x) * sin becomes RoPE."""
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,40 +85,6 @@ class FuseRoPE(NodePass):
         if is_half and table not in self._doubled:
             self._doubled[table] = ops.concat([table, table], -1).output(0)
         return self._doubled[table] if is_half else table
-
-
-class MergeRoPE(NodePass):
-    """split -> two RoPEs becomes RoPE -> split, which is one launch."""
-
-    ROOTS = ("opset13.VariadicSplit",)
-
-    def rewrite(self, node: ov.Node) -> bool:
-        source, parts = node.input_value(0), node.outputs()
-        sizes = [shape_of(part)[-1] for part in parts]
-        if DYNAMIC in sizes or sum(sizes) != shape_of(source)[-1]:
-            return False
-        ropes = [sole_consumer(part, "RoPE") for part in parts]
-        for place, (first, second) in enumerate(itertools.pairwise(ropes)):
-            if not first or not second or first.attributes != second.attributes:
-                continue
-            if first.input_values()[1:] != second.input_values()[1:]:
-                continue
-            pair = slice(place, place + 2)
-            joined = _split(source, [*sizes[:place], sum(sizes[pair]), *sizes[place + 2 :]])
-            rope = RoPE([joined[place], *first.input_values()[1:]], **first.attributes)
-            rope.set_friendly_name(first.get_friendly_name())
-            parts[pair] = first.output(0), second.output(0)
-            joined[place : place + 1] = _split(rope.output(0), sizes[pair])
-            for old, new in zip(parts, joined, strict=True):
-                replace(old, new)
-            for unused in (first, second):
-                unused.free()
-            return True
-        return False
-
-
-def _split(value: ov.Output, sizes: list[int]) -> list[ov.Output]:
-    return ops.variadic_split(value, constant(-1), constant(sizes)).outputs() if len(sizes) > 1 else [value]
 
 
 def _products(node: ov.Node) -> list[tuple[ov.Output, ...]]:

@@ -9,7 +9,7 @@ from pagedcl.cl_kernels.device import Target
 from pagedcl.cl_kernels.pieces import ceil_div, round_up
 
 _SQUARE_BYTES = 512
-_ARGUMENT_BYTES = 512  # workers.cl's copy of them, and padding
+_ARGUMENT_BYTES = 640  # workers.cl's copy of them, and padding
 _CORE_LOCAL_BYTES = 128 << 10  # also where one work-group may have only half
 _DECODE_SUBGROUPS = 8
 _MOST_GROUPS_A_CORE = 8  # more would only split a sequence into more parts

@@ -4,12 +4,18 @@
 // needs would hold registers during the loop over keys, which has none to spare.
 
 #include "attention/intel/schedule.cl"
+#include "attention/own_heads.cl"
 
-TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
+TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS OWN_HEAD_PARAMETERS) {
     local Workspace space;
     local Tensors arguments;
+    local NewHeads head_arguments;
     const Tensors given = TENSORS;
-    if (work_item() == 0) arguments = given;
+    const NewHeads given_heads = NEW_HEADS;
+    if (work_item() == 0) {
+        arguments = given;
+        head_arguments = given_heads;
+    }
     barrier(CLK_LOCAL_MEM_FENCE);
 
     const uint worker = get_group_id(0);
@@ -17,6 +23,8 @@ TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
         Tensors t = arguments;
         if (index == first_item(&t, team_of(&t, worker) + 1)) break;
         Item item = item_at(&t, worker, index);
+        const NewHeads heads = head_arguments;
+        t.query = prepare_item(&t, &item, &heads);
         Held held;
         attend(&t, &item, &space, &held);
         barrier(CLK_LOCAL_MEM_FENCE);  // the results take the inputs' place

@@ -24,6 +24,7 @@ def gemm(device: Device, problem: LinearProblem, variant: Variant, arguments: li
     if device not in _part_buffers:
         _part_buffers[device] = device.allocate(4 * cores * max(ROWS) * COLUMNS), device.zeros(4 * cores)
     program = device.compile(source(device, problem, variant, tiling))
-    arguments = [*arguments, *_part_buffers[device], np.uint32(tiling.parts)]
+    buffers = _part_buffers[device] if tiling.parts > 1 else (None, None)  # each costs the host time
+    arguments = [*arguments, *buffers, np.uint32(tiling.parts)]
     work_groups = min(tiling.blocks(problem) * tiling.parts, cores)
     return Launch(program, "gemm", arguments, (work_groups * WORK_GROUP,), (WORK_GROUP,))

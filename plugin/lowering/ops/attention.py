@@ -1,42 +1,48 @@
-"""Attention, on the tuned kernels, and the RoPE that comes before it."""
+"""Attention, on the tuned kernels."""
 
 import math
 
 import openvino as ov
 
-from pagedcl.cl_kernels.attention import Strided, bind_sdpa
+from pagedcl.cl_kernels.attention import bind_sdpa
 from pagedcl.cl_kernels.launch import Launch
 from pagedcl.errors import InputError
 from pagedcl.lowering import movement
-from pagedcl.lowering.kernel import Code, Index, Kernel, Operand
 from pagedcl.lowering.lengths import is_fixed
 from pagedcl.lowering.nodes import Node, is_ours, lowers
 from pagedcl.lowering.ops.elementwise import filled
+from pagedcl.lowering.ops.heads import lower_heads, strided
 from pagedcl.lowering.ops.linear import rows_of
-from pagedcl.lowering.tensors import Computed, Known, Reshaped, Tensor, View
+from pagedcl.lowering.tensors import Known, Reshaped, Storage, Tensor, View
 from pagedcl.lowering.trace import Trace
 
 
 @lowers(
     "PagedAttention",
     accepts=is_ours,
-    operands=lambda op: op.input_values()[:3],
+    operands=lambda op: op.input_values()[: 3 if op.attributes.get("write_kv_cache", True) else 1],
     rounded_inputs=lambda node: [0, 1, 2],
 )
 def paged_attention(trace: Trace, node: Node, *query_key_value: Tensor) -> Tensor:
+    """A layer that only reads its cache has just the query."""
     heads, kv_heads = node.attributes["num_heads"], node.attributes["num_kv_heads"]
     k_size, v_size = node.attributes["k_head_size"], node.attributes["v_head_size"]
-    tokens = query_key_value[0].shape[0]
-    expected = [(tokens, heads * k_size), (tokens, kv_heads * k_size), (tokens, kv_heads * v_size)]
-    if [tensor.shape for tensor in query_key_value] != expected:
-        raise InputError(
-            f"query, key and value are {[each.shape for each in query_key_value]}, not {expected}"
+    tokens, given = query_key_value[0].shape[0], [each.shape for each in query_key_value]
+    by_head = [(tokens, heads, k_size), (tokens, kv_heads, k_size), (tokens, kv_heads, v_size)][: len(given)]
+    if given != (expected := [(tokens, count * size) for _, count, size in by_head]):
+        raise InputError(f"query, key and value are {given}, not {expected}")
+    out, layer = View.empty((tokens, heads * v_size), node.dtype, trace.precision), trace.paging[node]
+    if bind_heads := layer.bind_heads:
+        views, describe = lower_heads(trace, query_key_value, by_head)
+        queries = Storage(trace.precision, tokens * heads * k_size)
+        trace.add_dispatch(
+            [*views, out, queries], lambda: bind_heads(describe(), rows_of(out), queries.buffer)
         )
-    views = trace.by_rows(query_key_value, [trace.precision], matrix=True)
-    views.append(View.empty((tokens, heads * v_size), node.dtype, trace.precision))
-    bind = trace.paging[node]
-    trace.add_dispatch(views, lambda: bind(*map(rows_of, views)))
-    return views[-1]
+    else:
+        views = trace.by_rows(query_key_value, [trace.precision], matrix=True)
+        absent = [None] * (3 - len(views))
+        trace.add_dispatch([*views, out], lambda: layer.bind(*map(rows_of, views), *absent, rows_of(out)))
+    return out
 
 
 def _has_one_sink_a_head(op: ov.Node) -> bool:
@@ -97,8 +103,8 @@ def scaled_dot_product_attention(
     def bind() -> list[Launch]:
         return bind_sdpa(
             trace.device,
-            *map(_strided, [*views, out]),
-            mask=_strided(bias[0]) if bias else None,
+            *map(strided, [*views, out]),
+            mask=strided(bias[0]) if bias else None,
             causal=causal,
             scale=float(scale.array.item()) if scale else None,
             sinks=per_head[0].storage.buffer if per_head else None,
@@ -106,34 +112,6 @@ def scaled_dot_product_attention(
 
     trace.add_dispatch([*views, out, *bias, *per_head], bind)
     return movement.reshape(out, shape)
-
-
-@lowers("RoPE", moves=[0], accepts=is_ours)
-def rope(trace: Trace, node: Node, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    size, rotary = node.attributes["head_size"], int(cos.shape[-1])
-    heads = movement.reshape(x, (*x.shape[:-1], int(x.shape[-1]) // size, size))
-    cos, sin = (movement.broadcast(table, (*x.shape[:-1], rotary)) for table in (cos, sin))
-    gap = 1 if node.attributes["interleaved"] else rotary // 2  # between an element and its partner
-
-    def read(kernel: Kernel, index: Index) -> Code:
-        *token, head, column = index
-
-        def element(at: Operand) -> Code:
-            return kernel.read(heads, [*token, head, at])
-
-        def rotated(at: Operand) -> Code:
-            first = kernel.let("uchar", "{} % {} < {}", at, 2 * gap, gap)
-            partner = element(kernel.let("extent", "{0} ? {1} + {2} : {1} - {2}", first, at, gap))
-            turned = kernel.let("float", "{0} ? -{1} : {1}", first, partner)
-            cosine, sine = kernel.read(cos, [*token, at]), kernel.read(sin, [*token, at])
-            return kernel.let("float", "{} * {} + {} * {}", element(at), cosine, turned, sine)
-
-        if rotary == size:
-            return rotated(column)
-        ranges = [(0, rotary, rotated), (rotary, size, lambda _: element(column))]
-        return kernel.choose(index, column, "float", ranges)
-
-    return movement.reshape(Computed(heads.shape, x.dtype, read, heads, cos, sin), x.shape)
 
 
 def _without_repeats(x: Tensor) -> Tensor:
@@ -144,9 +122,3 @@ def _without_repeats(x: Tensor) -> Tensor:
     if (grouped.shape[0], *grouped.shape[3:]) != (x.shape[0], *x.shape[2:]) or x.rank != 4:
         return x
     return movement.reshape(movement.narrow(grouped, 2, 0, 1), (*grouped.shape[:2], *grouped.shape[3:]))
-
-
-def _strided(view: View) -> Strided:
-    element = "bool" if view.storage.element == "boolean" else view.storage.element
-    strides = (*map(int, view.strides[:-1]), 1 if view.shape[-1] == 1 else int(view.strides[-1]))
-    return Strided(view.storage.buffer, element, tuple(map(int, view.shape)), strides, int(view.offset))

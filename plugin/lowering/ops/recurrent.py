@@ -39,6 +39,6 @@ def recurrence(trace: Trace, node: Node, *inputs: Tensor) -> Tensor:
     if [each.shape for each in inputs] != expected:
         raise InputError(f"the inputs are {[each.shape for each in inputs]}, not {expected}")
     views = [*trace.by_rows(inputs, ["f32"], matrix=True), View.empty(out_shape, node.dtype, "f32")]
-    bind = trace.paging[node]
+    bind = trace.paging[node].bind
     trace.add_dispatch(views, lambda: bind(*map(rows_of, views)))
     return views[-1]

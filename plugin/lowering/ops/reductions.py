@@ -11,7 +11,7 @@ from pagedcl.lowering.elements import C_TYPES, is_float, wrapping
 from pagedcl.lowering.kernel import Code, Index, Kernel, Operand
 from pagedcl.lowering.lengths import Length, is_fixed, like
 from pagedcl.lowering.movement import normal_axis, replaced
-from pagedcl.lowering.nodes import Node, is_ours, lowers
+from pagedcl.lowering.nodes import Node, lowers
 from pagedcl.lowering.ops.elementwise import apply, apply_steps, filled, takes_floats
 from pagedcl.lowering.tensors import Computed, Known, Statistic, Tensor
 from pagedcl.lowering.trace import Trace
@@ -183,13 +183,6 @@ def normalize_l2(trace: Trace, node: Node, x: Tensor, along: Known) -> Tensor:
     squares = reduce(trace, apply(trace, x.dtype, "{0} * {0}", x), _axes(along, x), "sum")
     padded = "{1} + {2}" if node.attributes["eps_mode"].lower() == "add" else "{1} < {2} ? {2} : {1}"
     return apply(trace, x.dtype, f"{{0}} / sqrt({padded})", x, squares, filled(node.attributes["eps"]))
-
-
-@lowers("RMSNorm", accepts=is_ours)
-def rms_norm(trace: Trace, node: Node, x: Tensor, weight: Tensor) -> Tensor:
-    squares = mean(trace, apply(trace, x.dtype, "{0} * {0}", x), [x.rank - 1])
-    scale = apply(trace, x.dtype, "1 / sqrt({0} + {1})", squares, filled(node.attributes["epsilon"]))
-    return apply(trace, x.dtype, "{0} * {1} * {2}", x, scale, weight)
 
 
 @lowers("MatMul")
