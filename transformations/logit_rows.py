@@ -24,8 +24,11 @@ def select_logit_rows(paged: ov.Model) -> None:
     """Adds the input `logit_rows`, i32 [n]: the tokens whose logits are wanted. Changes the model.
 
     The rows are picked as early as the graph allows, which is usually after the last attention.
+    A model that has that input already stays as it is.
     """
     require_model(paged)
+    if any(LOGIT_ROWS in port.get_names() for port in paged.inputs):
+        return
     result = paged.get_results()[0]
     cut, readers = result.input_value(0), [result.input(0)]
     if shape_of(cut).count(DYNAMIC) != 1:

@@ -16,7 +16,7 @@ from pagedcl.errors import InputError
 from pagedcl.runtime.executable import Executable, Timings
 from pagedcl.runtime.paged_runner import BLOCK_SIZE, PagedRunner
 from pagedcl.runtime.step import POSITIONS, StepInputs
-from pagedcl.transformations import STATE_SLOTS
+from pagedcl.transformations import LOGIT_ROWS, STATE_SLOTS
 from pagedcl.transformations.adopt_paged import Scores
 from pagedcl.transformations.graph import port_name
 from pagedcl.transformations.paged_interface import BLOCK_TABLE_INPUTS, stored_limit_reason
@@ -95,7 +95,10 @@ class BlockSession:
         )
         prepared = runner.prepare(step)
         plan_scores(model.scores, prepared, step, inputs)
-        shapes = [(step.num_tokens, *row) for row in runner.output_rows]
+        rows = [step.num_tokens] * len(runner.output_rows)
+        if LOGIT_ROWS in named:
+            rows[0] = len(step.logit_rows)
+        shapes = [(count, *row) for count, row in zip(rows, runner.output_rows, strict=True)]
         reserve(in_model_order(model.scores, shapes, [(count_keys(step),)] * len(model.scores.caches)))
         views = _tag_views([each for each in caches.values() if each.shape[:1] == (num_blocks,)], block_size)
         state_views = _tag_views([each for each in states if each.ndim == 2], 1)
@@ -107,7 +110,8 @@ class BlockSession:
                 runner.states.copy_slots(
                     following.enter_context(self._state_tags.following(step, state_views))
                 )
-            outputs = runner.download(runner.run(prepared, timings), step.num_tokens)
+            results = zip(runner.run(prepared, timings), rows, strict=True)
+            outputs = [runner.download([view], count)[0] for view, count in results]
         self._cache = runner, tags
         return in_model_order(model.scores, outputs, download_scores(model.scores, prepared, step))
 
@@ -148,7 +152,7 @@ class BlockSession:
             raise InputError(f"{longest} tokens are more than the model's context limit of {limit}")
         tokens = {each.name: inputs[each.name] for each in runner.inputs if each.name in inputs}
         for name, value in tokens.items():
-            if len(value) != begins[-1]:
+            if name != LOGIT_ROWS and len(value) != begins[-1]:
                 raise InputError(
                     f"{name} has {len(value)} tokens, but subsequence_begins ends at {begins[-1]}"
                 )
@@ -159,6 +163,9 @@ class BlockSession:
             )
         runner.check(tokens)
         step = StepInputs(tokens, past_lens, begins, [blocks], block_begins)
+        if (chosen := tokens.pop(LOGIT_ROWS, None)) is not None:
+            check_range(chosen, LOGIT_ROWS, -step.num_tokens, step.num_tokens)
+            step.logit_rows = chosen % max(step.num_tokens, 1)  # the step may be padded at its end
         if (slots := inputs.get(STATE_SLOTS)) is not None:
             if len(slots) != len(past_lens):
                 raise InputError(f"{STATE_SLOTS} must have as many elements as past_lens")

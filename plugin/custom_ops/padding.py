@@ -7,7 +7,7 @@ import numpy as np
 import openvino as ov
 from openvino.utils.data_helpers import OVDict
 
-from pagedcl.cl_kernels.arrays import whole_number
+from pagedcl.cl_kernels.arrays import check_range, whole_number
 from pagedcl.errors import InputError
 from pagedcl.transformations import LOGIT_ROWS
 from pagedcl.transformations.graph import DYNAMIC, port_name, shape_of, upstream
@@ -51,6 +51,7 @@ class Padding:
         for name, axis in self._input_axes.items() if size > rows else ():
             padded[name] = inputs[name].take(np.arange(size), axis, mode="clip")
         if LOGIT_ROWS in inputs:  # a negative one counts from the last row that was given
+            check_range(inputs[LOGIT_ROWS], LOGIT_ROWS, -rows, rows)
             padded[LOGIT_ROWS] = inputs[LOGIT_ROWS] + rows * (inputs[LOGIT_ROWS] < 0)
         return padded
 

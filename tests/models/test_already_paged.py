@@ -7,6 +7,7 @@ from openvino._offline_transformations import paged_attention_transformation
 
 import pagedcl
 from pagedcl.cli import main
+from pagedcl.transformations import sdpa_to_paged_attention, select_logit_rows
 from tests.exports import VOCABULARY, model_path
 from tests.oracle import core, decoder_inputs, on_cpu, on_device, relative_error
 
@@ -82,6 +83,16 @@ LAYOUTS = {
 def expected():
     reference = on_cpu(model_path("llama")).create_infer_request()
     return reference.infer(decoder_inputs(reference, IDS, np.ones_like(IDS)))[0]
+
+
+def test_a_model_that_takes_logit_rows(expected):
+    select_logit_rows(model := sdpa_to_paged_attention(core().read_model(model_path("llama"))))
+    compiled, step = on_device(model), paged_step(IDS[:1, :3], [0], [[0]])
+    for rows in [-1], [2, 0, 1]:
+        assert relative_error(compiled(step | {"logit_rows": rows})[0], expected[0, :3][rows]) < 5e-3
+    assert compiled(step | {"logit_rows": []})[0].shape == (0, VOCABULARY)
+    with pytest.raises(pagedcl.InputError, match="logit_rows holds 3"):
+        compiled(step | {"logit_rows": [3]})
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)

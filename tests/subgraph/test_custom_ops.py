@@ -248,6 +248,8 @@ def test_padding_leaves_chosen_rows_as_they_are(core, tmp_path):
     expected = oracle(model).infer(inputs)[0][0, chosen]
     logits = request.infer(tokens | block_table([0], [13]))["logits"]
     np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
+    with pytest.raises(pagedcl.InputError, match="logit_rows holds 13"):  # a row of the padding
+        request.infer(tokens | {LOGIT_ROWS: [13]} | block_table([0], [13]))
 
 
 @pytest.mark.parametrize("extensions", [(), ("cl_khr_fp16",)])
