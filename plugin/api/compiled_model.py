@@ -1,5 +1,6 @@
 """The counterpart of ov.CompiledModel."""
 
+import copy
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -76,4 +77,5 @@ class CompiledModel(LoadedModel):
 
     @cached_property
     def _own_request(self) -> InferRequest:
-        return InferRequest(self)
+        # The copy shares everything. With `self`, a cycle would keep the weights until a garbage collection.
+        return InferRequest(copy.copy(self))

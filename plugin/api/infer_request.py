@@ -125,34 +125,34 @@ class InferRequest:
             self._output_tensors[position] = owned_tensor(self._outputs[position]) if self._outputs else blank
         return self._output_tensors[position]
 
-    def get_tensor(self, key: Any) -> ov.Tensor:
-        is_input, position = self._find(key)
+    def get_tensor(self, name: Any = None, *, port: Any = None) -> ov.Tensor:
+        is_input, position = self._find(port or name)
         return self.get_input_tensor(position) if is_input else self.get_output_tensor(position)
 
-    def set_input_tensor(self, *index_and_tensor: Any) -> None:
-        *index, tensor = index_and_tensor
-        self.set_input_tensors({index[0] if index else None: tensor})
+    def set_input_tensor(self, index: Any = None, tensor: Any = None) -> None:
+        """Of a model with one input, the index may be left out."""
+        self.set_input_tensors({None: index} if tensor is None else {index: tensor})
 
-    def set_output_tensor(self, *index_and_tensor: Any) -> None:
-        *index, tensor = index_and_tensor
-        self.set_output_tensors({index[0] if index else None: tensor})
+    def set_output_tensor(self, index: Any = None, tensor: Any = None) -> None:
+        self.set_output_tensors({None: index} if tensor is None else {index: tensor})
 
-    def set_input_tensors(self, tensors: Mapping[Any, ov.Tensor]) -> None:
-        self._set(tensors, {})
+    def set_input_tensors(self, inputs: Mapping[Any, ov.Tensor]) -> None:
+        self._set(inputs, {})
 
-    def set_output_tensors(self, tensors: Mapping[Any, ov.Tensor]) -> None:
-        self._set({}, tensors)
+    def set_output_tensors(self, outputs: Mapping[Any, ov.Tensor]) -> None:
+        self._set({}, outputs)
 
-    def set_tensor(self, key: Any, tensor: ov.Tensor) -> None:
-        self.set_tensors({key: tensor})
+    def set_tensor(self, name: Any = None, tensor: Any = None, *, port: Any = None) -> None:
+        self.set_tensors({port or name: tensor})
 
-    def set_tensors(self, tensors: Mapping[Any, ov.Tensor]) -> None:
-        inputs: dict[int, ov.Tensor] = {}
-        outputs: dict[int, ov.Tensor] = {}
-        for key, tensor in tensors.items():
+    def set_tensors(self, inputs: Mapping[Any, ov.Tensor]) -> None:
+        """Outputs may be among them."""
+        of_inputs: dict[int, ov.Tensor] = {}
+        of_outputs: dict[int, ov.Tensor] = {}
+        for key, tensor in inputs.items():
             is_input, position = self._find(key)
-            (inputs if is_input else outputs)[position] = tensor
-        self._set(inputs, outputs)
+            (of_inputs if is_input else of_outputs)[position] = tensor
+        self._set(of_inputs, of_outputs)
 
     def get_profiling_info(self) -> list[ProfilingInfo]:
         """Empty unless the model was compiled with PERF_COUNT."""

@@ -280,6 +280,20 @@ def test_tensors_are_shared_with_the_caller():
     np.testing.assert_array_equal(product, A * 3)
 
 
+def test_the_keywords_of_openvinos_request():
+    for compiled in on_cpu(sum_and_product((2, 3))), on_device(sum_and_product((2, 3))):
+        request, total = compiled.create_infer_request(), ov.Tensor(B)
+        request.set_input_tensors(inputs={0: ov.Tensor(B)})
+        request.set_tensors(inputs={"b": ov.Tensor(A)})
+        request.set_tensor(name="a", tensor=ov.Tensor(A))
+        request.set_input_tensor(index=1, tensor=ov.Tensor(B))
+        request.set_output_tensors(outputs={1: ov.Tensor(B)})
+        request.set_output_tensor(index=0, tensor=total)
+        request.infer()
+        np.testing.assert_array_equal(total.data, A + B)
+        np.testing.assert_array_equal(request.get_tensor(port=compiled.output(1)).data, A * B)
+
+
 def test_tensors_are_set_together_or_not_at_all(compiled):
     request = compiled.create_infer_request()
     request.infer([A, B])
@@ -394,6 +408,7 @@ def test_the_weights_are_freed_with_the_last_reference_to_the_model():
     try:
         request = on_device(exports.model_path("llama")).create_infer_request()
         conversation(request, exports.VOCABULARY)
+        request.get_compiled_model().reset_state()  # of the request that the model keeps for being called
         nodes = request.get_compiled_model().executable.graph.nodes
         weights = weakref.ref(next(node.prepared for node in nodes if node.type == "Linear"))
         del request, nodes
