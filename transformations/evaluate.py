@@ -50,10 +50,12 @@ def numpy_type(element_type: ov.Type) -> np.dtype:
     return dtype
 
 
-def constant_value(
-    value: ov.Output, most: int = _MOST_FOLDED, depth: int = _DEEPEST_FOLDED
-) -> np.ndarray | None:
+def constant_value(value: ov.Output, most: int = _MOST_FOLDED) -> np.ndarray | None:
     """The value of a small subgraph of constants and static shapes, or None if it is not one."""
+    return _fold(value, most, _DEEPEST_FOLDED, {})
+
+
+def _fold(value: ov.Output, most: int, depth: int, known: dict[ov.Output, np.ndarray]) -> np.ndarray | None:
     node = value.get_node()
     kind = node.get_type_name()
     if kind == "Constant" and node.get_element_type() in _READ_DIRECTLY:
@@ -66,14 +68,14 @@ def constant_value(
     if kind == "ShapeOf":
         shape = node.get_input_partial_shape(0)
         return None if shape.is_dynamic else np.array(shape.to_shape(), numpy_type(value.get_element_type()))
-    arguments = []
-    for source in node.input_values():
-        argument = constant_value(source, most, depth - 1)
-        if argument is None:
-            return None
-        arguments.append(argument)
+    sources = node.input_values()
+    for source in sources:
+        if source not in known:  # or each value with two readers would double the work
+            if (folded := _fold(source, most, depth - 1, known)) is None:
+                return None
+            known[source] = folded
     try:
-        return evaluator(node)(*arguments)[value.get_index()]
+        return evaluator(node)(*(known[source] for source in sources))[value.get_index()]
     except (CannotEvaluate, ValueError, IndexError):
         return None
 

@@ -19,6 +19,7 @@ from pagedcl.transformations.lifetime import owning_ops
 
 Shape = tuple[int, ...]
 DYNAMIC = -1
+TO_THE_END = 2**31 - 1  # exporters write "to the end" as a bound of this or more
 SDPA = "ScaledDotProductAttention"
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 _LONGEST_BLOCK = 500  # nodes between a residual's source and its sum

@@ -9,6 +9,7 @@ import pagedcl
 from pagedcl.transformations import (
     Cache,
     TokenAxes,
+    constant_value,
     fuse,
     page_attention,
     register_ops,
@@ -273,6 +274,9 @@ MIXES_TOKENS = {
     "mean of the batch": lambda x, graph: ops.add(x, ops.reduce_mean(x, i64([0]), keep_dims=True)),
     "last token": lambda x, graph: sliced(x, -1, 2**62, 1),
     "first 4096 tokens": lambda x, graph: sliced(x, 0, 4096, 1),
+    "as many tokens as channels": lambda x, graph: ops.slice(
+        x, i64([0]), vector(dimension(x, 3)), i64([1]), i64([2])
+    ),
     "reversed": lambda x, graph: sliced(x, -1, -(2**62), -1),
     "reshape for a transpose": lambda x, graph: ops.reshape(x, i64([0, -1, 4, 16]), special_zero=True),
     "outer product": lambda x, graph: ops.matmul(ops.matmul(x, x, False, True), x, False, False),
@@ -291,6 +295,27 @@ def test_tokens_that_meet_outside_attention(name):
     graph = AttentionGraph()
     reason = reason_for_leaving(graph.model(MIXES_TOKENS[name](graph.attention(graph.mask()), graph)))
     assert "each token apart" in reason or "outside attention" in reason
+
+
+@pytest.mark.parametrize(("axis", "stop"), [(2, 7), (0, 11)])
+def test_a_fixed_slice_that_is_just_as_long_as_the_proofs_own_step(axis, stop):
+    graph = AttentionGraph()
+    first = ops.slice(graph.attention(graph.mask()), i64([0]), i64([stop]), i64([1]), i64([axis]))
+    assert "each token apart" in reason_for_leaving(graph.model(first))
+
+
+def test_a_constant_that_is_read_twice_is_folded_once():
+    value = i64(1)
+    for _ in range(30):
+        value = ops.add(value, value)
+    assert constant_value(value.output(0)) == 2**30
+
+
+def test_selecting_logit_rows_again_changes_nothing():
+    select_logit_rows(model := sdpa_to_paged_attention(stateful_attention("table")))
+    nodes = model.get_ordered_ops()
+    select_logit_rows(model)
+    assert model.get_ordered_ops() == nodes
 
 
 TABLE = np.random.default_rng(0).standard_normal((40, 16))

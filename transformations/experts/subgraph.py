@@ -8,12 +8,11 @@ import numpy as np
 import openvino as ov
 
 from pagedcl.transformations.evaluate import CannotEvaluate, evaluator, numpy_type
-from pagedcl.transformations.graph import DYNAMIC, RESHAPES, Shape, kind_of, shape_of, upstream
+from pagedcl.transformations.graph import DYNAMIC, RESHAPES, TO_THE_END, Shape, kind_of, shape_of, upstream
 
 Tokens = tuple[int, int]  # sequences, and the length of each
 
 _LARGEST_CONSTANT = 1 << 18  # bytes; anything larger is a weight
-_TO_THE_END = 2**31 - 1
 
 
 class Unproved(Exception):
@@ -149,5 +148,5 @@ def _check_cuts_no_longer_input(
 ) -> None:
     """A bound beyond the probe's size, such as an expert's capacity, would act only on more tokens."""
     for place, axis in enumerate(range(len(start)) if axes is None else axes):
-        if any(values.shape[axis] < abs(int(bound[place])) < _TO_THE_END for bound in (start, stop)):
+        if any(values.shape[axis] < abs(int(bound[place])) < TO_THE_END for bound in (start, stop)):
             raise Unproved

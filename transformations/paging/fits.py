@@ -6,6 +6,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from pagedcl.transformations.graph import TO_THE_END
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.static_model import BATCH, NEW, PAST, TOTAL, Extent, Sizes
 from pagedcl.transformations.report import PADDED_POSITIONS, TOKEN_POSITIONS, has_holes
@@ -67,8 +68,8 @@ class ShapeFit:
 
     def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
         sizes = [int(size) for size in value.ravel()]
-        # Exporters write "to the end" as a huge number, which has factors by chance.
-        extents = self.extents or tuple(Extent(n) if n >= 2**31 - 1 else step.sizes.extent(n) for n in sizes)
+        # A huge bound has factors only by chance.
+        extents = self.extents or tuple(Extent(n) if n >= TO_THE_END else step.sizes.extent(n) for n in sizes)
         counts_past = any({PAST, TOTAL}.intersection(extent.factors) for extent in extents)
         if counts_past or sizes != [extent.at(step.sizes) for extent in extents]:
             raise Declined("a shape outside attention depends on more than the number of new tokens")

@@ -10,7 +10,15 @@ from functools import lru_cache
 
 import openvino as ov
 
-from pagedcl.transformations.graph import DYNAMIC, RESHAPES, Shape, integers, shape_of
+from pagedcl.transformations.graph import (
+    DYNAMIC,
+    RESHAPES,
+    TO_THE_END,
+    Shape,
+    integers,
+    is_constant,
+    shape_of,
+)
 from pagedcl.transformations.paging.static_model import BATCH, NEW, Sizes
 
 Layout = dict[str, tuple[int, int]]
@@ -33,7 +41,6 @@ _AXES_IN_INPUT = (
     *(f"Reduce{r}" for r in _REDUCTIONS),
 )
 _AXIS_IN_ATTRIBUTE = ("Concat", "LogSoftmax", "Softmax", "TopK")
-_TO_THE_END = 2**31 - 1
 
 
 class MixesTokens(Exception):
@@ -175,9 +182,10 @@ def _sliced_axes(node: ov.Node) -> list[int]:
 def _slice(node: ov.Node, layouts: Sequence[Layout], sizes: Sizes) -> Layout:
     for place, axis in enumerate(_sliced_axes(node)):
         if axis in token_axes(layouts[0]):
-            # A stop that is computed from shapes is probed later. A fixed one would cut long prompts.
-            stops = integers(node.input_value(2))
-            cut = stops is not None and shape_of(node.input_value(0))[axis] < stops[place] < _TO_THE_END
+            # A stop that is the length itself is probed later. Any other would cut long prompts.
+            stop, length = node.input_value(2), shape_of(node.input_value(0))[axis]
+            stops = integers(stop)
+            cut = stops and stops[place] < TO_THE_END and (stops[place] != length or is_constant(stop))
             if cut or _constants(node, 1)[place] != 0 or _constants(node, 3)[place] != 1:
                 raise MixesTokens
     return layouts[0]
@@ -198,7 +206,7 @@ def _strided_slice(node: ov.Node, layouts: Sequence[Layout], sizes: Sizes) -> La
             continue
         if axis in token_axes(layouts[0]):
             from_start = flag("begin", place) or _constants(node, 1)[place] == 0
-            to_end = flag("end", place) or _constants(node, 2)[place] >= _TO_THE_END
+            to_end = flag("end", place) or _constants(node, 2)[place] >= TO_THE_END
             if not (from_start and to_end and _constants(node, 3)[place] == 1):
                 raise MixesTokens
         axis += 1
