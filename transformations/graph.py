@@ -108,14 +108,14 @@ def part_of_axis(value: ov.Output, axis: int) -> slice | None:
     node = value.get_node()
     if kind_of(value) not in ("Slice", "Split", "VariadicSplit"):
         return None
-    before, size = shape_of(node.input_value(0)), shape_of(value)[axis]
-    if DYNAMIC in (before[axis], size):
+    whole, size = shape_of(node.input_value(0)), shape_of(value)[axis]
+    if DYNAMIC in (whole[axis], size):
         return None
     if kind_of(value) != "Slice":
         start = sum(shape_of(part)[axis] for part in node.outputs()[: value.get_index()])
-        return slice(start, start + size) if size < before[axis] else None
+        return slice(start, start + size) if size < whole[axis] else None
     bounds = [scalar(source) for source in node.input_values()[1:]]
-    if len(bounds) != 4 or bounds[3] not in (axis, len(before) + axis):
+    if len(bounds) != 4 or bounds[3] not in (axis, len(whole) + axis):
         return None
     known = [int(bound) for bound in bounds if bound is not None]
     return slice(*known[:3]) if len(known) == 4 else None
@@ -126,6 +126,18 @@ def port_name(port: ov.Node | ov.Output) -> str:
     port = port.output(0) if isinstance(port, ov.Node) else port
     names, friendly = port.get_names(), port.get_node().get_friendly_name()
     return friendly if friendly in names or not names else min(names)
+
+
+def before(value: ov.Output, *kinds: str) -> ov.Output:
+    """The value from which a chain of nodes of these types makes this one, each from its first input."""
+    while kind_of(value) in kinds:
+        value = value.get_node().input_value(0)
+    return value
+
+
+def elements_read(node: ov.Node) -> list[ov.Output]:
+    """The inputs of which a node reads more than the shape."""
+    return [] if node.get_type_name() == "ShapeOf" else node.input_values()
 
 
 def consumers(value: ov.Output) -> list[ov.Node]:
@@ -216,9 +228,8 @@ def convert(value: ov.Output, element_type: ov.Type) -> ov.Output:
 
 def reshape(value: ov.Output, shape: Sequence[int]) -> ov.Output:
     """In `shape`, 0 keeps a dimension and -1 takes what is left. Reshapes in a row become one."""
-    while 0 not in shape and kind_of(value) in RESHAPES:
-        value = value.get_node().input_value(0)
-    return ops.reshape(value, constant(shape), special_zero=True).output(0)
+    source = value if 0 in shape else before(value, *RESHAPES)
+    return ops.reshape(source, constant(shape), special_zero=True).output(0)
 
 
 def transpose(value: ov.Output, order: Sequence[int]) -> ov.Output:

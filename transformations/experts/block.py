@@ -18,6 +18,7 @@ from pagedcl.transformations.experts.subgraph import Subgraph, Unproved
 from pagedcl.transformations.graph import (
     DYNAMIC,
     RESHAPES,
+    before,
     consumers,
     either_order,
     integers,
@@ -95,10 +96,7 @@ def ends_a_sum(node: ov.Node) -> bool:
 
 def find_block(result: ov.Output) -> Block:
     """The block that gives this value, which may be its sum reshaped. Raises Unproved if there is none."""
-    total = result
-    while kind_of(total) in (*RESHAPES, "Convert"):
-        total = total.get_node().input_value(0)
-    if not ends_a_sum(total.get_node()):
+    if not ends_a_sum(before(result, "Convert", *RESHAPES).get_node()):
         raise Unproved
     summing, downs = _back_to_products([result], _MOVES | {"Add", "Concat", "Multiply", "ReduceSum"})
     activation, ups = _back_to_products(
@@ -185,7 +183,8 @@ def _bias(product: ov.Output, size: int) -> ov.Output | None:
     for addend in (other for add in adds for first, other in either_order(add) if first == product):
         bias = addend.get_node().input_value(0) if kind_of(addend) == "Gather" else addend
         shape = shape_of(bias)
-        if DYNAMIC not in shape and math.prod(shape) == size and is_constant(bias):
+        fits = DYNAMIC not in shape and math.prod(shape) == size
+        if fits and is_constant(bias) and bias.get_node().get_output_size() == 1:  # a stand-in has one output
             return bias
     return None
 

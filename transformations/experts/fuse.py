@@ -6,6 +6,7 @@ Its router becomes a `Router` if it is one, and otherwise stays as it is. A shar
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from contextlib import suppress
 
 import numpy as np
@@ -25,6 +26,7 @@ from pagedcl.transformations.graph import (
     DYNAMIC,
     RESHAPES,
     NodePass,
+    before,
     constant,
     convert,
     either_order,
@@ -44,7 +46,7 @@ class FuseExperts(NodePass):
 
     def __init__(self) -> None:
         super().__init__()
-        self._proved: dict[bytes, Mixture | None] = {}  # layers spell their blocks alike
+        self._proved: dict[Hashable, Mixture | None] = {}  # layers spell their blocks alike
 
     def rewrite(self, node: ov.Node) -> bool:
         if not ends_a_sum(node):
@@ -62,7 +64,7 @@ class FuseExperts(NodePass):
         return False
 
     def _prove(self, block: Block) -> Mixture | None:
-        signature = block.subgraph.signature()
+        signature = block.subgraph.signature
         if signature not in self._proved:
             self._proved[signature] = None
             self._proved[signature] = prove_mixture(block)
@@ -162,8 +164,7 @@ def _before_expert_scales(block: Block) -> tuple[ov.Output, ov.Output | None]:
 
 def _is_choice_among(experts: int, ids: ov.Output) -> bool:
     """Whether these are distinct and name an expert, as those of the probes were."""
-    while kind_of(ids) in ("Convert", *RESHAPES):
-        ids = ids.get_node().input_value(0)
+    ids = before(ids, "Convert", *RESHAPES)
     node = ids.get_node()
     if kind_of(ids) != "TopK" or ids.get_index() != 1:
         return False

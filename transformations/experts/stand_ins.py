@@ -3,15 +3,15 @@
 A product is then cheap whatever its size, and layers that differ only in their weights share one proof.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import numpy as np
 import openvino as ov
 
-from pagedcl.transformations.experts.subgraph import StandIn
 from pagedcl.transformations.graph import shape_of
+from pagedcl.transformations.interpreter import Instruction
 
 _RANK = 8
 
@@ -71,7 +71,7 @@ def random_layer(place: int, experts: int, product: Product) -> RandomLayer:
     return _random_layer(place, experts, product.outputs, product.inputs)
 
 
-def stand_ins(parts: Sequence[Sequence[Product]]) -> dict[int, StandIn]:
+def stand_ins(parts: Sequence[Sequence[Product]]) -> dict[int, Instruction]:
     """By the nodes that they replace. Each part holds the products of the next expert, or stack of them."""
     count = parts[0][0].experts
     replaced = {}
@@ -85,11 +85,15 @@ def stand_ins(parts: Sequence[Sequence[Product]]) -> dict[int, StandIn]:
                 multiply = partial(_multiply_groups, layer, experts)
             else:
                 multiply = partial(layer.multiply, experts=experts if product.is_stack else number)
-            replaced[node.get_instance_id()] = StandIn([rows, *offsets], key, multiply)
+            replaced[node.get_instance_id()] = _stand_in(multiply, [rows, *offsets], key)
             if product.bias is not None:
                 bias = partial(np.reshape, layer.biases[experts], shape_of(product.bias))
-                replaced[product.bias.get_node().get_instance_id()] = StandIn([], key, bias)
+                replaced[product.bias.get_node().get_instance_id()] = _stand_in(bias, [], key)
     return replaced
+
+
+def _stand_in(compute: Callable[..., np.ndarray], sources: list[ov.Output], key: Hashable) -> Instruction:
+    return Instruction(lambda *arguments: [compute(*arguments)], sources, key)
 
 
 def _multiply_groups(layer: RandomLayer, experts: slice, x: np.ndarray, ends: np.ndarray) -> np.ndarray:

@@ -1,38 +1,27 @@
 """Runs a part of a graph on probe inputs."""
 
-import hashlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import openvino as ov
 
-from pagedcl.transformations.evaluate import CannotEvaluate, evaluator, numpy_type
+from pagedcl.transformations.evaluate import CannotEvaluate, numpy_type
 from pagedcl.transformations.graph import DYNAMIC, RESHAPES, TO_THE_END, Shape, kind_of, shape_of, upstream
+from pagedcl.transformations.interpreter import SMALL_CONSTANT_BYTES, Instruction, Interpreter, as_written
 
 Tokens = tuple[int, int]  # sequences, and the length of each
-
-_LARGEST_CONSTANT = 1 << 18  # bytes; anything larger is a weight
 
 
 class Unproved(Exception):
     """The graph is not what it was taken for, or probes cannot show that it is."""
 
 
-@dataclass(frozen=True)
-class StandIn:
-    """What runs in place of a node, so that no weight is read."""
-
-    sources: Sequence[ov.Output]
-    key: Hashable  # all that decides what it computes
-    compute: Callable[..., np.ndarray]
-
-
 class Subgraph:
     """The nodes that compute `outputs` from the values for which `is_input` holds.
 
     Only nodes of the given kinds may lie between. They may read the shapes of other values, whose unknown
-    dimensions are taken to count the tokens.
+    dimensions are taken to count the tokens. `stand_ins` run in place of the nodes with their ids.
     """
 
     def __init__(
@@ -40,62 +29,64 @@ class Subgraph:
         outputs: Sequence[ov.Output],
         is_input: Callable[[ov.Output], bool],
         kinds: Collection[str],
-        stand_ins: Mapping[int, StandIn] | None = None,
+        stand_ins: Mapping[int, Instruction] | None = None,
     ) -> None:
         self._outputs = outputs
         self._is_input = is_input
         self._kinds = kinds
         self._stand_ins = stand_ins or {}
-        self._sources: dict[int, Sequence[ov.Output]] = {}
         self._inner_sources: dict[int, Sequence[ov.Output]] = {}
         self.inputs: list[ov.Output] = []
         self.measured: list[ov.Output] = []  # the values outside whose shapes are read
+        self._measuring: set[int] = set()  # the nodes that read them
         # Only once the nodes that compute elements are known can one tell which shapes are theirs.
         self._inside = {node.get_instance_id() for node in upstream(outputs, self._elements_read)}
         self.nodes = list(upstream(outputs, self._all_read))
 
-    def signature(self) -> bytes:
+    @property
+    def signature(self) -> Hashable:
         """Subgraphs with equal signatures compute the same from equal inputs."""
-        numbers = {value: number for number, value in enumerate(self.inputs)}
-        parts: list[object] = [(shape_of(value), str(value.get_element_type())) for value in self.inputs]
-        for node in self.nodes:
-            sources = [numbers[value] for value in self._sources[node.get_instance_id()]]
-            parts.append((node.get_type_name(), sources, self._details(node)))
-            for value in node.outputs():
-                numbers[value] = len(numbers)
-        return hashlib.sha256(repr(parts).encode()).digest()
+        return self._interpreter.signature
 
     def run(self, inputs: Mapping[ov.Output, np.ndarray], tokens: Tokens) -> list[np.ndarray]:
         """Each input has a row for each token, and is given its value's shape and type here."""
         try:
-            values = {
-                value: rows.reshape(shape_for(value, tokens)).astype(numpy_type(value.get_element_type()))
-                for value, rows in inputs.items()
-            }
-            for node in self.nodes:
-                arguments = [values[source] for source in self._sources[node.get_instance_id()]]
-                values.update(zip(node.outputs(), self._evaluate(node, arguments, tokens), strict=True))
+            arrays = [
+                inputs[value].reshape(shape_for(value, tokens)).astype(numpy_type(value.get_element_type()))
+                for value in self.inputs
+            ]
+            return self._interpreter.run(arrays, tokens)
         except (CannotEvaluate, ValueError, IndexError) as error:
             raise Unproved from error
-        return [values[value] for value in self._outputs]
 
-    def _evaluate(self, node: ov.Node, arguments: list[np.ndarray], tokens: Tokens) -> list[np.ndarray]:
-        kind = node.get_type_name()
+    @cached_property
+    def _interpreter(self) -> Interpreter:
+        try:
+            return Interpreter(self.inputs, self._outputs, self._translate)
+        except CannotEvaluate as error:
+            raise Unproved from error
+
+    def _translate(self, node: ov.Node) -> Instruction:
         if stand_in := self._stand_ins.get(node.get_instance_id()):
-            return [stand_in.compute(*arguments)]
-        if kind == "ShapeOf" and not arguments:
-            arguments = [np.broadcast_to(0, shape_for(node.input_value(0), tokens))]
-        elif kind == "Slice":
-            _check_cuts_no_longer_input(*arguments)
-        return evaluator(node)(*arguments)
+            return stand_in
+        if node.get_instance_id() in self._measuring:
+            value, dtype = node.input_value(0), numpy_type(node.get_element_type())
+            return Instruction(
+                lambda tokens: [np.array(shape_for(value, tokens), dtype)], None, shape_of(value)
+            )
+        instruction = as_written(node)
+        if node.get_type_name() == "Slice":
+            return instruction._replace(compute=partial(_slice_within_probe, instruction.compute))
+        return instruction
 
     def _elements_read(self, node: ov.Node) -> Sequence[ov.Output]:
         number, kind = node.get_instance_id(), node.get_type_name()
         if kind == "ShapeOf":
             return []
         if stand_in := self._stand_ins.get(number):
-            return self._note(node, stand_in.sources)
-        if kind not in self._kinds and (kind != "Constant" or node.get_byte_size() > _LARGEST_CONSTANT):
+            return self._note(node, stand_in.sources or ())
+        is_small = kind == "Constant" and node.get_byte_size() <= SMALL_CONSTANT_BYTES  # or it is a weight
+        if kind not in self._kinds and not is_small:
             raise Unproved
         return self._note(node, node.input_values())
 
@@ -108,28 +99,21 @@ class Subgraph:
         while origin not in self.inputs and origin.get_node().get_instance_id() not in self._inside:
             if kind_of(origin) not in ("Slice", "Convert", *RESHAPES):
                 self.measured.append(value)
+                self._measuring.add(node.get_instance_id())
                 return self._note(node, [])
             origin = origin.get_node().input_value(0)
         return self._note(node, [value])
 
     def _note(self, node: ov.Node, sources: Sequence[ov.Output]) -> Sequence[ov.Output]:
-        """Keeps a node's sources, and returns those that are not inputs."""
+        """Lists the inputs among a node's sources, and returns the others."""
         inner = []
         for value in sources:
             if not self._is_input(value):
                 inner.append(value)
             elif value not in self.inputs:
                 self.inputs.append(value)
-        self._sources[node.get_instance_id()], self._inner_sources[node.get_instance_id()] = sources, inner
+        self._inner_sources[node.get_instance_id()] = inner
         return inner
-
-    def _details(self, node: ov.Node) -> object:
-        kind = node.get_type_name()
-        if stand_in := self._stand_ins.get(node.get_instance_id()):
-            return stand_in.key
-        if kind == "Constant":
-            return node.get_element_type().get_type_name(), shape_of(node.output(0)), node.data.tobytes()
-        return shape_of(node.input_value(0)) if kind == "ShapeOf" else node.get_attributes()
 
 
 def shape_for(value: ov.Output, tokens: Tokens) -> Shape:
@@ -143,10 +127,10 @@ def shape_for(value: ov.Output, tokens: Tokens) -> Shape:
     return tuple(next(sizes) if size == DYNAMIC else size for size in shape)
 
 
-def _check_cuts_no_longer_input(
-    values: np.ndarray, start: np.ndarray, stop: np.ndarray, _: np.ndarray, axes: np.ndarray | None = None
-) -> None:
+def _slice_within_probe(compute: Callable[..., list[np.ndarray]], *arguments: np.ndarray) -> list[np.ndarray]:
     """A bound beyond the probe's size, such as an expert's capacity, would act only on more tokens."""
-    for place, axis in enumerate(range(len(start)) if axes is None else axes):
+    values, start, stop, _, *axes = arguments
+    for place, axis in enumerate(axes[0] if axes else range(len(start))):
         if any(values.shape[axis] < abs(int(bound[place])) < TO_THE_END for bound in (start, stop)):
             raise Unproved
+    return compute(*arguments)

@@ -3,7 +3,10 @@
 caches        finds each layer's keys and values, and which heads share them
 static_model  fixes the batch and the lengths at primes, so that each dimension shows what it counts
 flow          follows the tokens through the graph, and lists what it had to assume (layouts has the rules)
-probe         runs the masks and those assumptions on probe steps (fits has the hypotheses)
+experts       lets that walk pass a dispatch to experts
+step_values   computes the masks and the assumed values for a pretended step
+probe         tries them on ever longer steps (fits and token_fits have the hypotheses)
+image_probe   tries the masks again with images among the tokens
 proof         puts those steps together
 flatten       rewrites the model to take a flat list of tokens
 """

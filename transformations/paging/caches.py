@@ -12,8 +12,10 @@ from pagedcl.transformations.evaluate import constant_value
 from pagedcl.transformations.graph import (
     DYNAMIC,
     RESHAPES,
+    before,
     consumers,
     either_order,
+    elements_read,
     integers,
     kind_of,
     port_name,
@@ -80,11 +82,6 @@ def find_layer(sdpa: ov.Node, earlier: Sequence[Layer] = ()) -> Layer:
                 raise Declined(f"it shares layer {number}'s cache, and could run before that is written")
             return replace(layer, writer=number)
     return layer
-
-
-def elements_read(node: ov.Node) -> list[ov.Output]:
-    """The inputs of which a node reads more than the shape."""
-    return [] if node.get_type_name() == "ShapeOf" else node.input_values()
 
 
 def trace_cache(value: ov.Output, what: str) -> CachedTensor:
@@ -161,9 +158,7 @@ def _moved_from(node: ov.Node) -> ov.Output | None:
 
 
 def is_filled_with(value: ov.Output, number: float) -> bool:
-    while kind_of(value) in ("Broadcast", "Convert"):
-        value = value.get_node().input_value(0)
-    values = constant_value(value)
+    values = constant_value(before(value, "Broadcast", "Convert"))
     return values is not None and bool((values == number).all())
 
 

@@ -4,6 +4,7 @@ Between gathering the tokens by expert and summing the results, a value's rows a
 an order that the data decides. No rule for single ops can follow that, so the block is probed as a whole.
 """
 
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class Dispatches:
 
     def __init__(self, sizes: Sizes) -> None:
         self._sizes = sizes
-        self._proved: set[bytes] = set()  # layers spell their blocks alike
+        self._proved: set[Hashable] = set()  # layers spell their blocks alike
 
     def inputs(self, node: ov.Node) -> BlockInputs | None:
         """If the node gives the result of experts that treat each token apart."""
@@ -34,7 +35,7 @@ class Dispatches:
             return None
         with suppress(Unproved):
             block = find_block(node.output(0))
-            if (signature := block.subgraph.signature()) not in self._proved:
+            if (signature := block.subgraph.signature) not in self._proved:
                 prove_tokens_apart(block)
                 self._proved.add(signature)
             return BlockInputs([block.x, block.ids, block.weights], block.subgraph.measured)

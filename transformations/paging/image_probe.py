@@ -23,7 +23,7 @@ def find_images(
     static: StaticModel, probe: Probe, of_masks: Sequence[Assumption], context_limit: int
 ) -> Images | None:
     """The rule that gives each layer's mask on every probe, if there is one."""
-    program, fits, masks = probe.program, probe.fits, list(map(probe.key, of_masks))
+    fits, masks = probe.fits, list(map(probe.key, of_masks))
     text = {key: fit for key, fit in fits.items() if isinstance(fit, MaskFit)}
     longest = min(_LONGEST_IMAGE, context_limit - 2, *(fit.window for fit in text.values() if fit.window))
     if longest < _LONGEST_IN_PATTERN or any(fit.chunk or any(fit.slopes or ()) for fit in text.values()):
@@ -37,12 +37,12 @@ def find_images(
     ]
     holding = dict.fromkeys(text, (causal, *rules))
     try:
-        for kept, kinds in _steps(static, program.reads_padding, longest, context_limit):
+        for kept, kinds in _steps(static, probe.reads_padding, longest, context_limit):
             step = ProbeInputs(kept, kinds.shape[1], kinds=kinds)
-            results = program.run(step)
+            results = probe.values.run(step)
             for key, fit in fits.items():
-                (number, index), _ = key
-                value = results[number][index]
+                place, _ = key
+                value = results[place]
                 if key in text:
                     holding[key] = tuple(
                         rule

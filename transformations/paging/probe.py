@@ -3,17 +3,15 @@
 import bisect
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-import openvino as ov
 
-from pagedcl.transformations.evaluate import evaluator, numpy_type
-from pagedcl.transformations.graph import DYNAMIC, kind_of, port_name, shape_of, upstream
 from pagedcl.transformations.paging import Declined
 from pagedcl.transformations.paging.fits import Fit, MaskFit, OutOfRange, ProbeInputs
 from pagedcl.transformations.paging.flow import Assumption, Flow
 from pagedcl.transformations.paging.static_model import BATCH, NEW, TOTAL, StaticModel
+from pagedcl.transformations.paging.step_values import StepValues
 from pagedcl.transformations.paging.token_fits import BranchFit
 
 LONGEST = 1 << 20
@@ -22,86 +20,8 @@ LONGEST_WITH_ALIBI = 1 << 16  # such a mask has a row for each head
 SHORTEST_USEFUL = 2048
 _LONGEST_PREFILL = 300  # longer sequences are probed with a few queries over a pretended past
 
-Place = tuple[int, int]  # an instruction, and which of its outputs
-Key = tuple[Place, Fit]  # a value, and what was first assumed of it
+Key = tuple[int, Fit]  # the place of a value, and what was first assumed of it
 Fits = dict[Key, Fit]
-
-
-class StepProgram:
-    """Computes values from a step's sizes, padding and positions alone.
-
-    Layers spell the same mask and shapes again and again: equal nodes become one instruction.
-    """
-
-    def __init__(self, static: StaticModel, flow: Flow, values: Sequence[ov.Output]) -> None:
-        self._static = static
-        self._flow = flow
-        self._instructions: list[tuple[Callable[..., list[np.ndarray]], list[Place] | None]] = []
-        self._numbers: dict[int, int] = {}
-        self.reads_padding = False
-        known: dict[Hashable, int] = {}
-        for node in upstream(values, lambda node: [] if self._is_size(node) else node.input_values()):
-            key = node.get_type_name(), node.get_output_element_type(0).get_type_name(), self._details(node)
-            if key not in known:
-                known[key] = len(known)
-                self._instructions.append(self._instruction(node))
-            self._numbers[node.get_instance_id()] = known[key]
-
-    def place(self, value: ov.Output) -> Place:
-        return self._numbers[value.get_node().get_instance_id()], value.get_index()
-
-    def run(self, step: ProbeInputs) -> list[list[np.ndarray]]:
-        results: list[list[np.ndarray]] = []
-        try:
-            for function, places in self._instructions:
-                arguments = [step] if places is None else [results[number][index] for number, index in places]
-                results.append(function(*arguments))
-        except (ValueError, IndexError):
-            raise OutOfRange(f"the model rejects {step.new} new tokens of {step.sizes[TOTAL]}") from None
-        return results
-
-    def _is_size(self, node: ov.Node) -> bool:
-        """Whether a node is the shape of something that need not be computed."""
-        if node.get_type_name() != "ShapeOf":
-            return False
-        return self._flow.has_content(node.input_value(0)) or kind_of(node.input_value(0)) == "Parameter"
-
-    def _details(self, node: ov.Node) -> Hashable:
-        kind = node.get_type_name()
-        if self._is_size(node):
-            return shape_of(node.input_value(0))
-        if kind == "Constant":
-            data = node.data
-            return shape_of(node.output(0)), data.tobytes() if data.nbytes < 4096 else data.ctypes.data
-        if self._flow.has_content(node.output(0)):
-            raise Declined("its mask, scale or sinks depend on the tokens themselves")
-        if kind == "Parameter":
-            return port_name(node)
-        return str(node.get_attributes()), *map(self.place, node.input_values())
-
-    def _instruction(self, node: ov.Node) -> tuple[Callable[..., list[np.ndarray]], list[Place] | None]:
-        """A function, and where its arguments are. Without places, it takes the step."""
-        static, dtype = self._static, numpy_type(node.get_output_element_type(0))
-        if self._is_size(node):
-            if DYNAMIC in (shape := shape_of(node.input_value(0))):
-                raise Declined("a shape depends on the tokens themselves")
-            extents = [static.sizes.extent(size) for size in shape]
-            return lambda step: [np.array([extent.at(step.sizes) for extent in extents], dtype)], None
-        if node.get_type_name() != "Parameter":
-            return evaluator(node), [self.place(value) for value in node.input_values()]
-        if node is static.padding:
-            self.reads_padding = True
-            return lambda step: [step.kept.astype(dtype)], None
-        if node in static.zero_inputs:
-            return lambda step: [np.full(step.new_kept.shape, step.kinds, dtype)], None
-        shape, axes = shape_of(node.output(0)), static.axes[static.token_inputs.index(node)]
-        others = [size for axis, size in enumerate(shape) if axis not in (axes.batch, axes.sequence)]
-
-        def position_ids(step: ProbeInputs) -> list[np.ndarray]:
-            placed = step.position_ids(math.prod(others)).astype(dtype).reshape(-1, step.new, *others)
-            return [np.moveaxis(placed, (0, 1), (axes.batch, axes.sequence))]
-
-        return position_ids, None
 
 
 class _FoundChunks(Exception):
@@ -117,8 +37,8 @@ class Probe:
     def __init__(self, static: StaticModel, flow: Flow, assumptions: Sequence[Assumption]) -> None:
         self._static = static
         self.limit_reason: str | None = None  # why the fits end before the model does
-        self.program = StepProgram(static, flow, [assumption.value for assumption in assumptions])
-        self.reads_padding = self.program.reads_padding
+        self.values = StepValues(static, flow, [assumption.value for assumption in assumptions])
+        self.reads_padding = self.values.reads_padding
         self._askers = {self.key(assumption): assumption.node for assumption in reversed(assumptions)}
         self.fits = {self.key(assumption): assumption.fit for assumption in assumptions}
 
@@ -163,7 +83,7 @@ class Probe:
 
     def key(self, assumption: Assumption) -> Key:
         """Equal assumptions about one value are probed once."""
-        return self.program.place(assumption.value), assumption.fit
+        return self.values.places[assumption.value], assumption.fit
 
     def _steps(self, total: int) -> Iterator[ProbeInputs]:
         if total > _LONGEST_PREFILL:
@@ -235,11 +155,11 @@ class Probe:
     def _refined(self, fits: Fits, steps: Iterable[ProbeInputs]) -> Fits:
         fits = dict(fits)
         for step in steps:
-            results = self.program.run(step)
+            results = self.values.run(step)
             for key, fit in fits.items():
-                (number, index), _ = key
+                place, _ = key
                 try:
-                    fits[key] = fit.refined(results[number][index], step)
+                    fits[key] = fit.refined(results[place], step)
                 except Declined as declined:
                     may_have_chunks = isinstance(fit, MaskFit) and not fit.chunk
                     if may_have_chunks and (size := self._chunk_size(key, step.sizes[TOTAL])):
@@ -251,12 +171,12 @@ class Probe:
 
     def _chunk_size(self, key: Key, total: int) -> int:
         """The first position that does not see key 0, if it sees only itself. Else 0."""
-        (number, index), fit = key
+        place, fit = key
         assert isinstance(fit, MaskFit)
 
         def visible(position: int) -> np.ndarray:
             step = ProbeInputs(np.ones((1, position + 1), bool), new=1)
-            return fit.visible_to_last(self.program.run(step)[number][index], step)
+            return fit.visible_to_last(self.values.run(step)[place], step)
 
         try:
             if visible(total - 1)[0]:

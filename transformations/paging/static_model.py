@@ -12,7 +12,9 @@ from pagedcl.transformations.graph import (
     DYNAMIC,
     SDPA,
     Shape,
+    before,
     consumers,
+    elements_read,
     kind_of,
     port_name,
     replace,
@@ -48,6 +50,10 @@ class Sizes(dict[str, int]):
 
     def extent(self, size: int) -> Extent:
         return _extent(size, *self.items())
+
+    def shape_at(self, shape: Shape, other: Mapping[str, int]) -> list[int]:
+        """What a shape at these sizes becomes at others."""
+        return [self.extent(size).at(other) for size in shape]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -104,9 +110,8 @@ class StaticModel:
     def _find_beam(self) -> ov.Node | None:
         reorders = [cached.reorder for cached in self.caches] + [state.reorder for state in self.states]
         beams = {reorder and reorder.input_value(1) for reorder in reorders}
-        beam = beams.pop()
-        while beam and kind_of(beam) == "Convert":
-            beam = beam.get_node().input_value(0)
+        if beam := beams.pop():
+            beam = before(beam, "Convert")
         if beams or (beam and kind_of(beam) != "Parameter"):
             raise Declined("the caches are not all reordered by one input")
         return beam and beam.get_node()
@@ -140,8 +145,7 @@ class StaticModel:
         """The inputs whose elements reach an output other than through a mask."""
 
         def sources(node: ov.Node) -> list[ov.Output]:
-            kind = node.get_type_name()
-            return [] if kind == "ShapeOf" else node.input_values()[: MASK if kind == SDPA else None]
+            return elements_read(node)[: MASK if node.get_type_name() == SDPA else None]
 
         nodes = upstream((result.input_value(0) for result in self.results.values()), sources)
         return [node for node in nodes if node.get_type_name() == "Parameter"]

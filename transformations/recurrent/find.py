@@ -18,6 +18,7 @@ from pagedcl.transformations.graph import (
     RESHAPES,
     consumers,
     either_order,
+    elements_read,
     kind_of,
     other_operand,
     scalar,
@@ -25,7 +26,6 @@ from pagedcl.transformations.graph import (
     sole_consumer,
     upstream,
 )
-from pagedcl.transformations.paging.caches import elements_read
 from pagedcl.transformations.paging.static_model import BATCH, NEW, StaticModel
 from pagedcl.transformations.recurrent.convolution import convolution_form
 from pagedcl.transformations.recurrent.loops import loop_form

@@ -12,7 +12,7 @@ from pagedcl.transformations.evaluate import numpy_type
 from pagedcl.transformations.graph import DYNAMIC, shape_of
 from pagedcl.transformations.ops import RecurrentOp
 from pagedcl.transformations.paging.static_model import BATCH, NEW, PAST, TOTAL, Sizes
-from pagedcl.transformations.recurrent.region import Region
+from pagedcl.transformations.recurrent.region import region
 from pagedcl.transformations.recurrent.states import FixedState
 
 # (batch, new, past, magnitude). Small inputs show a norm's epsilon, and large ones a clamp.
@@ -97,7 +97,7 @@ class Experiment:
     def __init__(self, state: FixedState, leaves: Sequence[Tokens], output: Tokens, sizes: Sizes) -> None:
         self.state, self.leaves, self.output = state, leaves, output
         values = [state.current, *(leaf.value for leaf in leaves)]
-        self._region = Region(values, [output.value, state.updated], sizes)
+        self._region = region(values, [output.value, state.updated], sizes)
         self._types = [numpy_type(value.get_element_type()) for value in values]
         self.signature = self._region.signature, state.batch_axis
 

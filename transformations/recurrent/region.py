@@ -1,6 +1,6 @@
 """Runs the nodes between some values of a static model on numpy arrays, for a batch of any size."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,114 +9,74 @@ import openvino as ov
 from numpy.lib.stride_tricks import sliding_window_view
 from openvino.op.util import ConcatOutputDescription, MergedInputDescription, SliceInputDescription
 
-from pagedcl.transformations.evaluate import CannotEvaluate, evaluator, numpy_type
-from pagedcl.transformations.graph import DYNAMIC, shape_of, upstream
-from pagedcl.transformations.paging.static_model import Extent, Sizes
+from pagedcl.transformations.evaluate import CannotEvaluate, numpy_type
+from pagedcl.transformations.graph import DYNAMIC, elements_read, shape_of, upstream
+from pagedcl.transformations.interpreter import Instruction, Interpreter, as_written
+from pagedcl.transformations.paging.static_model import Sizes
 
 LOOPS = ("Loop", "TensorIterator")
 _THRESHOLDS = frozenset(
     "Clamp Equal FloorMod Greater GreaterEqual Less LessEqual Maximum Minimum Mod NotEqual".split()  # noqa: SIM905
 )
 
-Function = Callable[..., list[np.ndarray]]
-
 
 class OpenRegion(Exception):
     """The outputs depend on more than the leaves and the sizes of the step."""
 
 
-class Region:
-    """Computes `outputs` from `leaves`. Regions with equal signatures compute the same."""
-
-    def __init__(
-        self, leaves: Sequence[ov.Output], outputs: Sequence[ov.Output], sizes: Sizes | None = None
-    ) -> None:
-        places = {_key(leaf): place for place, leaf in enumerate(leaves)}
-        self._steps: list[tuple[Function, list[int] | None]] = []
-        signature: list[Hashable] = [(shape_of(leaf), leaf.get_element_type().to_string()) for leaf in leaves]
-        count = len(leaves)
-        for node, is_size in _nodes_between(set(places), outputs):
-            arguments = None if is_size else [places[_key(value)] for value in node.input_values()]
-            function, details = _size(node, sizes) if is_size else _function(node)
-            self._steps.append((function, arguments))
-            element_type = node.get_output_element_type(0).to_string()
-            signature.append((node.get_type_name(), element_type, details, *(arguments or ())))
-            for value in node.outputs():
-                places.setdefault(_key(value), count)
-                count += 1
-        self._outputs = [places[_key(value)] for value in outputs]
-        self.signature = (*signature, *self._outputs)
-
-    def run(self, leaves: Sequence[np.ndarray], sizes: Sizes | None = None) -> list[np.ndarray]:
-        """Raises ValueError or IndexError if the shapes do not fit."""
-        values = list(leaves)
-        for function, arguments in self._steps:
-            values += function(sizes) if arguments is None else function(*(values[at] for at in arguments))
-        return [values[at] for at in self._outputs]
-
-
-def _key(value: ov.Output) -> tuple[int, int]:
-    return value.get_node().get_instance_id(), value.get_index()
-
-
-def _nodes_between(leaves: set[tuple[int, int]], outputs: Sequence[ov.Output]) -> list[tuple[ov.Node, bool]]:
-    """In order, each with whether it is the shape of a value that is not computed here."""
+def region(
+    leaves: Sequence[ov.Output], outputs: Sequence[ov.Output], sizes: Sizes | None = None
+) -> Interpreter:
+    """Computes `outputs` from `leaves`. With the static model's `sizes`, it runs on those of any step."""
+    ends = [value for value in outputs if value not in leaves]
+    between = upstream(ends, lambda node: [value for value in elements_read(node) if value not in leaves])
     computed = set(leaves)
-
-    def is_size(node: ov.Node) -> bool:
-        return node.get_type_name() == "ShapeOf" and _key(node.input_value(0)) not in computed
-
-    def sources(node: ov.Node) -> list[ov.Output]:
+    for node in between:
         if node.get_type_name() == "Parameter":
             raise OpenRegion
-        return [] if is_size(node) else [value for value in node.input_values() if _key(value) not in leaves]
+        computed.update(node.outputs())
 
-    ends = [value for value in outputs if _key(value) not in leaves]
-    computed |= {_key(value) for node in upstream(ends, sources) for value in node.outputs()}
-    return [(node, is_size(node)) for node in upstream(ends, sources)]
+    def translate(node: ov.Node) -> Instruction:
+        is_outside = node.get_type_name() == "ShapeOf" and node.input_value(0) not in computed
+        return _shape(node, sizes) if is_outside else _instruction(node)
+
+    return Interpreter(leaves, outputs, translate)
 
 
-def _size(node: ov.Node, sizes: Sizes | None) -> tuple[Function, Hashable]:
-    shape = shape_of(node.input_value(0))
+def _shape(node: ov.Node, sizes: Sizes | None) -> Instruction:
+    """Of a value that is not computed."""
+    shape, dtype = shape_of(node.input_value(0)), numpy_type(node.get_element_type())
     if sizes is None or DYNAMIC in shape:
         raise OpenRegion
-    extents = [sizes.extent(size) for size in shape]
-    return partial(_shape_at, extents, numpy_type(node.get_element_type())), shape
+    return Instruction(lambda step: [np.array(sizes.shape_at(shape, step), dtype)], None, shape)
 
 
-def _shape_at(extents: list[Extent], dtype: np.dtype, sizes: Sizes) -> list[np.ndarray]:
-    return [np.array([extent.at(sizes) for extent in extents], dtype)]
-
-
-def _function(node: ov.Node) -> tuple[Function, Hashable]:
+def _instruction(node: ov.Node) -> Instruction:
     kind = node.get_type_name()
     if kind in LOOPS:
         loop = _Loop(node)
-        return loop.run, loop.signature
-    if kind == "Constant":
-        data = node.data
-        return evaluator(node), (
-            shape_of(node.output(0)),
-            data.tobytes() if data.nbytes < 4096 else data.ctypes.data,
-        )
+        return Instruction(loop.run, node.input_values(), loop.signature)
     if kind == "If" or isinstance(node, ov.Op):
         raise CannotEvaluate(kind)
-    attributes = node.get_attributes()
-    if kind == "GroupConvolution" and _is_depthwise(node, attributes):
-        return partial(_depthwise, attributes), str(attributes)
+    instruction = as_written(node)
+    if kind == "GroupConvolution" and _is_depthwise(node):
+        return instruction._replace(compute=partial(_depthwise, node.get_attributes()))
     if kind in _THRESHOLDS and not node.get_input_element_type(0).is_real():
-        return partial(_with_low_threshold, evaluator(node)), str(attributes)
-    return evaluator(node), str(attributes)
+        return instruction._replace(compute=partial(_with_low_threshold, instruction.compute))
+    return instruction
 
 
-def _with_low_threshold(function: Function, *arguments: np.ndarray) -> list[np.ndarray]:
+def _with_low_threshold(
+    function: Callable[..., list[np.ndarray]], *arguments: np.ndarray
+) -> list[np.ndarray]:
     """Probes are short. They see a branch between prefill and decode, but none that a longer step takes."""
     if min(np.abs(argument).max(initial=0) for argument in arguments) > 2:
         raise CannotEvaluate("a test of the step's length")
     return function(*arguments)
 
 
-def _is_depthwise(node: ov.Node, attributes: dict[str, Any]) -> bool:
+def _is_depthwise(node: ov.Node) -> bool:
+    attributes = node.get_attributes()
     is_plain = attributes["strides"] == [1] and attributes["auto_pad"] in ("explicit", "valid")
     return is_plain and shape_of(node.input_value(1))[1:3] == (1, 1)
 
@@ -135,7 +95,7 @@ class _Loop:
     def __init__(self, node: ov.Node) -> None:
         body = node.get_function()
         parameters = [parameter.output(0) for parameter in body.get_parameters()]
-        self._body = Region(parameters, [result.input_value(0) for result in body.get_results()])
+        self._body = region(parameters, [result.input_value(0) for result in body.get_results()])
         self._is_counted = node.get_type_name() == "Loop"
         special: list[int] = node.get_special_body_ports() if self._is_counted else [-1, -1]
         self._counter, self._condition = special
