@@ -12,8 +12,6 @@ OPENVINO_CREATE_EXTENSIONS(std::vector<ov::Extension::Ptr>({
     std::make_shared<ov::OpExtension<pagedcl::CausalConv>>(),
     std::make_shared<ov::OpExtension<pagedcl::GatedDeltaRule>>(),
     std::make_shared<ov::OpExtension<pagedcl::SelectiveScan>>(),
-    std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaOpt>>(),
-    std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaReduce>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclCheckTable>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclWriteCache>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclPagedDecode>>(),
@@ -21,6 +19,8 @@ OPENVINO_CREATE_EXTENSIONS(std::vector<ov::Extension::Ptr>({
     std::make_shared<ov::OpExtension<pagedcl::PagedclPackHalves>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaDecode>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaPrefill>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaOpt>>(),
+    std::make_shared<ov::OpExtension<pagedcl::PagedclSdpaReduce>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclPagedAttention>>(),
     std::make_shared<ov::OpExtension<pagedcl::PagedclPagedReduce>>(),
 }));

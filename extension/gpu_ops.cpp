@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "paged_attention.hpp"
+#include "checks.hpp"
 
 namespace pagedcl {
 namespace {
@@ -22,10 +22,7 @@ GpuOp::GpuOp(size_t inputs, Output output, std::initializer_list<const char*> mo
 }
 
 void GpuOp::validate_and_infer_types() {
-    NODE_VALIDATION_CHECK(this, attribute("format_version") == FORMAT_VERSION, "it has format version ",
-                          attribute("format_version"), ", and this extension reads version ", FORMAT_VERSION,
-                          ": transform the original model again");
-    NODE_VALIDATION_CHECK(this, get_input_size() == inputs_, "it takes ", inputs_, " inputs");
+    check_format(this, attribute("format_version"), inputs_);
     for (const auto& [name, value] : attributes_)
         NODE_VALIDATION_CHECK(this, value > 0, "its ", name, " must be positive");
     const bool gives_floats = output_ == Output::FLOATS, names_ports = attributes_.count("port_bytes");

@@ -4,8 +4,10 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <set>
 #include <vector>
 
+#include "checks.hpp"
 #include "tensors.hpp"
 
 namespace pagedcl {
@@ -54,6 +56,7 @@ std::vector<Sequence> read_sequences(const ov::TensorVector& inputs, const Cache
     }
 
     std::vector<Sequence> sequences;
+    std::set<int64_t> written;
     for (size_t index = 0; index < past_lens.size(); ++index) {
         Sequence sequence{begins[index], past_lens[index], {}};
         const int64_t length = sequence.past + begins[index + 1] - begins[index];
@@ -63,6 +66,8 @@ std::vector<Sequence> read_sequences(const ov::TensorVector& inputs, const Cache
         for (int64_t position = 0; position < length; ++position) {
             const int64_t block = blocks[block_begins[index] + position / cache.block_size];
             sequence.slots.push_back(block * cache.block_size + position % cache.block_size);
+            OPENVINO_ASSERT(position < sequence.past || written.insert(sequence.slots.back()).second,
+                            "two new tokens would be written to one slot: block_indices repeats a block");
         }
         sequences.push_back(std::move(sequence));
     }
@@ -125,11 +130,7 @@ PagedAttention::PagedAttention(const ov::OutputVector& inputs, const Attributes&
 
 void PagedAttention::validate_and_infer_types() {
     const Attributes& a = attributes_;
-    NODE_VALIDATION_CHECK(this, a.format_version == FORMAT_VERSION, "PagedAttention has format version ",
-                          a.format_version, ", and this extension reads version ", FORMAT_VERSION,
-                          ": transform the original model again");
-    NODE_VALIDATION_CHECK(this, get_input_size() == PORT_COUNT, "PagedAttention takes ", size_t{PORT_COUNT},
-                          " inputs");
+    check_format(this, a.format_version, PORT_COUNT);
     NODE_VALIDATION_CHECK(this, std::min({a.num_heads, a.num_kv_heads, a.k_head_size, a.v_head_size}) > 0,
                           "the numbers and sizes of heads must be positive");
     NODE_VALIDATION_CHECK(this, a.num_heads % a.num_kv_heads == 0,
@@ -137,17 +138,8 @@ void PagedAttention::validate_and_infer_types() {
     NODE_VALIDATION_CHECK(this, a.sliding_window >= 0 && a.chunk_size >= 0 && a.softcap >= 0,
                           "sliding_window, chunk_size and softcap must be 0 or more");
 
-    const char* names[] = {"query", "key", "value"};
-    const int64_t widths[] = {a.num_heads * a.k_head_size, a.num_kv_heads * a.k_head_size,
-                              a.num_kv_heads * a.v_head_size};
-    ov::Dimension tokens;
-    for (const size_t port : {QUERY, KEY, VALUE}) {
-        ov::PartialShape shape{tokens, widths[port]};
-        NODE_VALIDATION_CHECK(this, ov::PartialShape::merge_into(shape, get_input_partial_shape(port)),
-                              "its ", names[port], " is ", get_input_partial_shape(port), ", not [tokens,",
-                              widths[port], "]");
-        tokens = shape[0];
-    }
+    const ov::Dimension tokens = count_tokens(
+        this, {a.num_heads * a.k_head_size, a.num_kv_heads * a.k_head_size, a.num_kv_heads * a.v_head_size});
     for (const size_t port : {ALIBI_SLOPES, SINKS}) {
         const ov::PartialShape& shape = get_input_partial_shape(port);
         NODE_VALIDATION_CHECK(this, shape == ov::PartialShape{0} || shape == ov::PartialShape{a.num_heads},
@@ -190,10 +182,11 @@ bool PagedAttention::evaluate(ov::TensorVector& outputs, const ov::TensorVector&
     outputs[0].set_shape({inputs[QUERY].get_shape()[0], static_cast<size_t>(a.num_heads * a.v_head_size)});
     float* out = outputs[0].data<float>();
 
-    for (const Sequence& sequence : sequences) {
-        if (!a.write_kv_cache) break;
-        append(sequence, keys, attention.keys);
-        append(sequence, values, attention.values);
+    if (a.write_kv_cache) {
+        for (const Sequence& sequence : sequences) {
+            append(sequence, keys, attention.keys);
+            append(sequence, values, attention.values);
+        }
     }
     for (const Sequence& sequence : sequences) {
         for (size_t position = sequence.past; position < sequence.slots.size(); ++position) {

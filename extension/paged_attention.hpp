@@ -7,8 +7,6 @@
 
 namespace pagedcl {
 
-constexpr int64_t FORMAT_VERSION = 1;  // of all our ops
-
 // Appends the step's keys and values to a paged cache, then attends causally.
 //
 // query, key, value and the output are [tokens, heads * size]. For `evaluate` they are f32, and each

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <set>
 
-#include "paged_attention.hpp"
+#include "checks.hpp"
 #include "tensors.hpp"
 
 namespace pagedcl {
@@ -54,22 +54,10 @@ std::vector<Chunk> read_chunks(const ov::Tensor* inputs, int64_t tokens, int64_t
 }  // namespace
 
 void RecurrentOp::validate_and_infer_types() {
-    NODE_VALIDATION_CHECK(this, format_version_ == FORMAT_VERSION, get_type_name(), " has format version ",
-                          format_version_, ", and this extension reads version ", FORMAT_VERSION,
-                          ": transform the original model again");
-    const std::vector<int64_t> sizes = widths();
-    const size_t matrices = sizes.size() - 1, count = matrices + constants() + STATE_PORT_COUNT;
-    NODE_VALIDATION_CHECK(this, get_input_size() == count, get_type_name(), " takes ", count, " inputs");
+    const std::vector<int64_t> sizes = widths(), of_inputs(sizes.begin(), sizes.end() - 1);
+    check_format(this, format_version_, of_inputs.size() + constants() + STATE_PORT_COUNT);
     check_attributes();
-    ov::Dimension tokens;
-    for (size_t port = 0; port < matrices; ++port) {
-        ov::PartialShape shape{tokens, sizes[port]};
-        NODE_VALIDATION_CHECK(this, ov::PartialShape::merge_into(shape, get_input_partial_shape(port)),
-                              "its input ", port, " is ", get_input_partial_shape(port), ", not [tokens,",
-                              sizes[port], "]");
-        tokens = shape[0];
-    }
-    set_output_type(0, get_input_element_type(0), {tokens, sizes.back()});
+    set_output_type(0, get_input_element_type(0), {count_tokens(this, of_inputs), sizes.back()});
 }
 
 bool RecurrentOp::evaluate(ov::TensorVector& outputs, const ov::TensorVector& inputs) const {

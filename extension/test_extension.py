@@ -235,6 +235,7 @@ def test_a_newer_format_is_refused(built, tmp_path):
         ("past_lens", [-1, 0]),
         ("subsequence_begins", [0, 2, 5]),
         ("block_indices", [*range(BLOCKS - 1), BLOCKS]),
+        ("block_indices", [0] * BLOCKS),
         ("block_indices_begins", [0, BLOCKS]),
     ],
 )
