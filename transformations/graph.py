@@ -1,6 +1,7 @@
 """Small helpers for reading and rewiring graphs, and the base of the passes that match one node."""
 
 import gc
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ TO_THE_END = 2**31 - 1  # exporters write "to the end" as a bound of this or mor
 SDPA = "ScaledDotProductAttention"
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 _LONGEST_BLOCK = 500  # nodes between a residual's source and its sum
+_running = threading.RLock()  # the collector has one switch for all threads
 
 
 class NodePass(MatcherPass):
@@ -55,14 +57,15 @@ def run_passes(model: ov.Model, *passes: object) -> None:
     for each in passes:
         manager.register_pass(each)
     # get_target_inputs() gives bare pointers, so the collector must not free a dead consumer under a pass.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with owning_ops(model):
-            manager.run_passes(model)
-    finally:
-        if was_collecting:
-            gc.enable()
+    with _running:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with owning_ops(model):
+                manager.run_passes(model)
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def kind_of(value: ov.Output) -> str:

@@ -1,5 +1,8 @@
 """The rewrite pages what it can prove, and leaves the rest with a reason."""
 
+import gc
+import threading
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -16,6 +19,7 @@ from pagedcl.transformations import (
     sdpa_to_paged_attention,
     select_logit_rows,
 )
+from pagedcl.transformations.graph import NodePass, run_passes
 from tests.subgraph.graphs import (
     MASKS,
     SLOPES,
@@ -309,6 +313,25 @@ def test_a_constant_that_is_read_twice_is_folded_once():
     for _ in range(30):
         value = ops.add(value, value)
     assert constant_value(value.output(0)) == 2**30
+
+
+def test_the_collector_stays_off_under_a_pass_while_another_thread_ends_its_own():
+    class Calling(NodePass):
+        ROOTS = ("opset13.ScaledDotProductAttention",)
+
+        def rewrite(self, node):
+            self.call()
+            return False
+
+    first, second, seen = Calling(), Calling(), []
+    other = threading.Thread(target=run_passes, args=(stateful_attention(), second))
+    began, ended = threading.Event(), threading.Event()
+    first.call = lambda: (other.start(), began.wait(0.2))
+    second.call = lambda: (began.set(), ended.wait(60), seen.append(gc.isenabled()))
+    run_passes(stateful_attention(), first)
+    ended.set()
+    other.join()
+    assert seen == [False] and gc.isenabled()
 
 
 def test_selecting_logit_rows_again_changes_nothing():
