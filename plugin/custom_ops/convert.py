@@ -105,8 +105,9 @@ def _checked_folder(folder: str | os.PathLike[str], name: str) -> Path:
         raise InputError(f"the folder must be a path, not {folder!r}")
     if not isinstance(name, str) or not name or Path(name).name != name:
         raise InputError(f"name must be a file name without a folder, not {name!r}")
-    if any(character < " " for character in f"{folder}{name}"):  # the plugin puts the path in a // comment
-        raise InputError(f"the path cannot hold control characters: {str(Path(folder, name))!r}")
+    stem = str(Path(folder, name).absolute())
+    if any(character < " " for character in stem):  # the plugin puts the path in a // comment
+        raise InputError(f"the path cannot hold control characters: {stem!r}")
     path = Path(folder).resolve()
     if any(map(os.path.isfile, (path, *path.parents))):  # unlike Path's, it takes a name that is too long
         raise InputError(f"{path} cannot be a folder: a file is in the way")

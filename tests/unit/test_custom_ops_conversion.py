@@ -1,6 +1,7 @@
 """What to_custom_gpu_ops makes, and what it refuses. tests/subgraph/test_custom_ops.py runs the kernels."""
 
 import re
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -186,3 +187,11 @@ def test_a_refusal_writes_nothing(tmp_path, model, folder, options, message):
     with pytest.raises(pagedcl.Error, match=message):
         pagedcl.to_custom_gpu_ops(model(), tmp_path / folder, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no folder can have such a name")
+def test_a_line_break_in_the_working_folder_is_refused(tmp_path, monkeypatch):
+    (folder := tmp_path / "line\nbreak").mkdir()
+    monkeypatch.chdir(folder)
+    with pytest.raises(pagedcl.InputError, match="control characters"):
+        pagedcl.to_custom_gpu_ops(sdpa_model(), "kernels")
