@@ -30,7 +30,7 @@ _LACKING_INPUTS = {
     26: "qq_bias",
     27: "qq_bias_begins",
 }
-_ONLY_TUNE_THOSE = (18, 19, 21)
+_SETTINGS_OF_LACKING = (18, 19, 21)  # sizes for XAttention and adaptive R-KV, which do nothing alone
 _LACKING_OUTPUTS = {
     1: "the scores output (other than as an output of a compiled model)",
     2: "the diversity output",
@@ -80,7 +80,7 @@ class AdoptPagedAttention(ModelPass):
 
 
 def _refuse_lacking_options(node: ov.Node) -> None:
-    handled = (*range(_SCORE_WINDOW + 1), _SINKS, *_ONLY_TUNE_THOSE)
+    handled = (*range(_SCORE_WINDOW + 1), _SINKS, *_SETTINGS_OF_LACKING)
     used = [
         _LACKING_INPUTS.get(index, f"input {index}")
         for index, value in enumerate(node.input_values())

@@ -9,10 +9,10 @@ import numpy as np
 import openvino as ov
 
 from pagedcl.transformations.evaluate import constant_value
-from pagedcl.transformations.graph import DYNAMIC, integers, kind_of, part_of_axis, shape_of
+from pagedcl.transformations.graph import DYNAMIC, RESHAPES, integers, kind_of, part_of_axis, shape_of
 from pagedcl.transformations.ops import Linear, PagedAttention, RMSNorm, RoPE
 
-_SAME_ELEMENTS = ("Convert", "Reshape", "Squeeze", "Unsqueeze", "Negative")
+_SAME_ELEMENTS = ("Convert", "Negative", *RESHAPES)
 _DEEPEST = 16  # nodes from the projection to attention
 
 
@@ -67,10 +67,8 @@ def _through(value: ov.Output, depth: int) -> np.ndarray | None:
 
 def _rotated(magnitudes: np.ndarray, rope: RoPE) -> np.ndarray:
     """Each channel of a pair gets the larger of the two."""
-    heads, rotary = (
-        magnitudes.reshape(-1, rope.attributes["head_size"]).copy(),
-        shape_of(rope.input_value(1))[-1],
-    )
+    heads = magnitudes.reshape(-1, rope.attributes["head_size"]).copy()
+    rotary = shape_of(rope.input_value(1))[-1]
     channels = np.arange(rotary)
     partners = channels ^ 1 if rope.attributes["interleaved"] else (channels + rotary // 2) % rotary
     heads[:, channels] = np.maximum(heads[:, channels], heads[:, partners])

@@ -57,16 +57,15 @@ class SDPAToPagedAttention(ModelPass):
                 _page(model, prove(model, nodes), self._padded_batches) if nodes else Rewrite(model, ())
             )
         except Declined as declined:
-            self.rewrite = Rewrite(model, _left(layers, declined))
+            self.rewrite = Rewrite(model, _with_reasons(layers, declined))
         except RuntimeError as error:  # the model may still run as it is
             cause = str(error).strip().splitlines()[-1]
-            self.rewrite = Rewrite(
-                model, _left(layers, Declined(f"OpenVINO rejects the flat model: {cause}"))
-            )
+            rejected = Declined(f"OpenVINO rejects the flat model: {cause}")
+            self.rewrite = Rewrite(model, _with_reasons(layers, rejected))
         return bool(nodes)
 
 
-def _left(layers: list[LayerReport], declined: Declined) -> tuple[LayerReport, ...]:
+def _with_reasons(layers: list[LayerReport], declined: Declined) -> tuple[LayerReport, ...]:
     def reason(index: int) -> str:
         return str(declined) if declined.layer in (None, index) else f"in layer {declined.layer}, {declined}"
 

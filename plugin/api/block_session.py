@@ -140,10 +140,8 @@ class BlockSession:
         past_lens, begins, blocks, block_begins = (inputs[name] for name in BLOCK_TABLE_INPUTS)
         if len(begins) != len(past_lens) + 1:
             raise InputError("subsequence_begins must have one more element than past_lens")
-        longest, limit = (
-            (past_lens + np.diff(begins.astype(np.int64))).max(initial=0),
-            self._model.context_limit,
-        )
+        longest = (past_lens + np.diff(begins.astype(np.int64))).max(initial=0)
+        limit = self._model.context_limit
         if limit and longest > limit:
             if reason := stored_limit_reason(self._model.executable.model):
                 raise InputError(

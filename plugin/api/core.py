@@ -164,7 +164,7 @@ class Core(ov.Core):
                 if not candidates:
                     raise
                 warnings.warn(f"{listed.kind} passes over {name}: {error}", stacklevel=3)
-        rest = f"AUTO:{','.join(theirs)}" if theirs else "AUTO"
+        rest = f"AUTO:{','.join(theirs)}"
         return _stock.compile_model(self, model, rest, without_ours(config), weights=weights)
 
     def _as_model(self, model: Any, weights: bytes | None) -> ov.Model:

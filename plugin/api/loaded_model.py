@@ -46,20 +46,20 @@ def _choose_runtime(
         without_scores, scores = detach_scores(model)
         rewrite = transformations.page_attention(without_scores)
         return BlockModel(model, Executable(rewrite.model, device, config), rewrite.context_limit, scores)
-    if not config.paged_attention or not model.get_variables():
-        return DenseModel(Executable(model.clone(), device, config))
-    rewrite = transformations.page_attention(model, padded_batches=True)
-    if rewrite.paged and len(rewrite.outputs) == len(model.outputs):  # no output is the cache itself
-        return StatefulModel(model, rewrite, device, config)
+    if config.paged_attention and model.get_variables():
+        rewrite = transformations.page_attention(model, padded_batches=True)
+        if rewrite.paged and len(rewrite.outputs) == len(model.outputs):  # no output is the cache itself
+            return StatefulModel(model, rewrite, device, config)
     return DenseModel(Executable(model.clone(), device, config))
 
 
 def _variables_of(model: ov.Model) -> dict[str, VariableInfo]:
     """One that declares no type has that of its initial value."""
     variables = {each.get_info().variable_id: each.get_info() for each in model.get_variables()}
-    for op in model.get_ops() if any(info.data_type.is_dynamic() for info in variables.values()) else ():
-        if op.get_type_name() == "ReadValue" and op.get_input_size():
-            variables[op.get_variable_id()].data_type = op.get_input_element_type(0)
+    if any(info.data_type.is_dynamic() for info in variables.values()):
+        for op in model.get_ops():
+            if op.get_type_name() == "ReadValue" and op.get_input_size():
+                variables[op.get_variable_id()].data_type = op.get_input_element_type(0)
     return variables
 
 

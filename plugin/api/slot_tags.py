@@ -93,9 +93,8 @@ class SlotTags:
         if len(np.unique(written)) < len(written):
             raise InputError("two new tokens would be written to one slot: block_indices repeats a block")
         self._make_room(step.block_tables[0])
-        return np.divmod(read[~np.isin(read, written)], self._block_size), np.divmod(
-            written, self._block_size
-        )
+        earlier = read[~np.isin(read, written)]
+        return np.divmod(earlier, self._block_size), np.divmod(written, self._block_size)
 
     def _make_room(self, blocks: Values) -> None:
         if (missing := int(np.max(blocks, initial=0)) + 1 - len(self._on_device)) > 0:

@@ -61,10 +61,8 @@ class StatefulModel:
         seeing = rewrite.images.layers if rewrite.images else ()
         masked = [cache for cache, writer in enumerate(writers) if writer in seeing]
         self.cache = SharedCache(executable, rewrite.context_limit, masked)
-        names = filter(
-            None, [*rewrite.inputs, *rewrite.zero_inputs, rewrite.padding_input, rewrite.beam_input]
-        )
-        self.positions = {name: find_port(original.inputs, name, "input") for name in names}
+        names = [*rewrite.inputs, *rewrite.zero_inputs, rewrite.padding_input, rewrite.beam_input]
+        self.positions = {name: find_port(original.inputs, name, "input") for name in names if name}
         self.variables: dict[str, Variable] = {}
         for number, layer in enumerate(each for each in rewrite.layers if each.key_cache):
             halves = [(layer.key_cache, layer.k_head_size), (layer.value_cache, layer.v_head_size)]
@@ -229,9 +227,10 @@ class StatefulSession:
             return self._read(name)[beam].swapaxes(1, 2)[kept].reshape(len(slots), -1).astype(dtype)
 
         try:
-            for key, value in zip(names[::2], names[1::2], strict=True) if slots.size else ():
-                cache = self._cache.runner.cache.of_layer(self._model.variables[key].layer)
-                cache.write(by_slot(key), by_slot(value), slots)
+            if slots.size:
+                for key, value in zip(names[::2], names[1::2], strict=True):
+                    cache = self._cache.runner.cache.of_layer(self._model.variables[key].layer)
+                    cache.write(by_slot(key), by_slot(value), slots)
             self._recurrent.carry_over(self._rows, beam, rows)
         except BaseException:
             self._cache.release(rows)

@@ -28,9 +28,8 @@ def keep_angles_in_f32(model: ov.Model) -> None:
         if node.get_type_name() not in ("Sin", "Cos"):
             continue
         sources = list(islice(upstream(node.outputs(), _float_inputs), _MOST_NODES + 1))
-        if len(sources) > _MOST_NODES or {SDPA, "PagedAttention"} & {
-            each.get_type_name() for each in sources
-        }:
+        follows_attention = any(each.get_type_name() in (SDPA, "PagedAttention") for each in sources)
+        if len(sources) > _MOST_NODES or follows_attention:
             continue
         for source in sources:
             for name, mark in _marks().items():

@@ -38,7 +38,7 @@ class LayerKernels:
         self._has_sinks = sinks is not None
         rows = [np.zeros(geometry.heads) if values is None else values for values in (slopes, sinks)]
         self.per_head = constant(np.array([[rows]], np.float32).view(np.int32), np.int32)
-        self.task_defines: Defines = {
+        self.task_defines: Defines = {  # those of tasks.cl
             "KV_HEADS": geometry.kv_heads,
             "GROUP": geometry.group,
             "SHORT_TOKENS": SHORT_TOKENS,
@@ -48,7 +48,6 @@ class LayerKernels:
             "CAUSAL": scoring.causal,
             "WINDOW": scoring.window,
         }
-        """Those of tasks.cl."""
 
     def add_decode(
         self,

@@ -48,8 +48,9 @@ class Padding:
     def pad(self, inputs: Mapping[str, np.ndarray], rows: int) -> dict[str, np.ndarray]:
         """By repeating the last token, so that every id and position is a valid one."""
         padded, size = dict(inputs), self._size_for(rows)
-        for name, axis in self._input_axes.items() if size > rows else ():
-            padded[name] = inputs[name].take(np.arange(size), axis, mode="clip")
+        if size > rows:
+            for name, axis in self._input_axes.items():
+                padded[name] = inputs[name].take(np.arange(size), axis, mode="clip")
         if LOGIT_ROWS in inputs:  # a negative one counts from the last row that was given
             check_range(inputs[LOGIT_ROWS], LOGIT_ROWS, -rows, rows)
             padded[LOGIT_ROWS] = inputs[LOGIT_ROWS] + rows * (inputs[LOGIT_ROWS] < 0)

@@ -37,17 +37,9 @@ _MOVES = frozenset(
     | {"ScatterElementsUpdate", "ScatterNDUpdate", "ScatterUpdate"}
 )
 _COMPARISONS = frozenset({"Greater", "Less"})
-_INDEXING = _COMPARISONS | {
-    "Abs",
-    "Add",
-    "Divide",
-    "FloorMod",
-    "Mod",
-    "Multiply",
-    "Select",
-    "Sign",
-    "Subtract",
-}
+_INDEXING = frozenset(
+    {*_COMPARISONS, "Abs", "Add", "Divide", "FloorMod", "Mod", "Multiply", "Select", "Sign", "Subtract"}
+)
 _COUNTING = frozenset({"Concat", "CumSum", "Floor", "Range", "ReduceProd", "ReduceSum", "TopK"})
 _ACTIVATING = frozenset(
     {"Add", "Clamp", "Convert", "Gelu", "Maximum", "Minimum", "Multiply", "Power", "Relu", "Sigmoid", "Swish"}

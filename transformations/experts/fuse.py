@@ -150,9 +150,9 @@ def _choices(block: Block, mixture: Mixture) -> list[ov.Output]:
 
 def _before_expert_scales(block: Block) -> tuple[ov.Output, ov.Output | None]:
     """If the weights end by taking a factor for each expert: what they were before, and those factors."""
-    for unscaled, factor in (
-        either_order(block.weights.get_node()) if kind_of(block.weights) == "Multiply" else ()
-    ):
+    if kind_of(block.weights) != "Multiply":
+        return block.weights, None
+    for unscaled, factor in either_order(block.weights.get_node()):
         if kind_of(factor) == "Gather" and shape_of(unscaled) == shape_of(block.weights):
             scales, ids, _ = factor.get_node().input_values()
             if kind_of(ids) == "Convert" and ids.get_element_type() in (ov.Type.i32, ov.Type.i64):

@@ -80,9 +80,10 @@ def _guess(block: Block, logits: ov.Output, scores: str, nodes: list[ov.Node]) -
             options["top_groups"] = shape_of(node.output(0))[-1]
         elif kind in roles:
             options.update((roles[kind], n) for n in map(scalar, node.input_values()) if n is not None)
-        for values in map(constant_value, node.input_values() if kind == "Add" else ()):
-            if values is not None and values.size == block.experts > 1:
-                bias = values.astype(np.float32).ravel()
+        if kind == "Add":
+            for values in map(constant_value, node.input_values()):
+                if values is not None and values.size == block.experts > 1:
+                    bias = values.astype(np.float32).ravel()
     if options["groups"] < 1 or block.experts % options["groups"]:
         raise Unproved
     return Routing(logits, bias, options)

@@ -73,7 +73,9 @@ class Layer:
 def find_layer(sdpa: ov.Node, earlier: Sequence[Layer] = ()) -> Layer:
     if any(len(shape_of(value)) != 4 for value in sdpa.input_values()[:3]):
         raise Declined("its query, key and value are not all [batch, heads, length, size]")
-    layer = Layer(sdpa, trace_cache(sdpa.input_value(1), "keys"), trace_cache(sdpa.input_value(2), "values"))
+    layer = Layer(
+        sdpa, _trace_cache(sdpa.input_value(1), "keys"), _trace_cache(sdpa.input_value(2), "values")
+    )
     for number, other in enumerate(earlier):
         if {layer.key.name, layer.value.name} & {other.key.name, other.value.name}:
             if layer.key.concat is not other.key.concat or layer.value.concat is not other.value.concat:
@@ -84,7 +86,7 @@ def find_layer(sdpa: ov.Node, earlier: Sequence[Layer] = ()) -> Layer:
     return layer
 
 
-def trace_cache(value: ov.Output, what: str) -> CachedTensor:
+def _trace_cache(value: ov.Output, what: str) -> CachedTensor:
     moves = []
     while source := _moved_from(value.get_node()):
         moves.append(value.get_node())

@@ -131,7 +131,7 @@ class MaskFit:
     def refined(self, value: np.ndarray, step: ProbeInputs) -> Self:
         if (self.window or any(self.slopes or ())) and has_holes(step.kept):
             return self  # the runtime refuses such a mask
-        if 0 < self.chunk < step.sizes[TOTAL] and not step.kept.all():  # so it does these padded rows
+        if 0 < self.chunk < step.sizes[TOTAL] and not step.kept.all():  # it refuses padded rows too
             step = replace(step, kept=step.kept & step.kept.all(axis=1, keepdims=True))
         bias, rounding = self._relative_bias(value, step)
         fit = self._extended(bias[0, :, -1, ::-1]) if step.kept[0].all() else self
@@ -146,12 +146,11 @@ class MaskFit:
     def _gives(
         self, bias: np.ndarray, rounding: np.ndarray, step: ProbeInputs, sees_ahead: np.ndarray | int = 0
     ) -> bool:
-        distance = (step.positions[PADDED_POSITIONS][0, :, None] - np.arange(step.sizes[TOTAL])).astype(
-            np.float32
-        )
+        queries = step.positions[PADDED_POSITIONS][0, :, None]
+        distance = (queries - np.arange(step.sizes[TOTAL])).astype(np.float32)
         visible = (distance >= -sees_ahead) & (distance < (self.window or np.inf))
         if self.chunk:
-            visible &= distance <= step.positions[PADDED_POSITIONS][0, :, None] % self.chunk
+            visible &= distance <= queries % self.chunk
         expected = np.maximum(-np.array(self.slopes, np.float32)[:, None, None] * distance, _MASKED)
         expected = np.where(visible & step.kept[:, None, None, :], expected, np.float32(_MASKED))
         wrong = ~(np.abs(bias - expected) <= rounding).all(axis=(1, 3))

@@ -143,9 +143,8 @@ class Flow:
             return None
         if name == "ShapeOf":
             return PerStep()
-        if (name == SDPA or node.get_instance_id() in self._recurrences) and DYNAMIC not in shape_of(
-            node.output(0)
-        ):
+        is_replaced = name == SDPA or node.get_instance_id() in self._recurrences
+        if is_replaced and DYNAMIC not in shape_of(node.output(0)):
             return PerToken(layout_of_shape(shape_of(node.output(0)), self._sizes), content=True)
         if mixed := next((kind for kind in kinds if isinstance(kind, Mixed)), None):
             return self._after_experts(node) or mixed
@@ -184,9 +183,8 @@ class Flow:
             layouts[index] = layout_of_shape(shape, self._sizes)
             assumed[index] = self._simple_form(shape, layouts[index])
         layout = layout_after(node, layouts, self._sizes)
-        if not any(isinstance(kind, PerToken) for kind in kinds) and not self._starts_tokens(
-            node, layout, assumed
-        ):
+        reads_tokens = any(isinstance(kind, PerToken) for kind in kinds)
+        if not reads_tokens and not self._starts_tokens(node, layout, assumed):
             raise MixesTokens
         self._assumed[node.get_instance_id()] = assumed
         return layout

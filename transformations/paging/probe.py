@@ -34,12 +34,14 @@ class _FoundChunks(Exception):
 
 
 class Probe:
+    """Holds a fit for each distinct assumption, and refines them all on the same steps."""
+
     def __init__(self, static: StaticModel, flow: Flow, assumptions: Sequence[Assumption]) -> None:
         self._static = static
         self.limit_reason: str | None = None  # why the fits end before the model does
         self.values = StepValues(static, flow, [assumption.value for assumption in assumptions])
         self.reads_padding = self.values.reads_padding
-        self._askers = {self.key(assumption): assumption.node for assumption in reversed(assumptions)}
+        self._readers = {self.key(assumption): assumption.node for assumption in reversed(assumptions)}
         self.fits = {self.key(assumption): assumption.fit for assumption in assumptions}
 
     def fit(self, assumption: Assumption) -> Fit:
@@ -164,8 +166,8 @@ class Probe:
                     may_have_chunks = isinstance(fit, MaskFit) and not fit.chunk
                     if may_have_chunks and (size := self._chunk_size(key, step.sizes[TOTAL])):
                         raise _FoundChunks(key, size) from None
-                    layers = [layer.node for layer in self._static.layers]
-                    declined.layer = layers.index(self._askers[key]) if self._askers[key] in layers else None
+                    reader, layers = self._readers[key], [layer.node for layer in self._static.layers]
+                    declined.layer = layers.index(reader) if reader in layers else None
                     raise
         return fits
 

@@ -93,21 +93,20 @@ def prove(model: ov.Model, attention_nodes: Sequence[ov.Node]) -> Proof:
     switches = {each.fit.switch for each in confirmed if isinstance(each.fit, BranchFit)} - {None}
     if len(switches) > 1:
         raise Declined("the model changes at more than one length")
+    of_masks = [assumed[0] for assumed in of_layers]
     return Proof(
-        static,
-        proved,
-        outputs,
-        live,
-        confirmed,
-        context_limit,
-        probe.limit_reason,
-        probe.reads_padding,
-        recurrences,
-        probe.reads_padding and padding_reaches_state(recurrences, live, masks),
-        next(iter(switches), None),
-        find_images(static, probe, [each[0] for each in of_layers], context_limit)
-        if static.zero_inputs
-        else None,
+        static=static,
+        layers=proved,
+        outputs=outputs,
+        live_nodes=live,
+        confirmed=confirmed,
+        context_limit=context_limit,
+        limit_reason=probe.limit_reason,
+        drops_padding=probe.reads_padding,
+        recurrences=recurrences,
+        padding_reaches_state=probe.reads_padding and padding_reaches_state(recurrences, live, masks),
+        position_switch=next(iter(switches), None),
+        images=find_images(static, probe, of_masks, context_limit) if static.zero_inputs else None,
     )
 
 

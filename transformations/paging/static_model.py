@@ -80,7 +80,8 @@ class StaticModel:
         ]
         self.states = find_states(model, {cached.name for cached in self.caches})
         self.beam = self._find_beam()
-        if len({cached.is_variable for cached in self.caches} | {True for _ in self.states}) > 1:
+        are_variables = [cached.is_variable for cached in self.caches]
+        if (self.states or any(are_variables)) and not all(are_variables):
             raise Declined("some caches are states and others are inputs")
         presents = {writer.get_instance_id() for cached in self.caches for writer in cached.writers}
         self.results = {
@@ -204,7 +205,9 @@ class StaticModel:
         # Most inputs put the batch first; the few that do not then fail to join their caches.
         for choice in (self.axes, [TokenAxes(axes.sequence, axes.batch) for axes in self.axes]):
             for parameter, shape, axes in zip(self.token_inputs, self._declared, choice, strict=True):
-                parameter.set_partial_shape(ov.PartialShape(with_tokens(shape, axes, self.sizes)))
+                fixed = list(shape)
+                fixed[axes.batch], fixed[axes.sequence] = self.sizes[BATCH], self.sizes[NEW]
+                parameter.set_partial_shape(ov.PartialShape(fixed))
             try:
                 self.model.validate_nodes_and_infer_types()
             except RuntimeError:
@@ -218,17 +221,12 @@ class StaticModel:
         )
 
 
-def with_tokens(shape: Shape, axes: TokenAxes, sizes: Mapping[str, int]) -> list[int]:
-    """A shape with its batch and sequence dimensions set."""
-    result = list(shape)
-    result[axes.batch], result[axes.sequence] = sizes[BATCH], sizes[NEW]
-    return result
-
-
 def _token_shape(value: ov.Output) -> Shape:
     """Where an input leaves more than two axes open, the sizes of what it is added to close them."""
     shape = shape_of(value)
-    for node in consumers(value) if shape.count(DYNAMIC) > 2 else ():
+    if shape.count(DYNAMIC) <= 2:
+        return shape
+    for node in consumers(value):
         if node.get_type_name() == "Add" and len(shape_of(node.output(0))) == len(shape):
             sizes = zip(shape, shape_of(node.output(0)), strict=True)
             shape = tuple(fixed if size == DYNAMIC else size for size, fixed in sizes)

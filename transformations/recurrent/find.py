@@ -191,7 +191,9 @@ class _Finder:
         node = value.get_node()
         if node.get_type_name() == "NormalizeL2":
             return node.input_value(0), node.get_attributes()["eps"]
-        for x, factor in either_order(node) if node.get_type_name() in ("Multiply", "Divide") else ():
+        if node.get_type_name() not in ("Multiply", "Divide"):
+            return None
+        for x, factor in either_order(node):
             if not self._varies(factor):
                 return self._normalized(self._before(x, _REPEATS))
             epsilon = None

@@ -13,21 +13,10 @@ from pagedcl.transformations.recurrent.recurrence import Recurrence
 
 _ZERO_IF_ANY = ("Multiply", "MatMul")
 _ZERO_IF_ALL = ("Add", "Subtract", "Concat")
-_ZERO_IF_FIRST = (
-    *RESHAPES,
-    *(
-        "Transpose",
-        "Convert",
-        "Broadcast",
-        "Tile",
-        "Gather",
-        "Slice",
-        "StridedSlice",
-        "Split",
-        "VariadicSplit",
-    ),
-    *("Divide", "Negative", "NormalizeL2", "Swish", "Gelu", "Relu", "Tanh"),
-)
+_ZERO_IF_FIRST = frozenset(
+    """Broadcast Convert Divide Gather Gelu Negative NormalizeL2 Relu Slice Split StridedSlice Swish Tanh Tile
+    Transpose VariadicSplit""".split()  # noqa: SIM905
+).union(RESHAPES)
 _FACTORS_OF_UPDATE = {
     CausalConv: ("x",),
     GatedDeltaRule: ("key", "value", "beta"),
@@ -39,9 +28,11 @@ def padding_reaches_state(
     recurrences: Sequence[Recurrence], nodes: Iterable[ov.Node], masks: Collection[ov.Output]
 ) -> bool:
     """`nodes` treat each token apart and are in order. `masks` are the values that are 0 at padding."""
+    if not recurrences:
+        return False
     by_output = {each.output.value: each for each in recurrences}
     zeros = set(masks)
-    for node in nodes if recurrences else ():
+    for node in nodes:
         if recurrence := by_output.get(node.output(0)):
             form = recurrence.form
             factors = [recurrence.inputs[form.op.INPUTS.index(name)] for name in _FACTORS_OF_UPDATE[form.op]]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,9 @@ class Tokens:
             return None
         first = shape.index(sizes[BATCH]), shape.index(sizes[NEW])
         others = [axis for axis in range(len(shape)) if axis not in first]
-        return (
-            None
-            if any(sizes.extent(shape[axis]).factors for axis in others)
-            else Tokens(value, (*first, *others))
-        )
+        if any(sizes.extent(shape[axis]).factors for axis in others):
+            return None
+        return Tokens(value, (*first, *others))
 
     @property
     def token_shape(self) -> tuple[int, ...]:
@@ -57,7 +55,7 @@ class Form:
     attributes: dict[str, Any]
     roles: tuple[int, ...]  # which leaf each of the op's inputs is
     axes: tuple[int, ...]  # state.transpose(axes) is [batch, *op.state_shape]
-    constants: tuple[np.ndarray, ...] = field(default=())  # the inputs after those
+    constants: tuple[np.ndarray, ...] = ()  # the inputs after those
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,10 @@ def find_states(model: ov.Model, caches: Collection[str]) -> list[FixedState]:
     """Every variable but the named ones."""
     names = [each.get_info().variable_id for each in model.get_variables()]
     names = [name for name in names if name not in caches]
+    if not names:
+        return []
     ends: dict[tuple[str, str], list[ov.Node]] = {}
-    for node in model.get_ops() if names else ():
+    for node in model.get_ops():
         if (kind := node.get_type_name()) in ("ReadValue", "Assign"):
             ends.setdefault((node.get_variable_id(), kind), []).append(node)
     return [_state(name, ends.get((name, "ReadValue"), []), ends.get((name, "Assign"), [])) for name in names]
