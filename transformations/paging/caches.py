@@ -12,8 +12,10 @@ from pagedcl.transformations.evaluate import constant_value
 from pagedcl.transformations.graph import (
     DYNAMIC,
     RESHAPES,
+    before,
     consumers,
     either_order,
+    elements_read,
     integers,
     kind_of,
     port_name,
@@ -71,7 +73,9 @@ class Layer:
 def find_layer(sdpa: ov.Node, earlier: Sequence[Layer] = ()) -> Layer:
     if any(len(shape_of(value)) != 4 for value in sdpa.input_values()[:3]):
         raise Declined("its query, key and value are not all [batch, heads, length, size]")
-    layer = Layer(sdpa, trace_cache(sdpa.input_value(1), "keys"), trace_cache(sdpa.input_value(2), "values"))
+    layer = Layer(
+        sdpa, _trace_cache(sdpa.input_value(1), "keys"), _trace_cache(sdpa.input_value(2), "values")
+    )
     for number, other in enumerate(earlier):
         if {layer.key.name, layer.value.name} & {other.key.name, other.value.name}:
             if layer.key.concat is not other.key.concat or layer.value.concat is not other.value.concat:
@@ -82,12 +86,7 @@ def find_layer(sdpa: ov.Node, earlier: Sequence[Layer] = ()) -> Layer:
     return layer
 
 
-def elements_read(node: ov.Node) -> list[ov.Output]:
-    """The inputs of which a node reads more than the shape."""
-    return [] if node.get_type_name() == "ShapeOf" else node.input_values()
-
-
-def trace_cache(value: ov.Output, what: str) -> CachedTensor:
+def _trace_cache(value: ov.Output, what: str) -> CachedTensor:
     moves = []
     while source := _moved_from(value.get_node()):
         moves.append(value.get_node())
@@ -161,9 +160,7 @@ def _moved_from(node: ov.Node) -> ov.Output | None:
 
 
 def is_filled_with(value: ov.Output, number: float) -> bool:
-    while kind_of(value) in ("Broadcast", "Convert"):
-        value = value.get_node().input_value(0)
-    values = constant_value(value)
+    values = constant_value(before(value, "Broadcast", "Convert"))
     return values is not None and bool((values == number).all())
 
 
