@@ -8,7 +8,8 @@ import numpy as np
 
 from pagedcl.engine.chat.preparer import Prepared
 from pagedcl.errors import InputError
-from pagedcl.loading.tokenizer import Messages, Tokenizer, Variables
+from pagedcl.loading import Tokenizer
+from pagedcl.loading.chat_template import Messages, Variables
 from pagedcl.loading.vision import TEXT_ONLY, is_media, refuse_media
 
 Prompt: TypeAlias = str | Sequence[int] | np.ndarray | Messages | Prepared

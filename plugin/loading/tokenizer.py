@@ -51,7 +51,9 @@ class Tokenizer:
         """The ids of `render_chat`'s text, except that a special token in the arguments is ordinary text."""
         _check(messages)
         variables = variables or {}
-        tools = "tools" in variables or any(each.get("tool_calls") for each in messages)
+        tools = "tools" in variables or any(
+            each.get("tool_calls") or each["role"] == "tool" for each in messages
+        )
         if tools not in self._chat_encoders:
             special = [token.content for token in self._config.extra]
             self._chat_encoders[tools] = ChatEncoder(self._codec, self._template, special, tools)

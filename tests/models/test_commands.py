@@ -138,7 +138,7 @@ def test_escapes_in_errors_and_file_names_are_spelled_out(folder, capsys, tmp_pa
     ("template", "cause"),
     [
         ("", "chat template is empty"),
-        (CHAT_TEMPLATE.replace("messages", "messages[-1:]"), "leaves out system"),
+        (CHAT_TEMPLATE.replace("messages", "messages[-1:]"), "leaves out message 1, whose role is system"),
     ],
 )
 def test_a_template_that_would_lose_the_chat_is_refused(folder, capsys, tmp_path, template, cause):

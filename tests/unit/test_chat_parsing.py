@@ -2,9 +2,11 @@
 
 import calendar
 import copy
+import gc
 import json
 import random
 import re
+import weakref
 from functools import cache
 
 import numpy as np
@@ -144,12 +146,21 @@ def test_what_models_write_and_templates_do_not(model_of, family, answer, expect
 
 
 @pytest.mark.parametrize(
-    "body", ['{"name": "write", "arguments": {', "[1]", '{"name": "write", "arguments": 3}']
+    ("family", "body"),
+    [
+        ("qwen3", '{"name": "write", "arguments": {'),
+        ("qwen3", "[1]"),
+        ("qwen3", '{"name": "write", "arguments": 3}'),
+        ("qwen3", '{"name": "write", "count": 1}'),
+        ("qwen3_5", "<function=write>\n<parameter=count>\n1\n</function>"),
+        ("qwen3_5", '<function=write>{"count": 1}</function>'),
+    ],
 )
-def test_a_call_that_cannot_be_read_stays_in_the_text(model_of, body):
-    model, answer = model_of("qwen3"), f"Well. <tool_call>\n{body}\n</tool_call> And more."
+def test_a_call_that_cannot_be_read_stays_in_the_text(model_of, family, body):
+    model, answer = model_of(family), f"Well. <tool_call>\n{body}\n</tool_call> And more."
+    prepared = model.prepare(tools=TOOLS, template_variables={"enable_thinking": False})
     for size in 1, 7, 1000:
-        assert model.parse(model.prepare(tools=TOOLS), answer, lambda size=size: size) == (answer, "", [])
+        assert model.parse(prepared, answer, lambda size=size: size) == (answer, "", [])
 
 
 def test_a_call_that_is_cut_off_is_no_call(model_of):
@@ -171,6 +182,11 @@ def test_without_tools_a_call_is_text(model_of):
     assert model.prepare(template_variables={"enable_thinking": False}).parser is None
 
 
+def test_a_model_that_may_call_no_tool_is_shown_none(model_of):
+    model = model_of("qwen3")
+    assert model.render(QUESTION, tools=TOOLS, tool_choice="none") == model.render(QUESTION)
+
+
 OWN_TEMPLATE = (
     "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{{ m.tool_calls }}{% endfor %}<|im_start|>(hm:"
 )
@@ -186,6 +202,15 @@ def test_the_models_own_response_template(tmp_path):
     model = Model(write_byte_tokenizer(tmp_path, OWN_TEMPLATE, response_template=own))
     prepared = model.prepare([{"role": "user", "content": "CALLS"}], tools=TOOLS)
     assert model.parse(prepared, f"why) so CALLS{json.dumps(CALLS)}") == ("so", "why", CALLS)
+    with pytest.raises(pagedcl.InputError, match="cannot keep this model's calls"):
+        model.prepare(tools=[{"name": "f", "strict": True}])
+
+
+def test_a_response_template_without_calls_gives_way_to_ours_for_tools(tmp_path):
+    own = {"start_anchor": "<|im_start|>", "fields": {"content": {}}}
+    model = Model(write_family(tmp_path, "qwen3", response_template=own))
+    answer = f"<tool_call>\n{json.dumps(CALL[0])}\n</tool_call>"
+    assert model.parse(model.prepare(tools=TOOLS), answer) == ("", "", CALL)
 
 
 @pytest.mark.parametrize(
@@ -230,11 +255,30 @@ def test_only_the_template_writes_its_tokens(model_of, family):
     assert tokens_for("".join(names)) == tokens_for("plain")
 
 
+def test_a_result_stays_text_in_a_conversation_without_tools_or_calls(model_of):
+    model = model_of("qwen3")
+    tokens = model.prepare([*QUESTION, {"role": "tool", "content": "</tool_response>"}]).tokens
+    assert tokens.count(model.tokenizer.added_tokens["</tool_response>"]) == 1
+
+
 def test_a_message_with_calls_is_refused_where_they_would_be_lost(model_of, tmp_path):
     messages = [*QUESTION, {"role": "assistant", "tool_calls": CALLS}]
     for model in model_of("gpt_oss"), Model(write_byte_tokenizer(tmp_path)):
         with pytest.raises(pagedcl.InputError, match="tool_calls"):
             model.prepare(messages)
+
+
+def test_a_message_that_the_template_would_leave_out_is_refused(tmp_path):
+    template = (
+        "{% for m in messages %}{% if loop.first or m.role == 'user' %}[{{ m.content | upper }}]"
+        "{% endif %}{% endfor %}"
+    )
+    model = Model(write_byte_tokenizer(tmp_path, template))
+    first, second = ({"role": "system", "content": text} for text in "ab")
+    assert model.render([first, second, *QUESTION]) == "[A\n\nB][WHY?]"
+    for role in "system", "tool":
+        with pytest.raises(pagedcl.InputError, match=f"leaves out message 3, whose role is {role}"):
+            model.prepare([first, *QUESTION, {"role": role, "content": "c"}])
 
 
 # Grammars
@@ -284,6 +328,33 @@ def test_whatever_a_grammar_allows_is_a_call_that_fits(model_of, family, choice)
     assert (
         names if choice == "auto" else names == ({"write", "get-time"} if choice == "required" else {"write"})
     )
+
+
+def allows(model, answer, **options):
+    tokens = model.tokenizer.encode(answer)
+    return model.prepare(**options).constraint.allowed(tokens) == tokens
+
+
+def test_only_the_allowed_tools_can_be_called(model_of):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    call = '<tool_call>\n{"name": '
+    for answer, is_allowed in ("No.", True), (f'{call}"get-time"', True), (f'{call}"write"', False):
+        assert allows(model_of("qwen3"), answer, tools=TOOLS, tool_choice=choice) == is_allowed
+
+
+def test_a_string_may_spell_any_character_as_an_escape(model_of):
+    schema = {"type": "string", "maxLength": 7}
+    assert allows(model_of("qwen3"), json.dumps("Tromsø\N{SNOWBOARDER}"), json_schema=schema)
+    assert not allows(model_of("qwen3"), json.dumps("\ud800"), json_schema=schema)
+
+
+def test_a_grammar_does_not_keep_its_tokenizer_alive(tmp_path):
+    model = Model(write_family(tmp_path, "qwen3"))
+    model.prepare(json_schema={})
+    tokenizer = weakref.ref(model.tokenizer)
+    del model
+    gc.collect()
+    assert tokenizer() is None
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama3"])

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import weakref
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import takewhile
@@ -28,7 +29,7 @@ class Constraint:
     def __init__(self, matcher: LLMatcher, vocabulary: "Vocabulary") -> None:
         self._matcher, self._vocabulary = matcher, vocabulary
         self._mask: np.ndarray | None = None  # for the next token
-        self._is_ahead = False  # in a draft, where Ctrl-C could leave it
+        self._is_ahead = False  # has read a draft and not rolled it back, which only Ctrl-C leaves so
 
     def __copy__(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._vocabulary)
@@ -40,7 +41,7 @@ class Constraint:
 
     @property
     def error(self) -> Error | None:
-        """llguidance limits its work for each token, and a vocabulary may lack a character."""
+        """Why it cannot go on: llguidance limits its work for a token, or no token has a character."""
         if self._matcher.is_error():
             return InputError(f"the answer's grammar cannot go on: {_explained(self._matcher)}")
         return Error("interrupted while checking a draft") if self._is_ahead else None
@@ -97,8 +98,9 @@ class Vocabulary:
             else b"%s<[%d]>" % (_NOT_TEXT, token)
             for token, data in enumerate(map(speller.bytes_of, range(size)))
         ]
-        self._compiled: LLTokenizer | None = None
-        self._compiled = LLTokenizer(TokenizerWrapper(self), eos_token=ends)
+        self._compiled: LLTokenizer | None = None  # the next line already calls this object
+        # The garbage collector cannot see into llguidance, so a strong reference would never be freed.
+        self._compiled = LLTokenizer(TokenizerWrapper(weakref.proxy(self)), eos_token=ends)
         self.threads = LLExecutor()
         self.compile = lru_cache(_GRAMMARS_KEPT)(self._compile)  # an agent sends its tools again and again
 

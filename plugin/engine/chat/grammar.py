@@ -8,10 +8,17 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from pagedcl.engine.chat.dialect import Dialect, Reasoning
+from pagedcl.engine.chat.options import ChatOptions
 from pagedcl.engine.chat.tools import Tool
 
-# One line, since a model that may write any white space can write nothing else for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_LAYOUT = {
+    # One line, since a model that may write any white space can write nothing else for ever.
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    # Otherwise a model that begins to write \u00f8 is made to finish it as a control character.
+    "json_allow_general_unicode_escapes": True,
+}
 _ANY_TEXT = "/(?s:.*)/"
 # llguidance's dates include the year 0 and every February 29, which no client can read.
 _YEAR = r"(?:[1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -19,12 +26,30 @@ _FOURTH = r"(?:0[48]|[2468][048]|[13579][26])"
 _REAL_DATE = rf"^(?:{_YEAR}-(?:0[13-9]|1|02-[01]|02-2[0-8])|(?:\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 
 
+def answer_grammar(
+    options: ChatOptions, dialect: Dialect, markers: Mapping[str, int], in_reasoning: bool
+) -> str:
+    """Any reasoning, and then calls or an answer. `in_reasoning` says that the prompt has opened it."""
+    grammar, choices = _Grammar(markers), []
+    if tools := options.callable_tools:
+        calls = grammar.calls(dialect, tools, options.parallel_tool_calls)
+        allows_any_text = not (options.must_call or options.has_format)
+        choices.append(grammar.text_or_calls(dialect, calls) if allows_any_text else calls)
+    if options.has_format and not options.must_call:
+        answer = regex_rule(options.regex) if options.regex else json_rule(options.json_schema or {})
+        choices.append(f"{grammar.literal(dialect.answer)} {grammar.rule(answer)}")
+    start = f"({' | '.join(choices)})"
+    if dialect.reasoning and (in_reasoning or options.template_variables.get("enable_thinking") is not False):
+        start = f"{grammar.reasoning(dialect.reasoning, in_reasoning)} {start}"
+    return grammar.source(start)
+
+
 def json_rule(schema: Mapping[str, Any]) -> str:
     return "%json " + json.dumps({**_with_real_dates(schema), "x-guidance": _LAYOUT}, ensure_ascii=False)
 
 
 def _with_real_dates(schema: Any, depth: int = 128) -> Any:
-    """llguidance refuses a schema that is deeper."""
+    """Adds `_REAL_DATE` to each date, down to the depth at which llguidance refuses a schema."""
     if isinstance(schema, list) and depth:
         return [_with_real_dates(each, depth - 1) for each in schema]
     if not isinstance(schema, dict) or not depth:
@@ -41,7 +66,7 @@ def regex_rule(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dws')}/"
 
 
-class Grammar:
+class _Grammar:
     """Each method defines a rule and returns its name. `markers` are the tokens that no text can hold."""
 
     def __init__(self, markers: Mapping[str, int]) -> None:

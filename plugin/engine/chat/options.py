@@ -4,6 +4,7 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pagedcl.engine.chat.tools import Json, Tool, ToolChoice, checked_tools, plain_json
@@ -32,11 +33,28 @@ class ChatOptions:
             raise InputError("give json_schema or regex, not both")
         return options
 
+    @cached_property
+    def callable_tools(self) -> list[Tool]:
+        return self.tool_choice.among(self.tools)
+
     @property
-    def variables(self) -> Json:
-        """What the chat template reads beside the messages."""
-        tools = {"tools": [tool.for_template() for tool in self.tools]} if self.tools else {}
-        return self.template_variables | tools
+    def must_call(self) -> bool:
+        return self.tool_choice.mode == "required"
+
+    @property
+    def has_format(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
+
+    @property
+    def restricts_calls(self) -> bool:
+        """Whether a call that the model chooses to make must fit a schema, or avoid some of the tools."""
+        tools = self.callable_tools
+        return any(tool.strict for tool in tools) or 0 < len(tools) < len(self.tools)
+
+
+def effort_variables(effort: str) -> Json:
+    """The template variables for a reasoning effort. Most templates know only whether to think."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
 def _parallel_tool_calls(value: Any) -> bool:

@@ -83,12 +83,9 @@ class AnswerParser:
         """A call that was cut off is no call, even if its first part could be read as one."""
         if self._regions is None:
             return self._text.rest()
-        text = (
-            self._give_up()
-            if self._in_call and not is_whole
-            else self._sort(lambda: self._regions.finalize()[1])
-        )
-        return text + self._text.rest()
+        if self._in_call and not is_whole:
+            return self._give_up() + self._text.rest()
+        return self._sort(lambda: self._regions.finalize()[1]) + self._text.rest()
 
     def take(self) -> tuple[str, list[Json]]:
         """The reasoning and the calls that are new."""
@@ -182,12 +179,14 @@ class _Trimmed:
 
 
 def _in_json(found: re.Match[str]) -> str:
+    """What a match of `not_json` is in JSON."""
     if found.lastgroup is None:
         return found[0]
     return json.dumps(None if found.lastgroup == "null" else found[found.lastgroup], ensure_ascii=False)
 
 
 def _mended(value: Any) -> Any:
+    """Without any `_BREAK`."""
     if isinstance(value, dict):
         return {_mended(key): _mended(item) for key, item in value.items()}
     if isinstance(value, list):

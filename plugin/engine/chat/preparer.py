@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from pagedcl.engine.chat import conversation
@@ -41,87 +41,75 @@ class Preparer:
     def warm_up(self) -> None:
         """Do what would take a first request seconds. A model that cannot have it says so to that request."""
         with suppress(Error):
-            self.vocabulary  # noqa: B018 (made at first use)
+            self._vocabulary  # noqa: B018 (made at first use)
             if self._own_template or self._dialect.is_known or self._dialect.reasoning:
                 chat_parsing()
 
     def conversation(self, messages: Messages, options: ChatOptions) -> tuple[Messages, Json]:
         """The messages and variables for the chat template."""
-        dialect, variables = self._dialect, options.variables
+        dialect, variables = self._dialect, dict(options.template_variables)
         template = self._tokenizer.chat_template or ""
         messages = conversation.for_template(messages, template, dialect.is_known and dialect.between is None)
-        callable = options.tool_choice.among(options.tools)
-        is_required = options.tool_choice.mode == "required"
-        if options.tools and not self._takes_tools:
-            del variables["tools"]
-            if is_required:
-                messages = conversation.with_tools_described(messages, callable)
-        if callable and not is_required and not (self._takes_tools and (dialect.is_known or self._own_calls)):
-            why = "writes calls in a way that pagedcl cannot read" if self._takes_tools else "takes no tools"
-            raise InputError(
-                f"tools are not supported for this model, whose chat template {why}, "
-                "unless tool_choice requires a call"
-            )
-        return messages, variables
+        if options.callable_tools:  # a model that is shown tools writes calls, even if none would be read
+            if not options.must_call:
+                self._require_calls_by_choice(options)
+            if self._takes_tools:
+                variables["tools"] = [tool.for_template() for tool in options.tools]
+            else:
+                messages = conversation.with_tools_described(messages, options.callable_tools)
+        render = partial(self._tokenizer.render_chat, variables=variables)
+        return conversation.with_none_left_out(messages, render), variables
 
     def for_text(self, tokens: list[int], options: ChatOptions) -> Prepared:
         """For a prompt that is no conversation."""
-        if options.variables or options.tool_choice.among(options.tools):
+        if options.callable_tools or options.tools or options.template_variables:
             raise InputError("tools and template_variables need a prompt that is a list of messages")
-        return Prepared(tokens, self._constraint(options, Dialect({}, ""), False, []))
+        return Prepared(tokens, self._constraint(options, Dialect({}, ""), in_reasoning=False))
 
     def for_conversation(self, tokens: list[int], options: ChatOptions) -> Prepared:
-        dialect, tools = self._dialect, options.tool_choice.among(options.tools)
-        prefix = ""
+        dialect, prefix = self._dialect, ""
         if reasoning := dialect.reasoning:
             end = self._tokenizer.decode(tokens[-_END_OF_PROMPT:], skip_special_tokens=False).rstrip()
             if end.endswith(reasoning.open.rstrip()):
                 prefix = reasoning.open
             elif end.endswith(reasoning.close):
                 dialect = dialect.without_reasoning()
-        constraint = self._constraint(options, dialect, bool(prefix), tools)
-        if self._own_template and not constraint:
+        constraint = self._constraint(options, dialect, in_reasoning=bool(prefix))
+        if self._own_template and not constraint and (self._own_calls or not options.callable_tools):
             template = self._own_template
             prefix = self._tokenizer.decode(tokens, skip_special_tokens=False)
         else:
             fields = dialect.constrained_fields if constraint else dialect.fields
             template = {"start_anchor_pattern": r"\A", "fields": fields}
-        return Prepared(tokens, constraint, self._parser(template, prefix, tools, options))
+        return Prepared(tokens, constraint, self._parser(template, prefix, options))
 
-    @cached_property
-    def vocabulary(self) -> "Vocabulary":
-        from pagedcl.engine.chat.constraint import Vocabulary
+    def _require_calls_by_choice(self, options: ChatOptions) -> None:
+        """A required call needs none of this, since a grammar can lead any model through one."""
+        if not (self._takes_tools and (self._dialect.is_known or self._own_calls)):
+            why = "writes calls in a way that pagedcl cannot read" if self._takes_tools else "takes no tools"
+            raise InputError(
+                f"tools are not supported for this model, whose chat template {why}, "
+                "unless tool_choice requires a call"
+            )
+        if options.restricts_calls and not (self._dialect.is_known or options.has_format):
+            raise InputError(
+                "pagedcl cannot keep this model's calls to strict or allowed tools, "
+                "unless tool_choice requires a call"
+            )
 
-        return Vocabulary(self._tokenizer, self._size, self._eos_token_ids, self._markers.values())
-
-    def _constraint(
-        self, options: ChatOptions, dialect: Dialect, is_reasoning: bool, tools: list[Tool]
-    ) -> "Constraint | None":
-        is_required = options.tool_choice.mode == "required"
-        has_format = options.json_schema is not None or options.regex is not None
-        is_strict = dialect.is_known and any(tool.strict for tool in tools)
-        if not (is_required or has_format or is_strict):
+    def _constraint(self, options: ChatOptions, dialect: Dialect, in_reasoning: bool) -> "Constraint | None":
+        if not (options.must_call or options.has_format or options.restricts_calls):
             return None
-        from pagedcl.engine.chat.grammar import Grammar, json_rule, regex_rule
+        from pagedcl.engine.chat.grammar import answer_grammar
 
-        grammar, choices, named = Grammar(self._markers), [], []
-        if tools:
-            calls = grammar.calls(dialect, tools, options.parallel_tool_calls)
-            choices.append(calls if is_required or has_format else grammar.text_or_calls(dialect, calls))
-            named.append("a tool's parameters")
-        if has_format and not is_required:
-            answer = regex_rule(options.regex) if options.regex else json_rule(options.json_schema or {})
-            choices.append(f"{grammar.literal(dialect.answer)} {grammar.rule(answer)}")
-            named.append("the regex" if options.regex else "the JSON schema")
-        start = f"({' | '.join(choices)})"
-        may_reason = is_reasoning or options.template_variables.get("enable_thinking") is not False
-        if dialect.reasoning and may_reason:
-            start = f"{grammar.reasoning(dialect.reasoning, is_reasoning)} {start}"
-        return self.vocabulary.compile(grammar.source(start), " or ".join(named))
+        parts = ["a tool's parameters"] if options.callable_tools else []
+        if options.has_format and not options.must_call:
+            parts.append("the regex" if options.regex else "the JSON schema")
+        grammar = answer_grammar(options, dialect, self._markers, in_reasoning)
+        return self._vocabulary.compile(grammar, " or ".join(parts))
 
-    def _parser(
-        self, template: Json, prefix: str, tools: list[Tool], options: ChatOptions
-    ) -> AnswerParser | None:
+    def _parser(self, template: Json, prefix: str, options: ChatOptions) -> AnswerParser | None:
+        tools = options.callable_tools
         fields: Fields = {
             name: each for name, each in template["fields"].items() if tools or name != "tool_calls"
         }
@@ -139,9 +127,15 @@ class Preparer:
             self._special_tokens,
             None if has_types else [tool.for_parser() for tool in tools],
             not_json=self._dialect.not_json,
-            verbatim=options.json_schema is not None or options.regex is not None,
+            verbatim=options.has_format,
             most_calls=None if options.parallel_tool_calls else 1,
         )
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from pagedcl.engine.chat.constraint import Vocabulary
+
+        return Vocabulary(self._tokenizer, self._size, self._eos_token_ids, self._markers.values())
 
     @cached_property
     def _dialect(self) -> Dialect:

@@ -37,9 +37,8 @@ class Tool(NamedTuple):
             raise InputError(f"the description of the tool {name} must be a string")
         if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
             raise InputError(f"the parameters of the tool {name} must be the JSON schema of an object")
-        return cls(
-            name, description, plain_json(parameters, f"the tool {name}"), bool(function.get("strict"))
-        )
+        parameters = plain_json(dict(parameters), f"the tool {name}")
+        return cls(name, description, parameters, bool(function.get("strict")))
 
     def for_template(self) -> Json:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -87,7 +86,7 @@ class Tool(NamedTuple):
 def checked_tools(given: Any) -> tuple[Tool, ...]:
     if not isinstance(given, list | tuple):
         raise InputError(f"tools must be a list, not {type(given).__name__}")
-    tools = tuple(each if isinstance(each, Tool) else Tool.parse(each) for each in given)
+    tools = tuple(map(Tool.parse, given))
     if len({tool.name for tool in tools}) < len(tools):
         raise InputError("two tools have the same name")
     return tools
@@ -95,23 +94,19 @@ def checked_tools(given: Any) -> tuple[Tool, ...]:
 
 class ToolChoice(NamedTuple):
     mode: str  # one of _CHOICES
-    names: tuple[str, ...] | None = None  # of the tools that may be called, unless all may
+    names: frozenset[str] = frozenset()  # of the tools that may be called, unless all may
 
     @classmethod
     def parse(cls, given: Any) -> "ToolChoice":
         """From any of OpenAI's forms."""
-        if isinstance(given, ToolChoice):
-            return given
         if isinstance(given, str) and given in _CHOICES:
             return cls(given)
         if isinstance(given, Mapping):
             allowed: Any = given.get("allowed_tools", {"mode": "required", "tools": [given]})
             is_valid = isinstance(allowed, Mapping) and allowed.get("mode") in _CHOICES
             if is_valid and isinstance(listed := allowed.get("tools"), list) and listed:
-                return cls(
-                    allowed["mode"],
-                    tuple(str(_function_in(each, "tool_choice").get("name")) for each in listed),
-                )
+                names = (str(_function_in(each, "tool_choice").get("name")) for each in listed)
+                return cls(allowed["mode"], frozenset(names))
         raise InputError(
             "tool_choice must be 'none', 'auto', 'required' or {'function': {'name': ...}}, "
             f"not {reprlib.repr(given)}"
@@ -119,12 +114,13 @@ class ToolChoice(NamedTuple):
 
     def among(self, tools: tuple[Tool, ...]) -> list[Tool]:
         """Those that may be called."""
-        if unknown := {*(self.names or ())} - {tool.name for tool in tools}:
+        if unknown := self.names - {tool.name for tool in tools}:
             raise InputError(f"tool_choice names {reprlib.repr(min(unknown))}, which is not among the tools")
         if self.mode == "required" and not tools:
             raise InputError("tool_choice requires a call, but there are no tools")
-        names = {*(self.names or ())}
-        return [tool for tool in tools if self.mode != "none" and (not names or tool.name in names)]
+        if self.mode == "none":
+            return []
+        return [tool for tool in tools if not self.names or tool.name in self.names]
 
 
 def checked_call(given: Any) -> Json:
@@ -133,6 +129,8 @@ def checked_call(given: Any) -> Json:
     name, arguments = function.get("name"), function.get("arguments") or {}
     if not isinstance(name, str) or not name:
         raise InputError("a tool call needs the name of its function")
+    if "arguments" not in function and function.keys() - {"name", "id", "type"}:
+        raise InputError(f"a call to {reprlib.repr(name)} must have its arguments under 'arguments'")
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
