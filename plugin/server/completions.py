@@ -5,6 +5,7 @@ import hashlib
 import json
 import time
 from collections.abc import AsyncIterator, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,12 @@ from pagedcl.engine.prompts import is_conversation
 from pagedcl.errors import InputError
 from pagedcl.server.errors import ApiError
 from pagedcl.server.intake import refuse_if_far_too_long
+from pagedcl.server.json_objects import Json
 from pagedcl.server.limits import Limits
 from pagedcl.server.replies import Reply
 from pagedcl.server.requests import Body, ChatBody, CompletionBody
 from pagedcl.server.sending import send_events, send_whole
-from pagedcl.server.service import Json, Service, api_key_of, json_response
+from pagedcl.server.service import Service, api_key_of, json_response
 from pagedcl.server.worker import Job, Worker
 
 
@@ -59,7 +61,10 @@ class CompletionService(Service):
         options |= {"stop": checked.stop, "logit_bias": checked.logit_bias}  # one for all the prompts
         if len(prompts) * body.n > self.limits.max_queue:
             raise InputError(f"one request may ask for at most {self.limits.max_queue} completions")
-        job = Job([self._prepared(prompt, body.chat_options()) for prompt in prompts], options, body.n)
+        first = self._prepared(prompts[0], body.chat_options())
+        # Only texts come several at a time. They share the grammar, which can take long to read.
+        others = [replace(self._prepared(prompt, {}), constraint=first.constraint) for prompt in prompts[1:]]
+        job = Job([first, *others], options, body.n)
         if job.tokens > (most := self.limits.max_queue_tokens):
             raise InputError(f"n times the prompts' tokens may be at most {most:,}, not {job.tokens:,}")
         return Reply(self.name, self.tokenizer, body, job)

@@ -103,9 +103,8 @@ def serve(
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
     # Left alone, the system would buffer megabytes of a stream, and hide that nobody reads it.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, PORTION)
-    sys.setswitchinterval(
-        0.0005
-    )  # a step gives up the GIL often, and a thread that parses would keep it 5 ms
+    # A step gives up the GIL often, and a thread that parses would keep it 5 ms.
+    sys.setswitchinterval(0.0005)
     Server(uvicorn.Config(app, http=Connection, ws="none", log_level="warning")).run([listener])
 
 

@@ -15,7 +15,7 @@ from starlette.types import Send
 from pagedcl.engine import Embedder
 from pagedcl.engine.prompts import each_prompt
 from pagedcl.errors import CapacityError, InputError
-from pagedcl.server.errors import ApiError
+from pagedcl.server.errors import ApiError, queue_full
 from pagedcl.server.intake import refuse_if_far_too_long
 from pagedcl.server.json_objects import JsonObject
 from pagedcl.server.limits import Limits
@@ -76,7 +76,7 @@ class EmbeddingService(Service):
 
     async def _answer(self, job: _Job, send: Send) -> None:
         if self._queued + len(job.texts) > self.limits.max_queue:
-            raise ApiError(429, "the server's queue is full; try again later", "queue_full")
+            raise queue_full()
         self._queued += len(job.texts)
         try:
             with self.metrics.duration.time():
@@ -92,11 +92,8 @@ class EmbeddingService(Service):
         vectors: list[np.ndarray] = []
         for start in range(0, len(job.texts), _TEXTS_IN_A_TURN):
             texts = job.texts[start : start + _TEXTS_IN_A_TURN]
-            vectors.extend(
-                await asyncio.wrap_future(
-                    self._thread.submit(self._embedder.embed, texts, job.body.dimensions)
-                )
-            )
+            turn = self._thread.submit(self._embedder.embed, texts, job.body.dimensions)
+            vectors.extend(await asyncio.wrap_future(turn))
             if self._failure:
                 raise ApiError(*self._failure)
         return vectors

@@ -20,6 +20,10 @@ class ApiError(Exception):
         }
 
 
+def queue_full() -> ApiError:
+    return ApiError(429, "the server's queue is full; try again later", "queue_full")
+
+
 def unexpected(error: BaseException) -> ApiError:
     """Log a bug. Its message might quote another client's request, so the client learns only its kind."""
     logging.getLogger("pagedcl.server").error("a request failed", exc_info=error)

@@ -9,6 +9,8 @@ from pydantic_core import PydanticCustomError
 from pagedcl.server import limits
 from pagedcl.server.errors import ApiError
 
+Json = dict[str, Any]
+
 
 class JsonObject(BaseModel):
     """A JSON object, in which null means that a field is not given."""
@@ -48,7 +50,7 @@ class JsonObject(BaseModel):
             raise ApiError(400, ".".join(path) + problem, code, path[0] if path else None) from error
 
 
-def _json_object(content: bytes) -> dict[str, Any]:
+def _json_object(content: bytes) -> Json:
     try:
         text = content.decode(json.detect_encoding(content))
         if _has_more_items(text, limits.MAX_JSON_ITEMS):  # no other thread runs while the parser makes them

@@ -77,7 +77,7 @@ class Transcript:
             text = self._speller.special_name(token) or data.decode()
         except UnicodeDecodeError:
             text = _as_bytes(data)
-        return Token(text, data, logprob and max(_LEAST_LOG_PROBABILITY, logprob))
+        return Token(text, data, None if logprob is None else max(_LEAST_LOG_PROBABILITY, logprob))
 
     def _settle(self) -> list[Position]:
         data = b"".join(position.chosen.data for position in self._waiting)

@@ -6,18 +6,17 @@ import time
 import uuid
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 from pagedcl.engine import Completion
+from pagedcl.engine.spelling import Speller
 from pagedcl.errors import InputError
 from pagedcl.loading import Tokenizer
 from pagedcl.server import logprobs
+from pagedcl.server.json_objects import Json
 from pagedcl.server.limits import MAX_LOG_PROBABILITIES
 from pagedcl.server.logprobs import Position, Transcript
 from pagedcl.server.requests import Body, ChatBody, CompletionBody
 from pagedcl.server.worker import Job
-
-Json = dict[str, Any]
 
 
 @dataclass
@@ -55,11 +54,9 @@ class Reply:
         """Begin a choice with its prompt."""
         given, tokens = self._echoes[index // self.job.n], self.job.prompts[index // self.job.n].tokens
         choice, text = self._choices[index], given if isinstance(given, str) else ""
-        scores = first.prompt_logprobs or [None] * len(tokens)
-        positions = Transcript(self._tokenizer, []).spell(tokens, scores, text)
-        choice.texts.append(text or "".join(position.chosen.text for position in positions))
+        choice.texts.append(text or "".join(map(Speller(self._tokenizer, []).read, tokens)))
         if self._alternatives is not None:
-            choice.positions += positions
+            choice.positions += Transcript(self._tokenizer, []).spell(tokens, first.prompt_logprobs, text)
             choice.transcript = Transcript(self._tokenizer, tokens, len(choice.texts[0]))
 
     def keep(self, index: int, delta: Completion) -> None:

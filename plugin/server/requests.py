@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from pagedcl.engine import Options
-from pagedcl.engine.prompts import each_prompt
+from pagedcl.engine.chat.options import effort_variables
+from pagedcl.engine.prompts import each_prompt, is_conversation
 from pagedcl.errors import InputError
 from pagedcl.server import limits
 from pagedcl.server.json_objects import JsonObject
@@ -55,17 +56,15 @@ class Body(JsonObject):
         *("metadata", "store", "user", "safety_identifier", "request_id"),  # for the provider's records
         *("service_tier", "priority", "prediction", "keep_alive", "id_slot"),  # for speed
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
-        *("parallel_tool_calls", "timings_per_token", "return_progress"),
+        *("timings_per_token", "return_progress"),
     }
     neutral = {
         "best_of": [1],
-        "echo": [False],
         "function_call": ["none", "auto"],
         "functions": [[]],
         "logit_bias": [[]],
         "modalities": [["text"], []],
         "suffix": [""],
-        "tool_choice": ["none", "auto"],
         "tools": [[]],
         "verbosity": ["medium"],
         # Of vLLM and llama.cpp.
@@ -137,6 +136,7 @@ class Body(JsonObject):
         raise NotImplementedError
 
     def options(self) -> dict[str, Any]:
+        """For `LLM.submit`."""
         options = self.model_dump(include=set(Options.__dataclass_fields__), exclude_unset=True)
         bias = {int(token): value for token, value in self.logit_bias.items()}
         return options | {"top_k": 0 if self.top_k == -1 else self.top_k, "logit_bias": bias}
@@ -147,8 +147,9 @@ class Body(JsonObject):
         formats: list[tuple[str, Any]] = [
             ("json_schema", self.response_format.wanted),
             ("json_schema", other.json_schema),
+            ("regex", self.regex),
+            ("regex", other.regex),
         ]
-        formats += [("regex", self.regex), ("regex", other.regex)]
         given = [(name, value) for name, value in formats if value is not None]
         if len(given) > 1:
             raise InputError("give only one of response_format, regex and structured_outputs")
@@ -156,7 +157,8 @@ class Body(JsonObject):
 
 
 class CompletionBody(Body):
-    neutral = {name: values for name, values in Body.neutral.items() if name != "echo"}
+    ignored = Body.ignored | {"parallel_tool_calls"}
+    neutral = Body.neutral | {"tool_choice": ["none", "auto"]}
 
     prompt: str | list[Any] = Field(min_length=1)
     max_tokens: int = Field(16, ge=0)
@@ -164,7 +166,10 @@ class CompletionBody(Body):
     logprobs: int | Literal[False] = False
 
     def prompts(self) -> list[Any]:
-        return each_prompt(self.prompt)
+        prompts = each_prompt(self.prompt)
+        if any(map(is_conversation, prompts)):
+            raise InputError("a prompt is text or token ids; send messages to /v1/chat/completions")
+        return prompts
 
     def options(self) -> dict[str, Any]:
         logprobs = None if self.logprobs is False else self.logprobs
@@ -176,8 +181,7 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    ignored = Body.ignored - {"parallel_tool_calls"}
-    neutral = {name: values for name, values in Body.neutral.items() if name != "tool_choice"}
+    neutral = Body.neutral | {"echo": [False]}
 
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -207,8 +211,8 @@ class ChatBody(Body):
 
     def chat_options(self) -> dict[str, Any]:
         variables = self.chat_template_kwargs
-        if effort := self.reasoning_effort:  # most templates know only whether to think
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        if self.reasoning_effort:
+            variables = effort_variables(self.reasoning_effort) | variables
         given = {name: getattr(self, name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
         given["template_variables"] = variables or None
         return super().chat_options() | {name: value for name, value in given.items() if value is not None}

@@ -6,7 +6,6 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
-from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -18,11 +17,10 @@ from pagedcl.engine import LLM, Embedder
 from pagedcl.errors import Error, InputError, ModelError
 from pagedcl.server.errors import ApiError, unexpected
 from pagedcl.server.intake import Intake, Work
+from pagedcl.server.json_objects import Json
 from pagedcl.server.limits import Limits
 from pagedcl.server.metrics import Metrics
 from pagedcl.server.sending import UntilDisconnected
-
-Json = dict[str, Any]
 
 
 class Service:
@@ -60,17 +58,15 @@ class Service:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def completions(self, request: Request) -> Response:
-        raise ApiError(
-            404, f"{self.name} is an encoder, which gives only /v1/embeddings", "unsupported_route"
-        )
+        message = f"{self.name} is an encoder, which gives only /v1/embeddings"
+        raise ApiError(404, message, "unsupported_route")
 
     async def chat_completions(self, request: Request) -> Response:
         return await self.completions(request)
 
     async def embeddings(self, request: Request) -> Response:
-        raise ApiError(
-            404, f"{self.name} generates text; /v1/embeddings needs an encoder", "unsupported_route"
-        )
+        message = f"{self.name} generates text; /v1/embeddings needs an encoder"
+        raise ApiError(404, message, "unsupported_route")
 
     def fail_all(self, status: int, message: str) -> None:
         """End the requests that are being answered."""
@@ -109,6 +105,7 @@ class Service:
         return Response(json.dumps(error.body), error.status, headers, "application/json")
 
     def counted(self, error: Exception) -> ApiError:
+        """The error as its client gets it, which the metrics count."""
         if isinstance(error, HTTPException):
             error = ApiError(error.status_code, error.detail)
         elif isinstance(error, Error | ClientDisconnect):

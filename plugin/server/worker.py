@@ -11,7 +11,7 @@ from typing import Any
 
 from pagedcl.engine import LLM, Completion, Prepared, Request
 from pagedcl.errors import Error
-from pagedcl.server.errors import ApiError, unexpected
+from pagedcl.server.errors import ApiError, queue_full, unexpected
 from pagedcl.server.limits import Limits
 
 _SECONDS_FOR_A_LAST_STEP = 3
@@ -71,7 +71,7 @@ class Worker:
     def start(self, job: Job) -> None:
         sequences, tokens = self._sequences + job.size, self._tokens + job.tokens
         if sequences > self._limits.max_queue or tokens > self._limits.max_queue_tokens:
-            raise ApiError(429, "the server's queue is full; try again later", "queue_full")
+            raise queue_full()
         self._sequences, self._tokens = sequences, tokens
         job.loop = asyncio.get_running_loop()
         self._jobs.add(job)

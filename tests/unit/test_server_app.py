@@ -328,7 +328,7 @@ def test_brackets_and_quotes_in_text_are_not_items(client):
         (CHAT, lambda: HELLO | {"\ud800": 1}, "is not supported"),
         (COMPLETIONS, lambda: {"prompt": ["a"] * 200_000}, "at most 1024"),
         (COMPLETIONS, lambda: {"prompt": [1] * 10**6}, "1,000,000 tokens"),
-        (COMPLETIONS, lambda: {"prompt": [{"role": "X" * 10**6, "content": ""}]}, "role"),
+        (COMPLETIONS, lambda: {"prompt": HELLO["messages"]}, "/v1/chat/completions"),
     ],
 )
 def test_a_refusal_is_short_and_names_the_limit(client, path, body, cause):
