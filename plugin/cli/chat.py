@@ -24,7 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
     if llm.tokenizer is None or llm.tokenizer.chat_template is None:
         raise ModelError(f"{arguments.model} has no chat template; `pagedcl generate` can continue a text")
     system = llm_arguments.system_messages(arguments.system)
-    llm_arguments.require_all_used(llm.tokenizer, [*system, {"role": "user", "content": "Hello"}])
+    llm.render([*system, {"role": "user", "content": "Hello"}])  # a template may refuse a system message
+    options = llm_arguments.with_answer_length(options, llm)
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):

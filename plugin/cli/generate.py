@@ -1,6 +1,7 @@
 """Answer a prompt, printing the text as it is generated, or answer a file of prompts in one batch."""
 
 import argparse
+import re
 import sys
 import time
 from typing import Any
@@ -33,20 +34,18 @@ def run(arguments: argparse.Namespace) -> None:
         for number, value in read_prompts(arguments.prompts).items():
             with blaming_line(arguments.prompts, number):
                 lines[number] = prompt_line(value)
-        _answer_all(_open_llm(arguments), lines, arguments, options)
-        return
-    text = read_one_prompt() if arguments.prompt == "-" else arguments.prompt
-    if not text.strip():
-        raise InputError("the prompt is empty")
-    llm = _open_llm(arguments)
-    terminal.print_answer(llm.stream(_templated(llm, prompt_line(text), arguments), **options))
-
-
-def _open_llm(arguments: argparse.Namespace) -> LLM:
+    else:
+        text = read_one_prompt() if arguments.prompt == "-" else arguments.prompt
+        if not text.strip():
+            raise InputError("the prompt is empty")
     llm = llm_arguments.open_llm(arguments)
     if llm.tokenizer and llm.tokenizer.chat_template is None and not arguments.raw and sys.stderr.isatty():
         tell("[the model has no chat template, so text is continued as it stands]")
-    return llm
+    options = llm_arguments.with_answer_length(options, llm, is_chat=not arguments.raw)
+    if arguments.prompts is not None:
+        _answer_all(llm, lines, arguments, options)
+    else:
+        terminal.print_answer(llm.stream(_templated(llm, prompt_line(text), arguments), **options))
 
 
 def _templated(llm: LLM, line: PromptLine, arguments: argparse.Namespace) -> Any:
@@ -61,17 +60,25 @@ def _templated(llm: LLM, line: PromptLine, arguments: argparse.Namespace) -> Any
         if tokenizer.chat_template is not None and not arguments.raw:
             prompt = [{"role": "user", "content": prompt}]
     if not all(isinstance(item, dict) for item in prompt):
-        if system is not None:
-            raise InputError("--system needs a chat template, and text or messages, without --raw")
+        if system is not None or arguments.reasoning_effort:
+            flag = "--reasoning-effort" if system is None else "--system"
+            raise InputError(f"{flag} needs a chat template, and text or messages, without --raw")
         return prompt
     if arguments.raw:
         raise InputError("messages need the chat template, which --raw turns off")
     if system is not None and any(message.get("role") == "system" for message in prompt):
         raise InputError("the line has a system message of its own, so another cannot apply")
-    messages = [*llm_arguments.system_messages(system), *prompt]
-    if tokenizer:  # without one, the engine refuses messages
-        llm_arguments.require_all_used(tokenizer, messages)
-    return messages
+    if tokenizer and tokenizer.chat_template:  # without one, the engine refuses messages
+        _require_fields_used(prompt, tokenizer.chat_template)
+    return [*llm_arguments.system_messages(system), *prompt]
+
+
+def _require_fields_used(messages: list[dict[str, Any]], template: str) -> None:
+    """A template passes over fields that it does not know."""
+    given = {name for message in messages for name, value in message.items() if value}
+    for name in sorted(given - {"role", "content", "tool_call_id"}):
+        if not re.search(rf"\b{re.escape(name)}\b", template):
+            raise InputError(f"the model's chat template has no use for a message's {name!r}")
 
 
 def _answer_all(

@@ -1,7 +1,6 @@
 """What the commands that run a model share: their options, and loading it with progress on stderr."""
 
 import argparse
-import re
 from typing import Any
 
 from pagedcl.cli import flags
@@ -9,12 +8,15 @@ from pagedcl.cli.devices import portable_notice
 from pagedcl.cli.escapes import tell
 from pagedcl.cli.terminal import progress_bar
 from pagedcl.engine import LLM, Options
-from pagedcl.errors import InputError
-from pagedcl.loading.tokenizer import Messages, Tokenizer
+from pagedcl.engine.chat.dialect import Dialect
+from pagedcl.engine.chat.options import effort_variables
 
-_ANSWER_TOKENS = 512
+_ANSWER_TOKENS, _WITH_REASONING = 512, 8192
 _SAMPLING = {
-    "max_new_tokens": (int, f"the longest answer, in tokens (default: {_ANSWER_TOKENS})"),
+    "max_new_tokens": (
+        int,
+        f"the longest answer (default: {_ANSWER_TOKENS}, or {_WITH_REASONING} if it reasons)",
+    ),
     "temperature": (float, "0 always takes the likeliest token"),
     "top_k": (int, "draw from this many of the likeliest tokens"),
     "top_p": (float, "draw from the likeliest tokens whose probabilities add up to this"),
@@ -28,9 +30,7 @@ OPTIONS = (*_SAMPLING, "stop", "ignore_eos")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a folder or hub id with an IR or a Llama-family checkpoint"
-    )
+    parser.add_argument("model", metavar="MODEL", help="a folder or hub id: an IR, ONNX or a checkpoint")
     group = parser.add_argument_group("device and memory")
     flags.add_device(group)
     flags.add_config(group)
@@ -47,38 +47,34 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument(
+        "--reasoning-effort", metavar="LEVEL", help="none turns thinking off; some models know low to high"
+    )
     group = parser.add_argument_group("sampling (defaults come from the model's generation config)")
     for name, (kind, summary) in _SAMPLING.items():
         group.add_argument(flags.flag(name), type=kind, metavar="N", help=summary)
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this text")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end token")
-    group.set_defaults(max_new_tokens=_ANSWER_TOKENS)
 
 
 def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(arguments, name) for name in OPTIONS}
     Options().updated(options)  # refuse a bad one before the model is loaded
-    return options
+    effort = arguments.reasoning_effort
+    return options | {"template_variables": effort_variables(effort) if effort else None}
+
+
+def with_answer_length(options: dict[str, Any], llm: LLM, is_chat: bool = True) -> dict[str, Any]:
+    """Reasoning counts towards it, and would often leave no room for the answer."""
+    if options["max_new_tokens"] is not None:
+        return options
+    tokenizer = llm.tokenizer
+    reasons = is_chat and tokenizer and tokenizer.chat_template and Dialect.of(tokenizer).reasoning
+    return options | {"max_new_tokens": _WITH_REASONING if reasons else _ANSWER_TOKENS}
 
 
 def system_messages(text: str | None) -> list[dict[str, str]]:
     return [] if text is None else [{"role": "system", "content": text}]
-
-
-def require_all_used(tokenizer: Tokenizer, messages: Messages) -> None:
-    """A template passes over fields that it does not know, and some pass over roles, even the system's."""
-    text = tokenizer.render_chat(messages)
-    for name in sorted(
-        {name for each in messages for name, value in each.items() if value} - {"role", "content"}
-    ):
-        if not re.search(rf"\b{re.escape(name)}\b", tokenizer.chat_template or ""):
-            raise InputError(f"the model's chat template has no use for a message's {name!r}")
-    for role in sorted({message["role"] for message in messages} - {"user", "assistant"}):
-        changed = [
-            {**each, "content": each["content"] + "."} if each["role"] == role else each for each in messages
-        ]
-        if tokenizer.render_chat(changed) == text:
-            raise InputError(f"the model's chat template leaves out {role} messages")
 
 
 def open_llm(arguments: argparse.Namespace, **settings: Any) -> LLM:

@@ -19,8 +19,8 @@ from pagedcl.loading.formats.model_files import EMBEDDING_FILES, LANGUAGE_MODEL
 from pagedcl.transformations.graph import DYNAMIC, constant, convert, new_input, port_name, replace, shape_of
 
 TEXT_ONLY = (
-    "LLM and the server read text only. To give a model images, set openvino.Core = pagedcl.Core, then "
-    "import optimum-intel and use OVModelForVisualCausalLM.from_pretrained(folder, device='OCL')"
+    "LLM and the server read text only. To give a model images, call pagedcl.patch_openvino(), "
+    "then use optimum-intel's OVModelForVisualCausalLM.from_pretrained(folder, device='OCL')"
 )
 _MEDIA = ("image", "video", "audio")
 # Words in the names of the graphs that text does not need. mtp is a head that drafts tokens.

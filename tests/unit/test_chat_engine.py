@@ -1,8 +1,10 @@
 """Grammars, calls, biases and prompt scores in `LLM` and the server, with a stand-in for the model."""
 
+import io
 import json
 import re
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import openai
@@ -12,7 +14,9 @@ from jsonschema import validate
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import pagedcl
+from pagedcl.cli import main
 from pagedcl.cli.terminal import print_answer
+from pagedcl.engine.chat.grammar import json_rule
 from pagedcl.loading import ModelSource, Tokenizer
 from pagedcl.server import create_app
 from tests.models.folders import write_tokenizer
@@ -153,6 +157,18 @@ def test_the_commands_keep_reasoning_out_of_a_pipe(open_llm, capsys):
     assert printed.out == "Yes.\n" and printed.err.startswith("Hm.\n\n[")
 
 
+@pytest.mark.parametrize("command", [["generate", "tiny", "Why?"], ["chat", "tiny"]])
+def test_the_commands_leave_room_for_reasoning_and_can_turn_it_off(open_llm, monkeypatch, capsys, command):
+    recite(llm := open_llm(), "<think>Let me think.</think>Yes.")
+    monkeypatch.setattr("pagedcl.cli.llm_arguments._ANSWER_TOKENS", 8)
+    monkeypatch.setattr("pagedcl.cli.llm_arguments.open_llm", lambda _: llm)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Why?\n/exit\nWhy?\n"))
+    assert not main(command) and capsys.readouterr().out == "Yes.\n"
+    assert not main([*command, "--reasoning-effort=none", "--max-new-tokens=1"])
+    closed = len(llm.encode(QUESTION, template_variables=NO_THINKING))
+    assert f"[{closed} prompt tokens" in capsys.readouterr().err
+
+
 def test_logit_bias(open_llm):
     llm, scores = open_llm(), log_softmax([40])
     best, second = np.argsort(-scores)[:2].tolist()
@@ -257,6 +273,14 @@ def test_formats_and_required_calls(client, stream):
         ).message
         [call] = message.tool_calls
         validate(json.loads(call.function.arguments), SCHEMA)
+
+
+def test_a_schema_is_read_once_for_all_the_prompts(client):
+    with mock.patch("pagedcl.engine.chat.grammar.json_rule", wraps=json_rule) as read:
+        fields = {"structured_outputs": {"json": {"enum": ["yes"]}}}
+        reply = client.completions.create(model="tiny", prompt=["a", "bc", "def"], extra_body=fields)
+    assert [choice.text for choice in reply.choices] == ['"yes"'] * 3
+    assert (read.call_count, reply.usage.prompt_tokens) == (1, 6)
 
 
 def test_variables_reach_the_template(client):

@@ -27,6 +27,8 @@ def test_each_advised_family_has_an_export_among_the_tests():
         ({"model_type": "lfm2", "architectures": ["Lfm2ForCausalLM"]}, "--task text-generation-with-past"),
         ({"model_type": "gemma3"}, "--task image-text-to-text"),
         ({"model_type": "llama", "hidden_act": "gelu"}, "optimum-cli export"),
+        ({"model_type": "bert", "architectures": ["BertModel"]}, "--task feature-extraction"),
+        ({"model_type": "bert", "architectures": ["BertForSequenceClassification"]}, None),
         ({"model_type": "mamba"}, None),
         ({"model_type": ["gpt2"]}, None),
         ({"model_type": "gpt2", "architectures": ["GPT2ForSequenceClassification"]}, None),

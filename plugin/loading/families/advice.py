@@ -10,23 +10,30 @@ TEXT_EXPORTS = (
     *("phi3", "phimoe", "qwen2_moe", "qwen3_5_moe_text", "stablelm", "starcoder2", "xglm"),
 )
 VISION_EXPORTS = ("gemma3", "gemma4", "qwen3_5_moe")
+_INT4 = "--weight-format int4"
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def family_advice(config: Mapping[str, Any]) -> str:
     family, architectures = config.get("model_type"), config.get("architectures")
+    if architectures == ["BertModel"]:
+        return _export_advice("--task feature-extraction")
     if family not in TEXT_EXPORTS + VISION_EXPORTS:
         return "whether pagedcl can run this family in any other form is not known"
     if architectures and not any(ending in str(architectures) for ending in _GENERATORS):
         return f"its architectures, {architectures!r}, do not generate text"
     task = "image-text-to-text" if family in VISION_EXPORTS else "text-generation-with-past"
-    return f"export the model with `optimum-cli export openvino --task {task}` and load that folder"
+    return _export_advice(f"--task {task} {_INT4}")
 
 
 def option_advice(name: str, value: Any) -> str:
     """What follows the refusal of an option, if anything."""
     if name == "quantization_config":
-        return "; load the checkpoint that it was quantised from"
+        return "; take the checkpoint that it was quantised from, and for int4, " + _export_advice(_INT4)
     if name == "hidden_act" or (name == "rope_type" and value == "longrope"):
-        return "; export the model with `optimum-cli export openvino` and load that folder"
+        return f"; {_export_advice(_INT4)}"
     return ""
+
+
+def _export_advice(flags: str) -> str:
+    return f"export the model with `optimum-cli export openvino {flags}` and load that folder"
