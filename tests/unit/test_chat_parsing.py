@@ -182,9 +182,12 @@ def test_without_tools_a_call_is_text(model_of):
     assert model.prepare(template_variables={"enable_thinking": False}).parser is None
 
 
-def test_a_model_that_may_call_no_tool_is_shown_none(model_of):
+def test_a_model_is_shown_only_the_tools_that_it_may_call(model_of):
     model = model_of("qwen3")
     assert model.render(QUESTION, tools=TOOLS, tool_choice="none") == model.render(QUESTION)
+    assert model.render(QUESTION, tools=TOOLS, tool_choice=TOOLS[0]) == model.render(
+        QUESTION, tools=TOOLS[:1]
+    )
 
 
 OWN_TEMPLATE = (
@@ -202,7 +205,7 @@ def test_the_models_own_response_template(tmp_path):
     model = Model(write_byte_tokenizer(tmp_path, OWN_TEMPLATE, response_template=own))
     prepared = model.prepare([{"role": "user", "content": "CALLS"}], tools=TOOLS)
     assert model.parse(prepared, f"why) so CALLS{json.dumps(CALLS)}") == ("so", "why", CALLS)
-    with pytest.raises(pagedcl.InputError, match="cannot keep this model's calls"):
+    with pytest.raises(pagedcl.InputError, match="cannot constrain"):
         model.prepare(tools=[{"name": "f", "strict": True}])
 
 

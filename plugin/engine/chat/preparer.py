@@ -50,13 +50,13 @@ class Preparer:
         dialect, variables = self._dialect, dict(options.template_variables)
         template = self._tokenizer.chat_template or ""
         messages = conversation.for_template(messages, template, dialect.is_known and dialect.between is None)
-        if options.callable_tools:  # a model that is shown tools writes calls, even if none would be read
+        if tools := options.callable_tools:  # only those: a model begins to call whatever it is shown
             if not options.must_call:
                 self._require_calls_by_choice(options)
             if self._takes_tools:
-                variables["tools"] = [tool.for_template() for tool in options.tools]
+                variables["tools"] = [tool.for_template() for tool in tools]
             else:
-                messages = conversation.with_tools_described(messages, options.callable_tools)
+                messages = conversation.with_tools_described(messages, tools)
         render = partial(self._tokenizer.render_chat, variables=variables)
         return conversation.with_none_left_out(messages, render), variables
 
@@ -93,8 +93,8 @@ class Preparer:
             )
         if options.restricts_calls and not (self._dialect.is_known or options.has_format):
             raise InputError(
-                "pagedcl cannot keep this model's calls to strict or allowed tools, "
-                "unless tool_choice requires a call"
+                "this model writes calls in a way that pagedcl cannot constrain, so strict tools and "
+                "allowed_tools need a tool_choice that requires a call"
             )
 
     def _constraint(self, options: ChatOptions, dialect: Dialect, in_reasoning: bool) -> "Constraint | None":
