@@ -23,6 +23,16 @@ class Rows:
     offset: int = 0
 
 
+@dataclass
+class Gate:
+    """While it is shut, `replay` leaves its launches out: they would find nothing to do."""
+
+    is_open: bool = True
+
+
+_ALWAYS = Gate()
+
+
 class Launch:
     """From its second run on, a launch has a kernel object of its own, whose arguments stay set.
 
@@ -37,6 +47,7 @@ class Launch:
         global_size: tuple[int, ...],
         local_size: tuple[int, ...] | None = None,
     ) -> None:
+        self.gate = _ALWAYS
         self.name = name
         self.program = program
         self.global_size = global_size
@@ -86,6 +97,8 @@ def replay(queue: cl.CommandQueue, launches: Iterable[Launch]) -> None:
     handle = pointer(queue.int_ptr)
     with _turns.setdefault(queue.int_ptr, threading.RLock()):
         for launch in launches:
+            if not launch.gate.is_open:
+                continue
             if kernel := launch._kernel:  # nearly always, so this spares a call
                 kernel.enqueue(queue, handle)
             else:

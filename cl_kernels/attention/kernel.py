@@ -18,7 +18,6 @@ from pagedcl.cl_kernels.pieces import ceil_div, round_up
 
 _SETTINGS = struct.Struct("25q2f9i4x")  # item.cl's Settings
 _MAPS_BYTES = 384  # hopper/sdpa_opt.cl's Maps
-_FIRST_MAPPING_DRIVER = 570  # older assemblers may count a map's strides in other units
 
 
 class Operand(NamedTuple):
@@ -139,7 +138,7 @@ class AttentionKernel(KernelConfig):
         if geometry.block_size:
             return geometry.block_size >= 16
         return (
-            self.device.caps.nvidia_driver >= _FIRST_MAPPING_DRIVER
+            self.device.caps.has_tensor_maps
             and geometry.k_size % 64 == geometry.v_size % 64 == 0
             # A map counts 16-byte pieces in 31 bits, and its rows go forwards.
             and all(each.buffer and each.buffer.size < 2**35 and each.layout[3] > 0 for each in (key, value))

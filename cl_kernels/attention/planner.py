@@ -9,7 +9,7 @@ by side, which makes the plan that many times smaller and quicker.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -95,8 +95,7 @@ class Planner:
         """With masks, `reach` is how many new keys the tokens up to each one of the step see."""
         jobs = self._jobs(sequences, reach)
         steps = self.steps(jobs)
-        ends = np.add.accumulate(steps + _ITEM_COST, dtype=np.int64)
-        total, longest_job = int(ends[-1]), highest(steps)
+        total, longest_job = int(steps.sum(dtype=np.int64)) + _ITEM_COST * len(jobs), highest(steps)
         teams = min(self.teams, max(len(jobs), total // self.min_share))
         # Whole jobs may take a little longer than equal shares: they need no parts, and share their keys.
         tolerable = 1.04 * total / teams + _SPLIT_COST[self.wide]
@@ -117,7 +116,7 @@ class Planner:
             in_step = _fewest_shares(len(jobs), teams)
         if alike and in_step >= _NEARLY_ALL * teams:
             teams = in_step
-        return self._cut(jobs, steps, ends, teams)
+        return self._cut(jobs, steps, teams)
 
     def expand(self, schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
         """The items as each member of a team sees them (item.cl's item_at), and whose they are."""
@@ -199,32 +198,49 @@ class Planner:
         sharing = sharing[np.argsort(-(section << 32 | costs[sharing]), kind="stable")]
         return np.insert(sharing, np.arange(len(lone)) * len(sharing) // max(len(lone), 1), lone)
 
-    def _cut(self, jobs: np.ndarray, steps: np.ndarray, ends: np.ndarray, teams: int) -> Schedule:
-        """Equal shares of the line of all steps. `ends` is where each job ends on it."""
-        total = int(ends[-1])
-        cuts = -(np.arange(0, -total * teams - 1, -total) // teams)  # rounded up, past an item's own cost
-        job = ends[:-1].searchsorted(cuts, "right")
-        left = ends[job] - cuts  # steps of that job after the cut
-        done = steps[job] - left
-        inside = np.minimum(left, done) > total // (64 * teams)  # else the cut moves to the job's nearer end
-        begins = np.add.accumulate(inside, dtype=np.int64) + job + ((done >= left) > inside)
-        split = job[inside]
-        if not len(split):
-            return Schedule(jobs, begins, 0)
-
-        items_each = np.bincount(split, minlength=len(jobs)) + 1
-        items = jobs.repeat(items_each, axis=0)
+    def _cut(self, jobs: np.ndarray, steps: np.ndarray, teams: int) -> Schedule:
+        cuts = _equal_shares(steps.astype(np.int32, copy=False).tobytes(), teams)
+        if not cuts.part_count:
+            return Schedule(jobs, cuts.begins, 0)
+        items = jobs.repeat(cuts.items_each, axis=0)
         fields = items.T
-        after = begins[inside]  # the items that start at a cut
-        key = (fields[KEY_BEGIN][after] & ~15) + done[inside] * self.keys
-        fields[KEY_BEGIN][after] = fields[KEY_END][after - 1] = key
+        key = (fields[KEY_BEGIN][cuts.after] & ~15) + cuts.steps_before * self.keys
+        fields[KEY_BEGIN][cuts.after] = fields[KEY_END][cuts.after - 1] = key
+        fields[PART : PARTS + 1] = cuts.parts
+        return Schedule(items, cuts.begins, cuts.part_count)
 
-        is_split = items_each > 1
-        counts, (parts,) = items_each[is_split], is_split.repeat(items_each).nonzero()
-        fields[PART][parts] = np.arange(len(parts))
-        fields[FIRST_PART][parts] = (np.add.accumulate(counts) - counts).repeat(counts)
-        fields[PARTS][parts] = counts.repeat(counts)
-        return Schedule(items, begins, len(parts))
+
+class _Cuts(NamedTuple):
+    begins: np.ndarray  # of each team's items
+    items_each: np.ndarray  # of each job
+    after: np.ndarray  # the items that start at a cut inside a job
+    steps_before: np.ndarray  # of that job
+    parts: np.ndarray  # PART, FIRST_PART and PARTS of each item
+    part_count: int
+
+
+@lru_cache(maxsize=16)  # a decoding sequence gains a step only every few dozen tokens
+def _equal_shares(steps_of_jobs: bytes, teams: int) -> _Cuts:
+    """Where to cut the line of all jobs' steps."""
+    steps = np.frombuffer(steps_of_jobs, np.int32)
+    ends = np.add.accumulate(steps + _ITEM_COST, dtype=np.int64)
+    total = int(ends[-1])
+    cuts = -(np.arange(0, -total * teams - 1, -total) // teams)  # rounded up, past an item's own cost
+    job = ends[:-1].searchsorted(cuts, "right")
+    left = ends[job] - cuts  # steps of that job after the cut
+    done = steps[job] - left
+    inside = np.minimum(left, done) > total // (64 * teams)  # else the cut moves to the job's nearer end
+    begins = np.add.accumulate(inside, dtype=np.int64) + job + ((done >= left) > inside)
+
+    items_each = np.bincount(job[inside], minlength=len(steps)) + 1
+    is_split = items_each > 1
+    counts, (split_items,) = items_each[is_split], is_split.repeat(items_each).nonzero()
+    parts = np.zeros((3, begins[-1]), np.int32)
+    parts[0] = -1
+    parts[0][split_items] = np.arange(len(split_items))
+    parts[1][split_items] = (np.add.accumulate(counts) - counts).repeat(counts)
+    parts[2][split_items] = counts.repeat(counts)
+    return _Cuts(begins, items_each, begins[inside], done[inside], parts, len(split_items))
 
 
 def _fewest_shares(count: int, shares: int) -> int:

@@ -15,7 +15,7 @@ from pagedcl.cl_kernels.attention.kernel import AttentionKernel, Operands, Secti
 from pagedcl.cl_kernels.attention.planner import ITEM_FIELDS, Planner, Schedule, Sequences
 from pagedcl.cl_kernels.attention.scoring import Scoring
 from pagedcl.cl_kernels.device import Device
-from pagedcl.cl_kernels.launch import Launch
+from pagedcl.cl_kernels.launch import Gate, Launch
 from pagedcl.cl_kernels.pieces import round_up
 from pagedcl.errors import CapacityError
 
@@ -73,6 +73,7 @@ class Schedules:
         self._slot_room = slots
         self._rooms = rooms
         self._schedules = [_IDLE] * len(passes)
+        self._gates = [(Gate(), Gate()) for _ in passes]  # of each kernel, and of its reduction
 
         self._sections: list[tuple[int, int, int]] = []
         end, part_bytes = round_up(slots, _ALIGNMENT), 0
@@ -108,6 +109,8 @@ class Schedules:
 
         self.device.uploader.send(self.buffer, self._blocks_at + len(blocks), write)
         self._schedules = schedules
+        for schedule, (attending, reducing) in zip(schedules, self._gates, strict=True):
+            attending.is_open, reducing.is_open = len(schedule.items) > 0, schedule.parts > 0
 
     def launches(
         self,
@@ -118,14 +121,17 @@ class Schedules:
     ) -> list[Launch]:
         blocks, blocks_at = block_list or self.blocks
         launches = []
-        for (kernel, planner, is_masked), room, starts in zip(
-            self.passes, self._rooms, self._sections, strict=True
+        for (kernel, planner, is_masked), room, starts, gates in zip(
+            self.passes, self._rooms, self._sections, self._gates, strict=True
         ):
             if room.teams:
                 operands = masked if masked and is_masked else plain
                 sections = Sections(*starts, blocks_at, planner.team_size, room.parts, self._lines)
                 workers, parts = room.teams * planner.team_size, self._parts if room.parts else None
-                launches += kernel.launches(scoring, operands, self.buffer, blocks, sections, workers, parts)
+                bound = kernel.launches(scoring, operands, self.buffer, blocks, sections, workers, parts)
+                for launch, gate in zip(bound, gates, strict=False):
+                    launch.gate = gate
+                launches += bound
         return launches
 
     def items(self) -> np.ndarray:

@@ -63,10 +63,10 @@ class Capabilities:
         return self.is_gpu and "cl_intel_subgroups" in self.extensions
 
     @property
-    def nvidia_driver(self) -> int:
-        """Its major version, or 0."""
+    def has_tensor_maps(self) -> bool:
+        """For Hopper's copy engine. Assemblers before driver 570 may count a map's strides in other units."""
         version = re.search(r"(\d+)\.\d+", self.driver)
-        return int(version[1]) if version and self.nvidia_arch else 0
+        return bool(self.nvidia_arch and version and int(version[1]) >= 570)
 
     @property
     def smallest_subgroup(self) -> int:

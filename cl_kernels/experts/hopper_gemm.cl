@@ -17,5 +17,5 @@ INLINE void take_blocks(const Layer *stacked, local Workspace *space, Role *role
 TILE_KERNEL void experts_gemm(LAYER_PARAMETERS, BLOCK_PARAMETERS, uint across, uint blocks) {
     local Workspace space;
     const Layer layer = LAYER;
-    IN_EACH_ROLE(&layer, &space, role, take_blocks(&layer, &space, &role, stack, scratch, blocks_at, across, blocks))
+    IN_EACH_ROLE(&layer, &space, 0, role, take_blocks(&layer, &space, &role, stack, scratch, blocks_at, across, blocks))
 }

@@ -39,6 +39,7 @@ from pagedcl.errors import InputError
 from pagedcl.weight import Weight
 
 GATES = ("silu", "gelu", "gelu_tanh", "relu")
+PREPARE_WORK_GROUP = 256
 _SIZES = struct.Struct("6q6i3f4x")  # layer.cl's Sizes
 
 
@@ -167,14 +168,14 @@ class Linear:
     def _gemm_can_read(self, x: Rows) -> bool:
         if self._in_strips:
             return strip_launches.allows_2d_reads(self._device, x, self.inputs)
-        return not (self.inputs | x.offset | x.stride) % 8
+        return x.stride > 0 and not (self.inputs | x.offset | x.stride) % 8
 
     def _bind_prepare(self, tensors: Tensors) -> Launch:
         variant, arguments = self.describe(self.slabs[0], tensors)
         if self._in_strips:
             return strip_launches.prepare(self._device, variant, arguments, tensors.rows)
         caps = self._device.caps
-        work_group = 1 if caps.is_cpu else min(128, caps.max_work_group)
+        work_group = 1 if caps.is_cpu else min(PREPARE_WORK_GROUP, caps.max_work_group)
         program = self._device.compile(prepare_source(self._device, variant, work_group))
         return Launch(program, "prepare_rows", arguments, (tensors.rows * work_group,), (work_group,))
 

@@ -3,8 +3,25 @@
 
 #include "linear/layer.cl"
 
+TAKES(WORK_GROUP, WORK_GROUP < 16 || WORK_GROUP % 16 == 0);
+
 #define PREPARE_KERNEL kernel __attribute__((reqd_work_group_size(WORK_GROUP, 1, 1)))
-#define PARTIAL_SUMS WORK_GROUP
+#define ADDERS MIN(WORK_GROUP, 16)  // work-items that add up the others' sums
+#define PARTIAL_SUMS (WORK_GROUP + ADDERS)
+
+INLINE float sum_over_work_group(local float *partial_sums, float own) {
+    partial_sums[work_item()] = own;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (work_item() < ADDERS) {
+        float sum = 0;
+        UNROLL for (int i = 0; i < WORK_GROUP / ADDERS; i++) sum += partial_sums[i * ADDERS + work_item()];
+        partial_sums[WORK_GROUP + work_item()] = sum;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total = 0;
+    UNROLL for (int i = 0; i < ADDERS; i++) total += partial_sums[WORK_GROUP + i];
+    return total;
+}
 
 INLINE void prepare_row(const Layer *layer, local float *partial_sums, int x_row, int row) {
     const Sizes size = layer->size;
@@ -12,14 +29,13 @@ INLINE void prepare_row(const Layer *layer, local float *partial_sums, int x_row
     float total = 0;
     if (NORM || SCALED_ROWS) {
         float8 terms = 0;
-        SHARED(piece, pieces) terms += row_terms(read_x(layer->x, size.x, x_row, 8 * piece, size.inputs));
-        partial_sums[work_item()] = sum_of(terms);
-        barrier(CLK_LOCAL_MEM_FENCE);
-        for (int i = 0; i < WORK_GROUP; i++) total += partial_sums[i];
+        _Pragma("unroll 2") SHARED(piece, pieces)
+            terms += row_terms(read_x(layer->x, size.x, x_row, 8 * piece, size.inputs));
+        total = sum_over_work_group(partial_sums, sum_of(terms));
     }
     const float multiplier = row_multiplier(size, total);
     if (SCALED_ROWS && work_item() == 0) layer->row_factors[row] = 1 / multiplier;
-    SHARED(piece, pieces) {
+    _Pragma("unroll 2") SHARED(piece, pieces) {
         float8 values = read_x(layer->x, size.x, x_row, 8 * piece, size.inputs) * multiplier;
         if (NORM) values *= LOAD8(f32, layer->norm, 8 * piece);
         STORE8(OUT, layer->out + size.out.offset, ((size_t)row * pieces + piece) * 8, values);

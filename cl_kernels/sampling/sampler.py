@@ -1,7 +1,7 @@
 """Choosing tokens on the device. sampling/sample.cl says how."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -32,6 +32,18 @@ class UnreadToken(NamedTuple):
 
     place: int  # among the next step's ids
     row: int  # of the logits that it was chosen from
+
+
+class _Work(NamedTuple):
+    """All that decides a step's launches."""
+
+    logits: Rows
+    tables: cl.Buffer
+    rows: int
+    penalizes: bool
+    masks: bool
+    cuts: bool
+    reports: bool  # log-probabilities
 
 
 # The structs of the kernels.
@@ -79,6 +91,8 @@ class Sampler:
         self._uploaded_params: Sequence[SamplingParams] = ()
         self._uploaded_unread: Sequence[UnreadToken] = ()
         self._launches: dict[str, Launch] = {}
+        self._bound: list[Launch] = []
+        self._bound_work: _Work | None = None
 
     def sample(
         self,
@@ -94,23 +108,20 @@ class Sampler:
             return Choices(np.empty(0, _CHOICE), cl.enqueue_marker(self._device.queue))
         adjustments = adjustments or {}
         self._upload_tables(row_params, adjustments)
-        queue, rows, parts = self._device.queue, len(row_params), self._parts_per_row
-        vocabulary = np.int32(self._vocabulary)
-        source = logits.buffer, np.int64(logits.offset), np.int64(logits.stride), vocabulary, self._tables
-        if any(each.seen is not None or each.bias is not None for each in adjustments.values()):
-            self._run("penalize", source, rows)
-        if any(each.mask is not None for each in adjustments.values()):
-            self._run("mask_parts", source, rows, parts)
-        if any(params.top_k > 0 or params.top_p < 1 or params.min_p > 0 for params in row_params):
-            searches, lists, room = self._cutoff_memory
-            self._run("summarize_parts", (*source, self._parts, searches), rows, parts)
-            self._run("weigh_depths", (*source, self._parts, searches), rows, parts)
-            self._run("list_depths", (*source, searches, lists, room), rows, parts)
-            self._run("find_cutoff", (*source, searches, lists, room, self._cutoffs), rows)
-        self._run("draw_parts", (*source, self._cutoffs, self._parts), rows, parts)
-        self._run("choose", (self._parts, np.int32(parts), self._choices), rows)
-        if any(params.top_count >= 0 for params in row_params):
-            self._run("log_probabilities", (*source, self._choices), rows)
+        queue, rows = self._device.queue, len(row_params)
+        work = _Work(
+            logits,
+            self._tables,
+            rows,
+            penalizes=any(each.seen is not None or each.bias is not None for each in adjustments.values()),
+            masks=any(each.mask is not None for each in adjustments.values()),
+            cuts=any(params.top_k > 0 or params.top_p < 1 or params.min_p > 0 for params in row_params),
+            reports=any(params.top_count >= 0 for params in row_params),
+        )
+        if work != self._bound_work:  # decode steps repeat it
+            self._bound_work = None
+            self._bound, self._bound_work = list(self._bind(work)), work
+        replay(queue, self._bound)
 
         self._host_buffers.rotate()
         host_buffer = self._host_buffers[0][: rows * _CHOICE.itemsize]
@@ -125,7 +136,7 @@ class Sampler:
             self._upload(self._unread, np.array(unread, np.int32).reshape(-1))
             self._uploaded_unread = list(unread)
         arguments = token_ids, self._unread, np.int32(len(unread)), self._choices
-        self._run("feed", arguments, 1, -(-len(unread) // self._group))
+        replay(self._device.queue, [self._launch("feed", arguments, 1, -(-len(unread) // self._group))])
 
     def programs(self) -> dict[str, cl.Program]:
         """All that it can need, each by the name of its main kernel."""
@@ -147,7 +158,26 @@ class Sampler:
         room, allocate = min(self._vocabulary, _MOST_LISTED), self._device.allocate
         return allocate(self._max_rows * _SEARCH_BYTES), allocate(self._max_rows * 4 * room), np.int32(room)
 
-    def _run(self, name: str, arguments: tuple, rows: int, groups_per_row: int = 1) -> None:
+    def _bind(self, work: _Work) -> Iterator[Launch]:
+        logits, rows, parts = work.logits, work.rows, self._parts_per_row
+        vocabulary = np.int32(self._vocabulary)
+        source = logits.buffer, np.int64(logits.offset), np.int64(logits.stride), vocabulary, work.tables
+        if work.penalizes:
+            yield self._launch("penalize", source, rows)
+        if work.masks:
+            yield self._launch("mask_parts", source, rows, parts)
+        if work.cuts:
+            searches, lists, room = self._cutoff_memory
+            yield self._launch("summarize_parts", (*source, self._parts, searches), rows, parts)
+            yield self._launch("weigh_depths", (*source, self._parts, searches), rows, parts)
+            yield self._launch("list_depths", (*source, searches, lists, room), rows, parts)
+            yield self._launch("find_cutoff", (*source, searches, lists, room, self._cutoffs), rows)
+        yield self._launch("draw_parts", (*source, self._cutoffs, self._parts), rows, parts)
+        yield self._launch("choose", (self._parts, np.int32(parts), self._choices), rows)
+        if work.reports:
+            yield self._launch("log_probabilities", (*source, self._choices), rows)
+
+    def _launch(self, name: str, arguments: tuple, rows: int, groups_per_row: int = 1) -> Launch:
         grid = groups_per_row * self._group, rows
         if name not in self._launches:
             file = next(file for file, names in _KERNELS.items() if name in names)
@@ -156,7 +186,7 @@ class Sampler:
         launch = self._launches[name]
         if (launch.arguments, launch.global_size) != (arguments, grid):
             launch.rebind(arguments, grid)
-        replay(self._device.queue, [launch])
+        return launch
 
     def _upload_tables(
         self, row_params: Sequence[SamplingParams], adjustments: Mapping[int, Adjustments]

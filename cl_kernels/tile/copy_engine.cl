@@ -40,21 +40,26 @@ typedef struct __attribute__((aligned(128))) {
     SET_AXIS(axis, extent, copied);                            \
     SET_64("global_stride", #previous ", %1", stride)
 
-// One subgroup maps `rows` rows of `width` pieces, a multiple of eight, that lie `stride` bytes apart.
-// OpenCL's host has no call for that. Later launches call acquire_map, and may then use it.
-INLINE void make_map(global RowMap *map, local RowMap *draft, global const void *tensor, long stride, int width,
-                     int rows) {
+// Rows, a multiple of 8, and pieces of each, also a multiple of 8.
+typedef struct {
+    int rows, width;
+} Extent;
+
+// One subgroup maps a matrix whose rows lie `stride` bytes apart, to be copied a panel at a time.
+// OpenCL's host has no call for that. Whoever uses the map calls acquire_map first.
+INLINE void make_map(global RowMap *map, local RowMap *draft, global const void *tensor, long stride, Extent matrix,
+                     Extent panel) {
     draft->words[lane()] = 0;
     asm volatile("bar.warp.sync -1;" ::: "memory");
     if (lane() == 0) {
         SET_64("global_address", "%1", tensor);
         SET_CHOICE("elemtype", 1);      // 16 bits
         SET_CHOICE("swizzle_mode", 3);  // within 128 bytes
-        SET_CHOICE("rank", 4);          // five axes: the panel's four, and the piece where the rows start
+        SET_CHOICE("rank", 4);          // five axes: the panel's four, and the piece where the matrix starts
         SET_AXIS(0, 64, 64);
         SET_OUTER_AXIS(1, 0, 8, 8, stride);
-        SET_OUTER_AXIS(2, 1, width / 8, width / 8, 8 * sizeof(Piece));
-        SET_OUTER_AXIS(3, 2, rows / 8, rows / 8, 8 * stride);
+        SET_OUTER_AXIS(2, 1, matrix.width / 8, panel.width / 8, 8 * sizeof(Piece));
+        SET_OUTER_AXIS(3, 2, matrix.rows / 8, panel.rows / 8, 8 * stride);
         SET_OUTER_AXIS(4, 3, INT_MAX, 1, sizeof(Piece));
     }
     asm volatile("bar.warp.sync -1;"
@@ -68,8 +73,10 @@ INLINE void acquire_map(global const RowMap *map) {
     asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" :: "l"(map) : "memory");
 }
 
-INLINE void copy_rows(local void *to, global const RowMap *map, int first_piece, local Signal *signal) {
+// The panel from `row` and `piece` on, of the matrix that starts `origin` pieces into the tensor.
+INLINE void copy_rows(local void *to, global const RowMap *map, int origin, int row, int piece, local Signal *signal) {
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {0, 0, 0, 0, %2}], [%3];"
-                 :: "r"(local_address(to)), "l"(map), "r"(first_piece), "r"(local_address(signal)) : "memory");
+                 " [%0], [%1, {0, 0, %2, %3, %4}], [%5];"
+                 :: "r"(local_address(to)), "l"(map), "r"(piece / 8), "r"(row / 8), "r"(origin),
+                    "r"(local_address(signal)) : "memory");
 }

@@ -59,15 +59,15 @@ INLINE void await_signal(local Signal *signal, uint flips) {
 // Makes what was stored or copied by work-items visible to products.
 INLINE void async_fence(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// One warpgroup fills the stages of a ring, and two consume them. A stage is `full` once for each time
-// that it is filled, and then `free` once.
+// Some work-items fill the stages of a ring, and two warpgroups consume them.
+// A stage is `full` once for each time that it is filled, and then `free` once.
 typedef struct {
     Signal full, free;
 } Signals;
 
-INLINE void init_ring(local Signals *ring, int stages) {
+INLINE void init_ring(local Signals *ring, int stages, int producers) {
     UNROLL for (int stage = 0; stage < stages; stage++) {
-        init_signal(&ring[stage].full, WARPGROUP);
+        init_signal(&ring[stage].full, producers);
         init_signal(&ring[stage].free, 2 * WARPGROUP / LANES);
     }
 }

@@ -1,6 +1,7 @@
 """`pagedcl.LLM`: text generation with continuous batching."""
 
 import copy
+import gc
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -86,7 +87,7 @@ class LLM:
             raise InputError("LLM needs a paged cache, so OCL_PAGED_ATTENTION cannot be off")
         self.device = settings.open_device(device)
         source = _source_of(folder_or_hub_id)
-        draft_source = None if draft_model is None else _source_of(draft_model)
+        draft_source = None if draft_model is None else _draft_source_of(draft_model)
         if draft_source:
             check_tokenizers(source.tokenizer, draft_source.tokenizer)
         self.tokenizer = source.tokenizer
@@ -146,6 +147,7 @@ class LLM:
             self._pipeline.warm_up()
         if self._preparer:
             self._preparer.warm_up()
+        gc.collect()  # so many new objects would soon set off a full collection, in the middle of a step
 
     def generate(
         self,
@@ -218,10 +220,7 @@ class LLM:
 
     def encode(self, prompt: Prompt, **options: Any) -> list[int]:
         """The token ids that the model reads for a prompt. The options are the fields of `ChatOptions`."""
-        prompt, chat, variables = listed(prompt), ChatOptions.parse(options), None
-        if self._preparer and is_conversation(prompt):
-            prompt, variables = self._preparer.conversation(prompt, chat)
-        return token_ids(prompt, self.tokenizer, self.vocabulary, variables)
+        return self._encode(listed(prompt), ChatOptions.parse(options))
 
     def prepare(self, prompt: Prompt, **options: Any) -> Prepared:
         """Do the work of `ChatOptions` now, without holding up any step. The result is a prompt."""
@@ -232,7 +231,7 @@ class LLM:
             self.check_fits(len(self.encode(prompt)))  # another LLM may have made it
             return prompt
         prompt, chat = listed(prompt), ChatOptions.parse(options)
-        tokens = self.encode(prompt, **options)
+        tokens = self._encode(prompt, chat)
         self.check_fits(len(tokens))
         if self._preparer:
             finish = self._preparer.for_conversation if is_conversation(prompt) else self._preparer.for_text
@@ -282,6 +281,12 @@ class LLM:
             "preemptions": scheduler.preemptions,
             **asdict(self._pipeline.totals),
         }
+
+    def _encode(self, prompt: str | list[Any], chat: ChatOptions) -> list[int]:
+        variables = None
+        if self._preparer and is_conversation(prompt):
+            prompt, variables = self._preparer.conversation(prompt, chat)
+        return token_ids(prompt, self.tokenizer, self.vocabulary, variables)
 
     def _requests(
         self, prompts: list[Prompt], listener: Listener | None, changes: Mapping[str, Any]
@@ -347,6 +352,13 @@ def _source_of(model: str | os.PathLike[str] | ModelSource) -> ModelSource:
     if (source := load_model(model)).embedding_outputs:
         raise IsAnEncoder(f"{model} is an encoder, which writes no text; use Embedder or `pagedcl serve`")
     return source
+
+
+def _draft_source_of(model: str | os.PathLike[str] | ModelSource) -> ModelSource:
+    try:
+        return _source_of(model)
+    except IsAnEncoder:  # the server would take that to mean its main model
+        raise ModelError(f"{model} is an encoder, so it cannot be a draft_model") from None
 
 
 def _count(name: str, value: int | None) -> int | None:

@@ -26,9 +26,8 @@ from pagedcl.errors import DeviceError, Error, ModelError
 from pagedcl.runtime.decoder import PagedDecoder
 from pagedcl.runtime.paged_runner import NOT_FINITE, Binding
 
-_Scored: TypeAlias = list[
-    tuple[Request, int]
-]  # positions in prompts, each with a row that scores the next token
+# Positions in prompts, each with a row that scores the next token.
+_Scored: TypeAlias = list[tuple[Request, int]]
 
 
 class _Launched(NamedTuple):

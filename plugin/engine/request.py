@@ -139,10 +139,10 @@ class Request:
             hashes,
             text,
             listener,
-            answer,
-            self.seen,
-            copy.copy(self.constraint),
-            self.scores,
+            answer=answer,
+            seen=self.seen,
+            constraint=copy.copy(self.constraint),
+            scores=self.scores,
         )
 
     def sampling_params(self, drafted: int = 0) -> SamplingParams:

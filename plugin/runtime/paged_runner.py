@@ -185,7 +185,9 @@ class PagedRunner:
             kernels = {(launch.program, launch.name, launch.local_size) for launch in launches}
             if not kernels <= have_run:
                 have_run |= kernels
-                self.run(self._send(nothing, self._binding(bucket)))
+                self._send(nothing, self._binding(bucket))
+                for launch in launches:  # `replay` would leave out those with nothing to do
+                    launch.enqueue(self.device.queue)
                 self.device.queue.finish()
 
     def scratch_bytes(self, bucket: Bucket) -> int:

@@ -105,7 +105,7 @@ def test_a_weight_above_the_largest_buffer_is_cut_into_slabs(device, monkeypatch
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["f16", "u8", "u4"])
 def test_sizes_of_a_real_model(kind):
-    check_linear([1, 4, 16, 64, 1000], 2048, [4096, 4096], kind, groups=16, fused=True, gate="silu")
+    check_linear([1, 4, 16, 64, 136, 1000], 2048, [4096, 4096], kind, groups=16, fused=True, gate="silu")
 
 
 @pytest.mark.gpu

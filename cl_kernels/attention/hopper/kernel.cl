@@ -23,8 +23,8 @@ TILE_KERNEL void KERNEL_NAME(TENSOR_PARAMETERS) {
     const Tensors t = TENSORS;
     const int count = count_items(&t);
     if (work_item() == 0) {
-        init_ring(space.query_ring, QUERY_STAGES);
-        init_ring(space.ring, STAGES);
+        init_ring(space.query_ring, QUERY_STAGES, WARPGROUP);
+        init_ring(space.ring, STAGES, WARPGROUP);
         async_fence();
     }
     barrier(CLK_LOCAL_MEM_FENCE);

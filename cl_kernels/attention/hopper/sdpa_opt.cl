@@ -17,8 +17,9 @@ typedef struct {
 kernel void map_tensors(global Maps *to, global const uchar *keys, global const uchar *values, long2 strides) {
     local RowMap drafts[2];
     if (!BULK) return;
-    make_map(to->maps, drafts, keys, strides.x * sizeof(ELEMENT), K_WIDTH, OWN_KEYS);
-    make_map(to->maps + 1, drafts + 1, values, strides.y * sizeof(ELEMENT), V_WIDTH, OWN_KEYS);
+    const Extent of_keys = {OWN_KEYS, K_WIDTH}, of_values = {OWN_KEYS, V_WIDTH};
+    make_map(to->maps, drafts, keys, strides.x * sizeof(ELEMENT), of_keys, of_keys);
+    make_map(to->maps + 1, drafts + 1, values, strides.y * sizeof(ELEMENT), of_values, of_values);
     to->addresses[0] = (ulong)keys;
     to->addresses[1] = (ulong)values;
 }
@@ -52,5 +53,5 @@ INLINE uint place_of(const Tensors *t, const Item *item, const Places *places, i
 
 INLINE void copy_in_bulk(const Tensors *t, const Item *item, int first, const Places *places, bool is_value,
                          local Piece *panel, local Signal *signal) {
-    copy_rows(panel, maps_of(t)->maps + is_value, is_value ? places->value : places->key, signal);
+    copy_rows(panel, maps_of(t)->maps + is_value, is_value ? places->value : places->key, 0, 0, signal);
 }

@@ -2,7 +2,7 @@
 //
 // With more than one part, there is a work-group for each part of each block.
 //
-//   part_sums  [blocks, parts, ROWS * COLUMNS]      arrivals  [blocks]
+//   part_sums  [blocks, parts, ROWS * COLUMNS]      arrivals  [blocks]      maps  [work-groups], if BULK
 
 #define PART_PARAMETERS global float4 *part_sums, global int *arrivals, uint part_count
 
@@ -17,8 +17,9 @@ INLINE void take_blocks(const Layer *layer, local Workspace *space, Role *role, 
     }
 }
 
-TILE_KERNEL void gemm(LAYER_PARAMETERS, PART_PARAMETERS) {
+TILE_KERNEL void gemm(LAYER_PARAMETERS, PART_PARAMETERS, global RowMap *maps) {
     local Workspace space;
     const Layer layer = LAYER;
-    IN_EACH_ROLE(&layer, &space, role, take_blocks(&layer, &space, &role, part_sums, arrivals, part_count))
+    global RowMap *map = maps + get_group_id(0);
+    IN_EACH_ROLE(&layer, &space, map, role, take_blocks(&layer, &space, &role, part_sums, arrivals, part_count))
 }

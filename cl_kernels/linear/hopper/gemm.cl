@@ -10,6 +10,7 @@
 // multiply 64 columns each. Where blocks are too few to fill the GPU, several work-groups share one's depth.
 
 #include "linear/hopper/producer.cl"
+#include "linear/hopper/bulk_producer.cl"
 #include "linear/hopper/mainloop.cl"
 #include "linear/hopper/epilogue.cl"
 
@@ -18,6 +19,7 @@ typedef struct {
     bool is_producer;
     CodeTable table;
     uint use;  // of the ring
+    global const RowMap *map;  // of x, if BULK
 } Role;
 
 // There must be no more parts than steps.
@@ -25,7 +27,8 @@ INLINE void take_block(const Layer *layer, local Workspace *space, Role *role, C
     const uint steps = CEIL_DIV(layer->size.inputs, DEPTH);
     const Depths depths = {steps * parts.own / parts.count * DEPTH, steps * (parts.own + 1) / parts.count * DEPTH};
     if (role->is_producer) {
-        produce(layer, space, first, depths, &role->use);
+        if (BULK) produce_in_bulk(layer, space, role->map, first, depths, &role->use);
+        else produce(layer, space, first, depths, &role->use);
         return;
     }
     Sums sums[ROW_TILES];
@@ -35,18 +38,19 @@ INLINE void take_block(const Layer *layer, local Workspace *space, Role *role, C
 
 // Runs `blocks`, a loop around take_block, in each role. Each has its own copy of the loop, so that the consumers can
 // have the registers that the producer does not need.
-#define IN_EACH_ROLE(layer, space, role, blocks)                             \
-    if (work_item() == 0) init_ring((space)->ring, RING);                    \
-    const CodeTable table = layer_table(layer, &(space)->table, WORK_GROUP); \
-    barrier(CLK_LOCAL_MEM_FENCE);                                            \
-    if (warpgroup() == 0) {                                                  \
-        give_up_registers(88);                                               \
-        Role role = {true, table, 0};                                        \
-        blocks;                                                              \
-        commit_copies();                                                     \
-        await_copies(0);                                                     \
-    } else {                                                                 \
-        take_registers(208);                                                 \
-        Role role = {false, table, 0};                                       \
-        blocks;                                                              \
+#define IN_EACH_ROLE(layer, space, map, role, blocks)                                        \
+    if (work_item() == 0) init_ring((space)->ring, RING, BULK ? BULK_PRODUCERS : WARPGROUP); \
+    const CodeTable table = layer_table(layer, &(space)->table, WORK_GROUP);                 \
+    barrier(CLK_LOCAL_MEM_FENCE);                                                            \
+    if (warpgroup() == 0) {                                                                  \
+        give_up_registers(BULK ? 72 : 88);                                                   \
+        if (BULK) map_x(layer, space, map);                                                  \
+        Role role = {true, table, 0, map};                                                   \
+        blocks;                                                                              \
+        commit_copies();                                                                     \
+        await_copies(0);                                                                     \
+    } else {                                                                                 \
+        take_registers(BULK ? 216 : 208);                                                    \
+        Role role = {false, table, 0, 0};                                                    \
+        blocks;                                                                              \
     }

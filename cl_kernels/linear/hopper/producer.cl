@@ -2,8 +2,6 @@
 
 #include "linear/hopper/workspace.cl"
 
-#define BAND_PIECES (8 * WEIGHT_WIDTH)  // of a stage, which are neighbours in global memory too
-
 INLINE void copy_weights(const Layer *layer, local Piece *to, int first_column, int depth) {
     const int column = first_column + work_item() / BAND_PIECES * 8, in_band = work_item() % BAND_PIECES;
     const int piece = depth / PIECE_COLUMNS + in_band / 8;
@@ -36,15 +34,6 @@ INLINE void copy_x(const Layer *layer, local OperandPiece *to, int first_row, in
                                rows < size.rows - row && 8 * pieces < size.inputs - depth);
 }
 
-// All work-groups finish their blocks at about the same time, and would then wait for memory together. So the last
-// steps each fetch 32 rows of the residual into the last cache.
-INLINE void warm_residual(const Layer *layer, Corner first, int steps_left) {
-    const Sizes size = layer->size;
-    const int row = 32 * steps_left + work_item() / 4, column = first.column + work_item() % 4 * 32;
-    if (layer->residual && row < ROWS && has_band(layer, first.row + row, column))
-        warm_line(layer->residual + size.residual.offset + (first.row + row) * size.residual.stride + column / BANDS);
-}
-
 INLINE void produce(const Layer *layer, local Workspace *space, Corner first, Depths depths, uint *use) {
     for (int depth = depths.begin; depth < depths.end; depth += DEPTH, ++*use) {
         const int slot = *use % RING;
@@ -53,6 +42,6 @@ INLINE void produce(const Layer *layer, local Workspace *space, Corner first, De
         copy_scales(layer, space->scales[slot], first.column, depth);
         copy_x(layer, space->x[slot], first.row, depth);
         arrive_after_copies(&space->ring[slot].full);
-        warm_residual(layer, first, (depths.end - depth - 1) / DEPTH);
+        warm_residual(layer, first, (depths.end - depth - 1) / DEPTH, WARPGROUP);
     }
 }

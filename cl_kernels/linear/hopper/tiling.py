@@ -16,6 +16,7 @@ _MOST_PARTS = 8
 _MOST_STAGES = 8
 _MOST_STAGE_BYTES = 48 << 10
 _TABLE_COPIES = 32
+_FEWEST_BULK_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class HopperTiling:
 
     def blocks(self, problem: LinearProblem) -> int:
         return ceil_div(problem.rows, self.block_rows) * ceil_div(problem.stacked, COLUMNS)
+
+    def copies_in_bulk(self, caps: Capabilities, problem: LinearProblem) -> bool:
+        is_whole = not (problem.rows % 8 or problem.inputs % self.stage_depth or problem.stacked % COLUMNS)
+        return is_whole and caps.has_tensor_maps and problem.rows >= _FEWEST_BULK_ROWS
 
     def defines(self, caps: Capabilities, problem: LinearProblem) -> Defines:
         """The ring has as many stages as fit in workspace.cl's Workspace."""
