@@ -43,14 +43,14 @@ INLINE void take_block(const Layer *layer, local Workspace *space, Role *role, C
     const CodeTable table = layer_table(layer, &(space)->table, WORK_GROUP);                 \
     barrier(CLK_LOCAL_MEM_FENCE);                                                            \
     if (warpgroup() == 0) {                                                                  \
-        give_up_registers(BULK ? 72 : 88);                                                   \
+        give_up_registers(88);                                                               \
         if (BULK) map_x(layer, space, map);                                                  \
         Role role = {true, table, 0, map};                                                   \
         blocks;                                                                              \
         commit_copies();                                                                     \
         await_copies(0);                                                                     \
     } else {                                                                                 \
-        take_registers(BULK ? 216 : 208);                                                    \
+        take_registers(208);                                                                 \
         Role role = {false, table, 0, 0};                                                    \
         blocks;                                                                              \
     }
