@@ -6,10 +6,12 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import openai
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
@@ -34,7 +36,7 @@ from tests.models.examples import (
     link_checkout,
     shell,
 )
-from tests.models.folders import SMOLLM2, config_of, write_chat_model, write_json
+from tests.models.folders import SMOLLM2, config_of, tensors_of, write_chat_model, write_checkpoint, write_json
 from tests.oracle import count_nodes, decoder_inputs, on_cpu, on_device, relative_error
 
 TESTS = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("extension/test_*.py")]
@@ -165,16 +167,49 @@ def test_the_commands_that_generate(here, llm):
     assert json.loads((here / "answers.jsonl").read_text(encoding="utf-8"))["text"] == answer(QUESTION)
 
 
-def test_the_server_and_its_client(here, llm, capsys):
-    script = "exec " + example("serving.md", "pagedcl serve", TINY | {"8000": 0})
-    with subprocess.Popen([*BASH, script], env=activated(), stderr=subprocess.PIPE, text=True) as server:
+@contextmanager
+def serving(script, stdin=""):
+    """Runs a script that ends in `pagedcl serve`. Gives the address, and what was printed until then."""
+    *earlier, serve = script.splitlines()
+    printed = shell("\n".join(earlier), ".", stdin)
+    command = [*BASH, f"exec {serve}"]
+    with subprocess.Popen(command, env=activated(), stderr=subprocess.PIPE, text=True) as server:
         try:
-            address = next(line for line in server.stderr if line.startswith("Serving at")).split()[-1]
-            execute(example("serving.md", "import openai", {"http://127.0.0.1:8000/v1": address}), {})
+            yield next(line for line in server.stderr if line.startswith("Serving at")).split()[-1], printed
         finally:
             server.kill()
-    assert capsys.readouterr().out == llm.generate(QUESTION, 32)[0].text
     has_run(script)
+
+
+def test_the_server_and_its_client(here, llm, capsys):
+    names = {}
+    with serving(example("serving.md", "pagedcl serve", TINY | {"8000": 0})) as (address, _):
+        execute(example("serving.md", "import openai", {"http://127.0.0.1:8000/v1": address}), names)
+        assert capsys.readouterr().out == llm.generate(QUESTION, 32)[0].text
+
+        place = {"type": "object", "properties": {"city": {"const": "Paris"}}, "required": ["city"]}
+        names["weather"] = {"type": "function", "function": {"name": "weather", "parameters": place}}
+        execute(example("tools.md", "client.chat"), names)
+    name, arguments = capsys.readouterr().out.split(" ", 1)
+    assert (name, json.loads(arguments)) == ("weather", {"city": "Paris"})
+
+
+def test_the_readmes_chat_and_server(here, llm):
+    script = example("README.md", "pagedcl chat", {"qwen3-int4": "MODEL", "4096": 8, "8000": 0})
+    with serving(script, stdin=QUESTION[0]["content"]) as (address, printed):
+        assert [model.id for model in openai.OpenAI(base_url=address, api_key="-").models.list()] == ["MODEL"]
+    assert "* OCL." in printed and printed.endswith(f"{llm.generate(QUESTION, 8)[0].text}\n")
+
+
+@pytest.mark.export
+@pytest.mark.thorough  # starting the exporter is slow
+def test_the_readmes_export(tmp_path):
+    write_checkpoint(tmp_path / "tiny", config_of("qwen3"), tensors_of("qwen3"))
+    script = example("README.md", "optimum-cli", {"Qwen/Qwen3-4B": "tiny --task text-generation-with-past"})
+    shell(script, tmp_path, python=os.environ["PAGEDCL_EXPORT_PYTHON"])
+    exported = ov.Core().read_model(tmp_path / "qwen3-int4" / "openvino_model.xml")
+    assert any(node.get_output_element_type(0) == ov.Type.u4 for node in exported.get_ops())
+    assert pagedcl.transformations.page_attention(exported).paged
 
 
 def test_the_plugin_and_its_state(here):
