@@ -30,9 +30,8 @@ blocks = (prompt_length + arguments.new_tokens) // BLOCK_SIZE + 1
 
 paged = sdpa_to_paged_attention(source.graph)
 select_logit_rows(paged)  # only the last token's logits are wanted
-with (
-    tempfile.TemporaryDirectory() as folder
-):  # the plugin reads the kernels' files when it compiles the model
+# The plugin reads the kernels' files when it compiles the model.
+with tempfile.TemporaryDirectory() as folder:
     model, config = pagedcl.to_custom_gpu_ops(
         paged,
         folder,

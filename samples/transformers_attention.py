@@ -3,7 +3,7 @@
 python samples/transformers_attention.py HuggingFaceTB/SmolLM2-135M-Instruct "Paris is" "One, two,"
 """
 
-import sys
+import argparse
 
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
@@ -47,7 +47,11 @@ def generate(model, prompts: list[list[int]], count: int, kv_dtype: str | None =
 
 
 if __name__ == "__main__":
-    name, *texts = sys.argv[1:]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a checkpoint's folder or hub id")
+    parser.add_argument("texts", nargs="+", help="to continue")
+    arguments = parser.parse_args()
+    name, texts = arguments.model, arguments.texts
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for text, answer in zip(texts, generate(model, tokenizer(texts).input_ids, 8), strict=True):

@@ -36,7 +36,14 @@ from tests.models.examples import (
     link_checkout,
     shell,
 )
-from tests.models.folders import SMOLLM2, config_of, tensors_of, write_chat_model, write_checkpoint, write_json
+from tests.models.folders import (
+    SMOLLM2,
+    config_of,
+    tensors_of,
+    write_chat_model,
+    write_checkpoint,
+    write_json,
+)
 from tests.oracle import count_nodes, decoder_inputs, on_cpu, on_device, relative_error
 
 TESTS = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("extension/test_*.py")]
