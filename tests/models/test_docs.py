@@ -202,10 +202,10 @@ def test_the_server_and_its_client(here, llm, capsys):
 
 
 def test_the_readmes_chat_and_server(here, llm):
-    script = example("README.md", "pagedcl chat", {"qwen3-int4": "MODEL", "4096": 8, "8000": 0})
+    script = example("README.md", "pagedcl chat", {"qwen3-int4": "MODEL", "8000": 0})
     with serving(script, stdin=QUESTION[0]["content"]) as (address, printed):
         assert [model.id for model in openai.OpenAI(base_url=address, api_key="-").models.list()] == ["MODEL"]
-    assert "* OCL." in printed and printed.endswith(f"{llm.generate(QUESTION, 8)[0].text}\n")
+    assert "* OCL." in printed and printed.endswith(f"{llm.generate(QUESTION, 512)[0].text}\n")
 
 
 @pytest.mark.export
