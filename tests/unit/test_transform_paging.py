@@ -1,5 +1,8 @@
 """The rewrite pages what it can prove, and leaves the rest with a reason."""
 
+import gc
+import threading
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -9,12 +12,14 @@ import pagedcl
 from pagedcl.transformations import (
     Cache,
     TokenAxes,
+    constant_value,
     fuse,
     page_attention,
     register_ops,
     sdpa_to_paged_attention,
     select_logit_rows,
 )
+from pagedcl.transformations.graph import NodePass, run_passes
 from tests.subgraph.graphs import (
     MASKS,
     SLOPES,
@@ -273,6 +278,9 @@ MIXES_TOKENS = {
     "mean of the batch": lambda x, graph: ops.add(x, ops.reduce_mean(x, i64([0]), keep_dims=True)),
     "last token": lambda x, graph: sliced(x, -1, 2**62, 1),
     "first 4096 tokens": lambda x, graph: sliced(x, 0, 4096, 1),
+    "as many tokens as channels": lambda x, graph: ops.slice(
+        x, i64([0]), vector(dimension(x, 3)), i64([1]), i64([2])
+    ),
     "reversed": lambda x, graph: sliced(x, -1, -(2**62), -1),
     "reshape for a transpose": lambda x, graph: ops.reshape(x, i64([0, -1, 4, 16]), special_zero=True),
     "outer product": lambda x, graph: ops.matmul(ops.matmul(x, x, False, True), x, False, False),
@@ -291,6 +299,46 @@ def test_tokens_that_meet_outside_attention(name):
     graph = AttentionGraph()
     reason = reason_for_leaving(graph.model(MIXES_TOKENS[name](graph.attention(graph.mask()), graph)))
     assert "each token apart" in reason or "outside attention" in reason
+
+
+@pytest.mark.parametrize(("axis", "stop"), [(2, 7), (0, 11)])
+def test_a_fixed_slice_that_is_just_as_long_as_the_proofs_own_step(axis, stop):
+    graph = AttentionGraph()
+    first = ops.slice(graph.attention(graph.mask()), i64([0]), i64([stop]), i64([1]), i64([axis]))
+    assert "each token apart" in reason_for_leaving(graph.model(first))
+
+
+def test_a_constant_that_is_read_twice_is_folded_once():
+    value = i64(1)
+    for _ in range(30):
+        value = ops.add(value, value)
+    assert constant_value(value.output(0)) == 2**30
+
+
+def test_the_collector_stays_off_under_a_pass_while_another_thread_ends_its_own():
+    class Calling(NodePass):
+        ROOTS = ("opset13.ScaledDotProductAttention",)
+
+        def rewrite(self, node):
+            self.call()
+            return False
+
+    first, second, seen = Calling(), Calling(), []
+    other = threading.Thread(target=run_passes, args=(stateful_attention(), second))
+    began, ended = threading.Event(), threading.Event()
+    first.call = lambda: (other.start(), began.wait(0.2))
+    second.call = lambda: (began.set(), ended.wait(60), seen.append(gc.isenabled()))
+    run_passes(stateful_attention(), first)
+    ended.set()
+    other.join()
+    assert seen == [False] and gc.isenabled()
+
+
+def test_selecting_logit_rows_again_changes_nothing():
+    select_logit_rows(model := sdpa_to_paged_attention(stateful_attention("table")))
+    nodes = model.get_ordered_ops()
+    select_logit_rows(model)
+    assert model.get_ordered_ops() == nodes
 
 
 TABLE = np.random.default_rng(0).standard_normal((40, 16))

@@ -18,6 +18,7 @@ from pagedcl.transformations.graph import (
     RESHAPES,
     consumers,
     either_order,
+    elements_read,
     kind_of,
     other_operand,
     scalar,
@@ -25,7 +26,6 @@ from pagedcl.transformations.graph import (
     sole_consumer,
     upstream,
 )
-from pagedcl.transformations.paging.caches import elements_read
 from pagedcl.transformations.paging.static_model import BATCH, NEW, StaticModel
 from pagedcl.transformations.recurrent.convolution import convolution_form
 from pagedcl.transformations.recurrent.loops import loop_form
@@ -191,7 +191,9 @@ class _Finder:
         node = value.get_node()
         if node.get_type_name() == "NormalizeL2":
             return node.input_value(0), node.get_attributes()["eps"]
-        for x, factor in either_order(node) if node.get_type_name() in ("Multiply", "Divide") else ():
+        if node.get_type_name() not in ("Multiply", "Divide"):
+            return None
+        for x, factor in either_order(node):
             if not self._varies(factor):
                 return self._normalized(self._before(x, _REPEATS))
             epsilon = None

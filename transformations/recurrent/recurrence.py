@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from pagedcl.transformations.evaluate import numpy_type
 from pagedcl.transformations.graph import DYNAMIC, shape_of
 from pagedcl.transformations.ops import RecurrentOp
 from pagedcl.transformations.paging.static_model import BATCH, NEW, PAST, TOTAL, Sizes
-from pagedcl.transformations.recurrent.region import Region
+from pagedcl.transformations.recurrent.region import region
 from pagedcl.transformations.recurrent.states import FixedState
 
 # (batch, new, past, magnitude). Small inputs show a norm's epsilon, and large ones a clamp.
@@ -34,11 +34,9 @@ class Tokens:
             return None
         first = shape.index(sizes[BATCH]), shape.index(sizes[NEW])
         others = [axis for axis in range(len(shape)) if axis not in first]
-        return (
-            None
-            if any(sizes.extent(shape[axis]).factors for axis in others)
-            else Tokens(value, (*first, *others))
-        )
+        if any(sizes.extent(shape[axis]).factors for axis in others):
+            return None
+        return Tokens(value, (*first, *others))
 
     @property
     def token_shape(self) -> tuple[int, ...]:
@@ -57,7 +55,7 @@ class Form:
     attributes: dict[str, Any]
     roles: tuple[int, ...]  # which leaf each of the op's inputs is
     axes: tuple[int, ...]  # state.transpose(axes) is [batch, *op.state_shape]
-    constants: tuple[np.ndarray, ...] = field(default=())  # the inputs after those
+    constants: tuple[np.ndarray, ...] = ()  # the inputs after those
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,7 @@ class Experiment:
     def __init__(self, state: FixedState, leaves: Sequence[Tokens], output: Tokens, sizes: Sizes) -> None:
         self.state, self.leaves, self.output = state, leaves, output
         values = [state.current, *(leaf.value for leaf in leaves)]
-        self._region = Region(values, [output.value, state.updated], sizes)
+        self._region = region(values, [output.value, state.updated], sizes)
         self._types = [numpy_type(value.get_element_type()) for value in values]
         self.signature = self._region.signature, state.batch_axis
 
