@@ -11,12 +11,12 @@ from pagedcl.cl_kernels.pieces import ceil_div
 
 COLUMNS = 128
 WORK_GROUP = 384
-ROWS = (16, 32, 64, 96, 128, 160, 192, 256)
+ROWS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 _MOST_PARTS = 8
 _MOST_STAGES = 8
 _MOST_STAGE_BYTES = 48 << 10
 _TABLE_COPIES = 32
-_FEWEST_BULK_ROWS = 128
+_FEWEST_BULK_ROWS = 144  # fewer wait for memory, and gain nothing
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ def choose_hopper(caps: Capabilities, problem: LinearProblem) -> HopperTiling:
         """Fitted to an H200's times."""
         rows, parts = min(tiling.block_rows, problem.rows), tiling.parts
         tiles = ceil_div(ceil_div(problem.inputs, tiling.stage_depth), parts) * tiling.stage_depth / 16
-        products = tiles * (30 + 0.5 * tiling.block_rows)
-        adding = (1500 + 6 * tiling.block_rows * (parts + 1)) * (parts > 1)
-        return ceil_div(tiling.blocks(problem), caps.cores) * (products + 15 * rows + 500) + adding
+        products = tiles * (20 + 10 * problem.format.quantised + 0.5 * tiling.block_rows)
+        adding = (1500 + 10 * tiling.block_rows * (parts + 1)) * (parts > 1)
+        return ceil_div(tiling.blocks(problem), caps.cores) * (products + 10 * rows + 500) + adding
 
     return min(tilings_for(caps, problem), key=nanoseconds)
