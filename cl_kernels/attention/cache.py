@@ -67,6 +67,11 @@ class KVCache:
         self._lay_out(digits)
         _alive.add(self)
 
+    @property
+    def program(self) -> cl.Program:
+        """That writes, reads and copies it."""
+        return _program(self.device, self.layout)
+
     def serves(self, device: Device, geometry: Geometry) -> bool:
         same_layout = device is self.device or Layout.of(device, self.layout.geometry) == self.layout
         return same_layout and geometry == self.geometry and device.queue == self.device.queue
@@ -263,7 +268,7 @@ class KVCache:
         """A work-item for each piece of these tokens."""
         stored = self.layout.geometry
         pieces = tokens * stored.kv_heads * sum(stored.format.width(size) for size in stored.stored_sizes)
-        return _launch(program or _program(self.device, self.layout), name, arguments, pieces)
+        return _launch(program or self.program, name, arguments, pieces)
 
 
 def _has_numbers(tensor: np.ndarray, rows: np.ndarray) -> bool:

@@ -65,9 +65,10 @@ kernel void write_digits(global uchar *keys, global uchar *values, global const 
     global const ELEMENT *vector = key + strides.z + own.token * strides.x + own.head * CHANNELS;
     global const Column *columns = table + own.head * K_HEAD_SIZE;
     const Scale scale = choose_digits_scale(vector, columns);
-    float8 parts[PACK];
-    UNROLL for (int part = 0; part < PACK; part++) parts[part] = digits_of(vector, columns, FIRST_COLUMN(own, part), scale);
-    store_piece(keys, own, slot, parts, scale);
+    uint8 words = 0;
+    for (int part = 0; part < PACK; part++)
+        words |= encode_part(digits_of(vector, columns, FIRST_COLUMN(own, part), scale), part, scale);
+    store_codes(keys, own, slot, words, scale);
 }
 
 // A work-item for each element of widened: [tokens, heads, K_HEAD_SIZE]. The rows of query are `place.x` apart and

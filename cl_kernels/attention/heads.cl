@@ -40,8 +40,9 @@ typedef struct {
     global const float *query_norm, global const float *key_norm, global const float *value_norm,        \
     global const float *cosines, global const float *sines, global ELEMENT *queries,                     \
     global uchar *key_cache, global uchar *value_cache, HeadPlaces places
-#define NEW_HEADS \
-    {new_query, new_key, new_value, query_norm, key_norm, value_norm, cosines, sines, queries, key_cache, value_cache, places}
+#define NEW_HEADS                                                                                        \
+    {new_query, new_key, new_value, query_norm, key_norm, value_norm, cosines, sines, queries,           \
+     key_cache, value_cache, places}
 
 typedef struct {
     global const SOURCE *start;
@@ -88,7 +89,7 @@ INLINE float8 head_columns(const Head *head, int first) {
 
 INLINE Scale scale_of_head(const Head *head) {
     float8 low = 0, high = 0;
-    for (int first = 0; first < head->size; first += 8) {
+    _Pragma("nounroll") for (int first = 0; first < head->size; first += 8) {
         const float8 x = head_columns(head, first);
         low = fmin(low, x);
         high = fmax(high, x);
@@ -101,10 +102,15 @@ INLINE Scale scale_of_head(const Head *head) {
 INLINE void store_head(const Head *head, global uchar *cache, TokenPiece own, int slot) {
     Scale scale = {0, 0};
     if (QUANTISED) scale = scale_of_head(head);
-    for (; own.piece < own.width; own.piece += HEAD_SHARERS) {
-        float8 parts[PACK];
-        UNROLL for (int part = 0; part < PACK; part++) parts[part] = head_columns(head, FIRST_COLUMN(own, part));
-        store_piece(cache, own, slot, parts, scale);
+    _Pragma("nounroll") for (; own.piece < own.width; own.piece += HEAD_SHARERS) {
+        if (!QUANTISED) {
+            store_floats(cache, own, slot, head_columns(head, 8 * own.piece));
+            continue;
+        }
+        uint8 words = 0;
+        _Pragma("nounroll") for (int part = 0; part < PACK; part++)
+            words |= encode_part(head_columns(head, FIRST_COLUMN(own, part)), part, scale);
+        store_codes(cache, own, slot, words, scale);
     }
 }
 

@@ -15,7 +15,10 @@ INLINE global const ELEMENT *prepare_item(const Tensors *t, const Item *item, co
     const long worker = get_group_id(0);
     if (heads->query) {
         const int slot = item->key_end > item->past ? t->plan[item->origin] : -1;
-        _Pragma("nounroll") SHARED(task, HEAD_TASKS) prepare_head(heads, item->origin, item->kv_head, task, worker, slot);
+        // The sign is zero. It keeps compilers from working out addresses once, and holding them while keys stream by.
+        const int first = work_item() + ((uint)item->past >> 31);
+        _Pragma("nounroll") for (int task = first; task < HEAD_TASKS; task += WORK_GROUP)
+            prepare_head(heads, item->origin, item->kv_head, task, worker, slot);
     }
     barrier(CLK_GLOBAL_MEM_FENCE);
     return heads->query ? heads->queries + (worker - item->kv_head) * (GROUP * K_HEAD_SIZE) : t->query;
@@ -25,5 +28,7 @@ INLINE global const ELEMENT *prepare_item(const Tensors *t, const Item *item, co
 #define NEW_HEADS 0
 typedef int NewHeads;
 
-INLINE global const ELEMENT *prepare_item(const Tensors *t, const Item *item, const NewHeads *heads) { return t->query; }
+INLINE global const ELEMENT *prepare_item(const Tensors *t, const Item *item, const NewHeads *heads) {
+    return t->query;
+}
 #endif

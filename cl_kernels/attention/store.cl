@@ -60,29 +60,32 @@ INLINE uint8 encode8(float8 values, Scale scale) {
     return (bits >> 8 & 0x80) | ((bits & 0x7fff) + (1 << (dropped - 1))) >> dropped;
 }
 
-// `parts` are the piece's columns, eight from each FIRST_COLUMN on.
-INLINE void store_piece(global uchar *cache, TokenPiece own, int slot, const float8 parts[PACK], Scale scale) {
-    global uchar *piece = cache + PIECE_START(own, slot);
-    if (!QUANTISED) {
-        // A key that overflowed becomes NaN. As an infinity it could score -inf, and pass for a masked one.
-        WRITE_PIECE(Piece, own, piece, NARROW8(WORD, select(parts[0], (float8)NAN, isinf(parts[0]))));
-        return;
-    }
-    uint8 words = 0;
-    UNROLL for (int part = 0; part < PACK; part++) words |= encode8(parts[part], scale) << (16 / PACK * part);
-    WRITE_PIECE(uint4, own, piece, as_uint4(convert_ushort8(words)));
+// A key that overflowed becomes NaN. As an infinity it could score -inf, and pass for a masked one.
+INLINE void store_floats(global uchar *cache, TokenPiece own, int slot, float8 eight) {
+    WRITE_PIECE(Piece, own, cache + PIECE_START(own, slot), NARROW8(WORD, select(eight, (float8)NAN, isinf(eight))));
+}
+
+// One part's share of a piece's words.
+INLINE uint8 encode_part(float8 eight, int part, Scale scale) { return encode8(eight, scale) << (16 / PACK * part); }
+
+INLINE void store_codes(global uchar *cache, TokenPiece own, int slot, uint8 words, Scale scale) {
+    WRITE_PIECE(uint4, own, cache + PIECE_START(own, slot), as_uint4(convert_ushort8(words)));
     if (own.piece == 0) *(global Scale *)(cache + slot_scale(own.width, slot, own.head)) = scale;
 }
 
 INLINE void write_piece(global uchar *keys, global uchar *values, global const ELEMENT *key,
                         global const ELEMENT *value, long4 strides, TokenPiece own, int slot) {
+    global uchar *cache = own.is_value ? values : keys;
     global const ELEMENT *vector =
         own.is_value ? value + strides.w + own.token * strides.y : key + strides.z + own.token * strides.x;
     vector += own.head * own.size;
-    Scale scale = {0, 0};
-    if (QUANTISED) scale = choose_scale(vector, own.size);
-    float8 parts[PACK];
+    if (!QUANTISED) {
+        store_floats(cache, own, slot, LOAD8_RAGGED(ELEMENT, vector, 8 * own.piece, own.size));
+        return;
+    }
+    const Scale scale = choose_scale(vector, own.size);
+    uint8 words = 0;
     UNROLL for (int part = 0; part < PACK; part++)
-        parts[part] = LOAD8_RAGGED(ELEMENT, vector, FIRST_COLUMN(own, part), own.size);
-    store_piece(own.is_value ? values : keys, own, slot, parts, scale);
+        words |= encode_part(LOAD8_RAGGED(ELEMENT, vector, FIRST_COLUMN(own, part), own.size), part, scale);
+    store_codes(cache, own, slot, words, scale);
 }

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pagedcl.cl_kernels.arrays import Strided
 from pagedcl.cl_kernels.attention import PagedAttention
 from pagedcl.cl_kernels.attention.dense import bind_sdpa
+from pagedcl.cl_kernels.attention.heads import NewHeads, Projection, Rotation
 from pagedcl.cl_kernels.device import Device, Source
 from pagedcl.cl_kernels.device.capabilities import Capabilities
 from pagedcl.cl_kernels.device.dry_run import DryRun
@@ -68,6 +69,7 @@ def model_programs(device: DryRun, model: ModelSource, config: Config, most_toke
     for tokens, sequences in _step_sizes(most_tokens):
         programs.add_new(_named(decoder.launches(tokens, sequences, tokens), f"{tokens}_tokens"))
 
+    decoder.rehearse()  # which builds the copying of blocks
     sampling = Sampler(device, decoder.vocabulary, 1).programs()
     programs.add_new((name, program.source) for name, program in sampling.items())
     programs.add_new((_name(each.kernel_name, source), source) for source, each in device.asked_for.items())
@@ -91,7 +93,7 @@ def typical_programs(caps: Capabilities, sizes: AttentionSizes, config: Config, 
 def attention_programs(
     device: Device, sizes: AttentionSizes, dtype: str, kv_dtype: str | None = None
 ) -> Programs:
-    """Of causal attention, paged and dense."""
+    """Of causal attention, dense and paged. Where it can, the paged one takes Llama's RoPE, as in a model."""
     heads, kv_heads, k_size, v_size = sizes
     paged = PagedAttention(*sizes, dtype=dtype, kv_dtype=kv_dtype, device=device)
     buffer, programs = device.allocate(1), Programs()
@@ -101,15 +103,29 @@ def attention_programs(
     def dense(heads: int, tokens: int, size: int) -> Strided:
         return Strided(buffer, dtype, (1, heads, tokens, size), (0, tokens * size, size, 1))
 
+    def projection(rows: Rows, size: int, is_rotated: bool) -> Projection:
+        heads = Strided(buffer, dtype, (1, rows.stride // size, size), (rows.stride, size, 1))
+        return Projection(heads, is_rotated=is_rotated)
+
+    table = Rows(buffer, "f32", k_size)
+    projections = [
+        projection(query, k_size, True),
+        projection(key, k_size, True),
+        projection(value, v_size, False),
+    ]
+    new_heads = NewHeads(projections, Rotation(table, table, k_size // 16 * 16))
     for phase, tokens in {"decode": 1, "prefill": MOST_TOKENS}.items():
-        launches = paged.bind(
-            paged.reserve_plan(tokens, 1, tokens), query, key, value, paged.new_cache(1), out
-        )
+        plan, cache = paged.reserve_plan(tokens, 1, tokens), paged.new_cache(1)
+        if paged.takes_new_heads:
+            launches = paged.bind_heads(plan, new_heads, cache, out, buffer)
+        else:
+            launches = paged.bind(plan, query, key, value, cache, out)
         launches += bind_sdpa(
             device, dense(heads, tokens, k_size), dense(kv_heads, MOST_TOKENS, k_size),
             dense(kv_heads, MOST_TOKENS, v_size), dense(heads, tokens, v_size), causal=True,
         )  # fmt: skip
         programs.add_new(_named(launches, phase))
+    programs.add_new([("copy_blocks", cache.program.source)])
     return programs
 
 

@@ -177,6 +177,7 @@ class PagedRunner:
         sequences: that writes nothing to the cache.
         """
         nothing = StepInputs.of([], len(self.cache.groups), {})
+        self.cache.copy_blocks([(0, 0)])  # as a fork will
         have_run: set[Hashable] = set()
         for bucket in buckets:
             launches = self.launches(bucket)
@@ -191,7 +192,10 @@ class PagedRunner:
                 self.device.queue.finish()
 
     def scratch_bytes(self, bucket: Bucket) -> int:
-        paging = dict.fromkeys(self._nodes + self.states.nodes, PagedLayer(lambda *rows: []))
+        unbound = PagedLayer(lambda *rows: [], lambda *heads: [])
+        paging = dict.fromkeys(self.states.nodes, unbound)
+        for number, node in enumerate(self._nodes):
+            paging[node] = unbound if self._takes_heads(number) else unbound._replace(bind_heads=None)
         return self.executable.scratch_bytes(self._lay_out(bucket).inputs, paging)
 
     def _send(self, step: StepInputs, binding: Binding) -> Binding:
@@ -259,7 +263,7 @@ class PagedRunner:
         def binder(number: int) -> PagedLayer:
             layer, cache = self.layers[number], self.cache.of_layer(number)
             _, plan = binding.plans[self._plan_kind(number, binding)]
-            if (name := port_name(self._nodes[number].op.input_value(3))) in self._scored:
+            if (name := _key_cache(self._nodes[number])) in self._scored:
                 binding.scores[name] = self.device.allocate(4 * plan.room.blocks * self.block_size)
 
             def bind(query: Rows, key: Rows | None, value: Rows | None, out: Rows) -> list[Launch]:
@@ -268,8 +272,7 @@ class PagedRunner:
             def bind_heads(heads: NewHeads, out: Rows, queries: cl.Buffer) -> list[Launch]:
                 return layer.bind_heads(plan, heads, cache, out, queries)
 
-            takes_heads = layer.takes_new_heads and name not in self._scored
-            return PagedLayer(bind, bind_heads if takes_heads else None)
+            return PagedLayer(bind, bind_heads if self._takes_heads(number) else None)
 
         if binding.program is None or not binding.program.replayable:
             paging = {node: binder(number) for number, node in enumerate(self._nodes)}
@@ -277,6 +280,10 @@ class PagedRunner:
                 paging |= self.states.binders(binding.state_plan)
             binding.program = self.executable.bind(binding.inputs, paging=paging, timings=timings)
         return binding.program
+
+    def _takes_heads(self, number: int) -> bool:
+        """Scores are made from the finished queries, which decode would not keep."""
+        return self.layers[number].takes_new_heads and _key_cache(self._nodes[number]) not in self._scored
 
     def _attention(self, node: Node) -> PagedAttention:
         attributes = node.attributes
@@ -312,8 +319,12 @@ def _token_inputs(executable: Executable) -> list[TokenInput]:
 
 def _layer_number(node: Node) -> tuple[bool, int]:
     """Layer N writes key_cache.N. Those that only read come last."""
-    suffix = port_name(node.op.input_value(3)).rpartition(".")[2]
+    suffix = _key_cache(node).rpartition(".")[2]
     return not _writes(node), int(suffix) if suffix.isdecimal() else 0
+
+
+def _key_cache(node: Node) -> str:
+    return port_name(node.op.input_value(3))
 
 
 def _writes(node: Node) -> bool:

@@ -53,7 +53,7 @@ def test_a_dry_run_asks_for_just_what_a_real_one_builds(device):
 def test_a_models_files_cover_its_steps_and_carry_their_options(tmp_path):
     texts = written(tmp_path, model_path("llama_int4").parent, "--target=xe-hpg")
     assert {"gemv_u4", "gemm_u4_batch", "gemm_u4_prefill", "paged_attention_decode"} <= set(texts)
-    assert {"pack_weights_u4", "write_cache", "fused", "draw_parts", "find_cutoff"} <= set(texts)
+    assert {"pack_weights_u4", "prepare_heads", "fused", "draw_parts", "find_cutoff"} <= set(texts)
     assert texts["paged_attention_prefill"].startswith("// Build options: -w -cl-intel-256-GRF-per-thread")
     assert texts["draw_parts"].startswith("// Build options: -w\n")
 

@@ -17,18 +17,20 @@ class StepCosts(NamedTuple):
     gemv_token: float  # each after the first
     gemm_step: float
     gemm_token: float
+    gemv_rows: int = MAX_GEMV_ROWS
 
     @classmethod
     def of(cls, device: Device, precision: str) -> "StepCosts":
         if not device.caps.is_gpu:
             return cls(0.55, 1.6, 0.24)
-        has_matrix_units = device.backend.for_operand(precision).for_f32 is not None
+        backend = device.backend.for_operand(precision)
+        if backend.family == "mma":  # a second row costs NVIDIA's GEMV as much as GEMM
+            return cls(0, 1.4, 0.015, gemv_rows=1)
+        has_matrix_units = backend.for_f32 is not None
         return cls(0.15, 1.4, 0.015) if has_matrix_units else cls(0.15, 1.5, 0.12)
 
     def step(self, tokens: int) -> float:
         rows = rounded(tokens)
-        return (
-            1 + self.gemv_token * (rows - 1)
-            if rows <= MAX_GEMV_ROWS
-            else self.gemm_step + self.gemm_token * rows
-        )
+        if rows <= self.gemv_rows:
+            return 1 + self.gemv_token * (rows - 1)
+        return self.gemm_step + self.gemm_token * rows
