@@ -9,7 +9,7 @@ from typing import Any
 
 from pagedcl.errors import CapacityError, DeviceError, Error, InputError, ModelError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Importing openvino would report usage over the network.
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")

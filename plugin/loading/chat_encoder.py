@@ -18,7 +18,7 @@ from typing import Any
 
 from pagedcl.errors import Error, InputError, ModelError
 from pagedcl.loading.chat_template import ChatTemplate, Messages, Variables
-from pagedcl.loading.formats.codec import Codec, compile_description
+from pagedcl.loading.formats.codec import Codec, open_tokenizer
 
 _STAND_INS = range(0x20000, 0x2A6D7)  # rare ideographs: printable, without case, and unchanged by filters
 _SAMPLE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
@@ -60,7 +60,7 @@ class ChatEncoder:
             for text, token in codec.added_tokens.items()
             if text.strip() and (token.special or text in special)
         ]
-        self._ids = {marker: codec.compiled.token_to_id(marker) for marker in markers}
+        self._ids = {marker: codec.tokenizer.token_to_id(marker) for marker in markers}
         self._marker_ids = frozenset(self._ids.values())
         self._marker = re.compile(_any_of(markers) or "(?!)")
         self._marker_start = re.compile(f"(?={self._marker.pattern})(?s:.)")
@@ -147,17 +147,17 @@ class _RenamedMarkers:
             if original in markers:
                 token |= {"content": self.names[original], "normalized": False, "single_word": False}
             originals[token["content"]] = original
-        self._compiled = compile_description(description)
-        id_of, model = codec.compiled.token_to_id, description["model"]
+        self._tokenizer = open_tokenizer(json.dumps(description))
+        id_of, model = codec.tokenizer.token_to_id, description["model"]
         # A vocabulary may also reach a marker as a word of its own. That one is spelled out.
         self._translations = {
             id: [id_of(character) for character in marker]
             for marker, id in markers.items()
             if marker != model.get("unk_token") and id != model.get("unk_id")
-        } | {self._compiled.token_to_id(name): [id_of(original)] for name, original in originals.items()}
+        } | {self._tokenizer.token_to_id(name): [id_of(original)] for name, original in originals.items()}
 
     def encode(self, text: str) -> list[int]:
-        own = self._compiled.encode(text, add_special_tokens=False).ids
+        own = self._tokenizer.encode(text, add_special_tokens=False).ids
         ids = [id for each in own for id in self._translations.get(each, (each,))]
         if None in ids:
             raise InputError("a message holds a special token that the vocabulary cannot spell as text")

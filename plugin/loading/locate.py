@@ -27,6 +27,8 @@ def locate(name: str | os.PathLike[str], check: Callable[[Path, str], object]) -
     if os.path.isfile(path):  # noqa: PTH113 (and these two for a name that is too long)
         if path.suffix.lower() in (".xml", ".onnx") or path.name in MODEL_FILES:
             return Location(path.parent, path, [])
+        if path.suffix.lower() == ".gguf":
+            raise ModelError(f"{path}: GGUF files do not load; export the original model with optimum-intel")
         raise ModelError(f"{path} is not a model: give a folder, a hub id, or an .xml or .onnx file")
     unfetched: list[str] = []
     if not os.path.isdir(path):  # noqa: PTH112

@@ -19,7 +19,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._config = TokenizerConfig.read(folder)
         self._codec = Codec(folder / "tokenizer.json", self._config)
-        self.codec = self._codec.compiled
+        self.codec = self._codec.tokenizer
         # None if the model has none. An empty one is a fault, and no reason to take messages for plain text.
         self.chat_template = read_chat_template(folder, self._config)
         self.settings = self._config.settings  # of tokenizer_config.json

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 import pagedcl
-from pagedcl.loading import LlamaConfig
+from pagedcl.loading import LlamaConfig, load_model
 from pagedcl.loading.families.advice import TEXT_EXPORTS, VISION_EXPORTS
 from tests.exports import ARCHIVES
 
@@ -39,3 +39,9 @@ def test_the_advice(config, advice):
     with pytest.raises(pagedcl.ModelError, match=advice) as refusal:
         LlamaConfig.parse(config)
     assert advice or "export" not in str(refusal.value)
+
+
+def test_a_gguf_file_is_refused_by_name(tmp_path):
+    (path := tmp_path / "model.GGUF").write_bytes(b"GGUF")
+    with pytest.raises(pagedcl.ModelError, match="GGUF files do not load"):
+        load_model(path)

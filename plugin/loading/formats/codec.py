@@ -1,4 +1,4 @@
-"""tokenizer.json in the tokenizers library, whose interface changed at its version 1.0."""
+"""tokenizer.json in the tokenizers library."""
 
 import json
 import warnings
@@ -13,51 +13,39 @@ from pagedcl.loading.formats.files import read_text
 from pagedcl.loading.formats.tokenizer_config import TokenizerConfig
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
-_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
 
 class Codec:
-    """A tokenizer.json as its config amends it. `compiled` neither pads nor truncates."""
+    """A tokenizer.json as its config amends it. `tokenizer` is the library's."""
 
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         content = read_text(path)
         try:
-            self._open(_with_llama_spaces(content, config.settings) if config.kind == "Llama" else content)
+            amended = _with_llama_spaces(content, config.settings) if config.kind == "Llama" else content
+            self.tokenizer = open_tokenizer(amended)
             prefix = bool(config.settings.get("add_prefix_space"))
             if config.kind in ("GPT2", "GPTNeoX", "Qwen2") and prefix != self._adds_prefix_space():
-                self._open(_with_prefix_space(content, prefix))
-            if tokens := _tokens_to_add(config, self.added_tokens):
-                self._editable.add_tokens(tokens)
-                self.compiled = _compiled(self._editable)
-        except Exception as error:  # before version 1.0, the library raises plain Exceptions
+                self.tokenizer = open_tokenizer(_with_prefix_space(content, prefix))
+            self.tokenizer.add_tokens(_tokens_to_add(config, self.added_tokens))
+        except Exception as error:  # the library raises plain Exceptions
             raise ModelError(f"{path} is not a tokenizer: {error}") from error
-        self._how = {}
-        if config.settings.get("split_special_tokens"):
-            if _COMPILES:
-                self._how = {"encode_special_tokens": True}
-            else:
-                self.compiled.encode_special_tokens = True
+        self.tokenizer.encode_special_tokens = bool(config.settings.get("split_special_tokens"))
         if unused := self._unused(config):
             warnings.warn(f"the tokenizer's settings are not all applied: {'; '.join(unused)}", stacklevel=2)
 
     @property
     def added_tokens(self) -> dict[str, AddedToken]:
-        by_id = self.compiled.added_tokens if _COMPILES else self.compiled.get_added_tokens_decoder()
-        return {token.content: token for token in by_id.values()}
+        return {token.content: token for token in self.tokenizer.get_added_tokens_decoder().values()}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self.compiled.encode(text, add_special_tokens=add_special_tokens, **self._how).ids
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def description(self) -> dict[str, Any]:
         """The content of a tokenizer.json that needs no config."""
-        return json.loads(self._editable.to_str())
-
-    def _open(self, content: str) -> None:
-        self._editable: Any = tokenizers.Tokenizer.from_str(content)
-        self.compiled = _compiled(self._editable)
+        return json.loads(self.tokenizer.to_str())
 
     def _adds_prefix_space(self) -> bool:
-        return self.compiled.decode(self.compiled.encode("a", add_special_tokens=False).ids) == " a"
+        return self.tokenizer.decode(self.tokenizer.encode("a", add_special_tokens=False).ids) == " a"
 
     def _unused(self, config: TokenizerConfig) -> list[str]:
         unused = []
@@ -66,26 +54,21 @@ class Codec:
         if config.settings.get("fast_tokenizer_files"):
             unused.append("fast_tokenizer_files")
         for declared, token in config.declared.items():
-            if (id := self.compiled.token_to_id(token.content)) != declared:
+            if (id := self.tokenizer.token_to_id(token.content)) != declared:
                 return [*unused, f"the id {declared} for {token.content!r}, which has {id} in the vocabulary"]
         return unused
 
 
-def compile_description(description: dict[str, Any]) -> Any:
-    return _compiled(tokenizers.Tokenizer.from_str(json.dumps(description)))
-
-
-def _compiled(editable: Any) -> Any:
-    if _COMPILES:
-        editable.padding = editable.truncation = None
-        return editable.compile()
-    editable.no_padding()
-    editable.no_truncation()
-    return editable
+def open_tokenizer(content: str) -> Any:
+    """One that neither pads nor truncates."""
+    tokenizer = tokenizers.Tokenizer.from_str(content)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def _tokens_to_add(config: TokenizerConfig, present: dict[str, AddedToken]) -> list[AddedToken]:
-    """Those that are new or have other flags. Usually there are none, which saves a second compilation."""
+    """Those that are new or have other flags."""
     declared = [each for each in config.declared.values() if config.overrides or each.content not in present]
     wanted = present | {token.content: token for token in declared}
     for token in config.named.values():
