@@ -282,7 +282,7 @@ class LLM:
             **asdict(self._pipeline.totals),
         }
 
-    def _encode(self, prompt: str | list[Any], chat: ChatOptions) -> list[int]:
+    def _encode(self, prompt: Prompt, chat: ChatOptions) -> list[int]:
         variables = None
         if self._preparer and is_conversation(prompt):
             prompt, variables = self._preparer.conversation(prompt, chat)
