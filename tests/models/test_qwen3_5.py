@@ -56,4 +56,4 @@ def test_what_is_not_implemented_is_refused_by_name(outer, inner, cause):
     config, tensors = with_vision_tower(CONFIG, TENSORS)
     with pytest.raises(pagedcl.ModelError, match=cause) as refusal:
         ModelSource.from_weights(config | outer | {"text_config": config["text_config"] | inner}, tensors)
-    assert "export" not in str(refusal.value)
+    assert ("export" in str(refusal.value)) == (cause == "quantization_config")  # the others would fail too

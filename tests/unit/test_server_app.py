@@ -370,8 +370,10 @@ def test_large_requests_wait_for_each_other_and_small_ones_pass(tokenizer):
         threading.Event(),
     )
     with served(tokenizer, limits=Limits(max_body_bytes=100_000)) as client, ThreadPoolExecutor(70) as pool:
-        encode = client.llm.encode
-        client.llm.encode = lambda p: (p != large["messages"] or go_on.wait(60)) and encode(p)
+        prepare = client.llm.prepare
+        client.llm.prepare = lambda p, **chat: (
+            (p != large["messages"] or go_on.wait(60)) and prepare(p, **chat)
+        )
         posts = [pool.submit(client.post, CHAT, json=large) for _ in range(70)]
         try:
             assert next(as_completed(posts, 30)).result().status_code == 429
