@@ -222,7 +222,8 @@ class PagedAttention:
     ) -> list[Launch]:
         """As `bind`, with the heads' norms and RoPE. `queries` is scratch for as many as the plan may have.
 
-        If the plan is for decode, each sequence must have one token. Attention then prepares them itself.
+        If the plan is for decode, attention prepares them itself. Each sequence must then have one token,
+        whose key no other sequence reads.
         """
         cache.is_undecided = False
         geometry, narrow = self.geometry, self._passes_of(self.geometry, False)[0].planner

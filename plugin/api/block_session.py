@@ -93,6 +93,7 @@ class BlockSession:
         runner.grow_cache(
             int(blocks.max(initial=0)) + 1, int(slots.max(initial=0)) + 1 if model.states else 0
         )
+        step.shares_new_keys = len(np.unique(blocks)) < len(blocks)
         prepared = runner.prepare(step)
         plan_scores(model.scores, prepared, step, inputs)
         rows = [step.num_tokens] * len(runner.output_rows)

@@ -32,6 +32,7 @@ class StepInputs:
     state_slots: Sequence[tuple[int, int]] | np.ndarray = ()
     # [tokens], if any is in an image: how many later tokens each one sees, in the layers that let it.
     sees_ahead: np.ndarray | None = None
+    shares_new_keys: bool = False  # whether one sequence may attend to a key that another writes in this step
 
     @classmethod
     def of(
@@ -61,8 +62,9 @@ class StepInputs:
 
     @property
     def is_decode(self) -> bool:
-        """Whether each sequence has exactly one token."""
-        return self.num_tokens == len(self.past_lens) == len(set(self.subsequence_begins)) - 1
+        """Whether each sequence has exactly one token, whose key no other sequence reads."""
+        one_each = self.num_tokens == len(self.past_lens) == len(set(self.subsequence_begins)) - 1
+        return one_each and not self.shares_new_keys
 
     def masks(self) -> list[np.ndarray | None] | None:
         """Which of each sequence's new tokens see which, or None where that is causal."""

@@ -58,6 +58,16 @@ def test_a_model_that_is_paged_already(paged, tmp_path):
     assert relative_error(logits.reshape(17, -1), np.concatenate([expected[1, 4:], expected[0, 19:]])) < 5e-3
 
 
+def test_a_decoding_sequence_sees_the_key_that_another_stores_in_the_same_step(tmp_path):
+    ids = np.random.default_rng(0).integers(0, VOCABULARY, (1, 17))
+    reference = on_cpu(model_path("llama")).create_infer_request()
+    expected = reference.infer(decoder_inputs(reference, ids, np.ones_like(ids)))[0][0]
+    request = on_device(saved_by_transform(tmp_path)).create_infer_request()
+    request.infer(paged_step(ids[:, :15], [0], [[0]]))
+    logits = request.infer(paged_step([ids[0, 16:], ids[0, 15:16]], [16, 15], [[0, 1], [0]]))["logits"]
+    assert relative_error(logits.reshape(2, -1), expected[[16, 15]]) < 5e-3
+
+
 def test_cache_tensors_shaped_as_openvinos_set_the_blocks(tmp_path):
     ids = np.arange(30)[None]
     reference = on_cpu(model_path("llama")).create_infer_request()
