@@ -13,6 +13,7 @@ TAKES_FLAG(OWN_HEADS);
 // Returns where the item finds its queries. In other steps the kernel is given no heads, and they are ready.
 INLINE global const ELEMENT *prepare_item(const Tensors *t, const Item *item, const NewHeads *heads) {
     const long worker = get_group_id(0);
+    barrier(CLK_GLOBAL_MEM_FENCE);  // the last item has read its queries
     if (heads->query) {
         const int slot = item->key_end > item->past ? t->plan[item->origin] : -1;
         // The sign is zero. It keeps compilers from working out addresses once, and holding them while keys stream by.
