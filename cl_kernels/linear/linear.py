@@ -29,8 +29,8 @@ from pagedcl.cl_kernels.linear.scaling import factor_for
 from pagedcl.cl_kernels.linear.tiling import (
     LinearProblem,
     choose_codes_gemv,
-    choose_dense_gemv,
     choose_gemm,
+    choose_gemv,
     most_gemv_rows,
 )
 from pagedcl.cl_kernels.linear.weights import PackedWeights, pack_slabs
@@ -185,7 +185,7 @@ class Linear:
         if self._in_strips:
             return strip_launches.gemv(device, problem, variant, arguments, slab.columns)
         for_codes = choose_codes_gemv(device.backend.for_operand(slab.format.operand), problem)
-        built_in = for_codes or choose_dense_gemv(device.caps, problem)
+        built_in = for_codes or choose_gemv(device.caps, slab.format, tensors.rows, 2 if self._gate else 1)
         tiling = device.tuning.choose(problem, built_in)
         if for_codes:
             source, work_groups = codes_gemv_source(device, variant, tiling, slab.width), slab.columns // 16

@@ -134,13 +134,6 @@ def choose_gemv(caps: Capabilities, format: PieceFormat, rows: int, bands: int) 
     return GemvTiling(rows, work_group, 2, 2 if format.quantised else 4)
 
 
-def choose_dense_gemv(caps: Capabilities, problem: LinearProblem) -> GemvTiling:
-    """On NVIDIA, deeper loads of one column gain 2%, which an expert's short columns would lose."""
-    if caps.nvidia_arch and problem.rows == 1 and not problem.format.quantised:
-        return GemvTiling(1, 256, 1, 8)
-    return choose_gemv(caps, problem.format, problem.rows, 2 if problem.gated else 1)
-
-
 def choose_codes_gemv(backend: Backend, problem: LinearProblem) -> GemvTiling | None:
     """The tiling for gemv_codes.cl, if it applies. It has one scale a piece, and x in local memory."""
     format, rows = problem.format, 1 << (problem.rows - 1).bit_length()
