@@ -11,13 +11,15 @@ import pagedcl
 def microseconds(attention: pagedcl.PagedAttention, sequences: int, prefills: int) -> float:
     """Of a step whose sequences have up to 4,096 tokens; `prefills` of them bring 512 new ones."""
     rng = np.random.default_rng(0)
-    past = rng.integers(1, 4096, sequences, np.int32)
-    new = np.where(np.arange(sequences) < prefills, 512, 1)
-    block_begins = np.cumsum([0, *-(-(past + new) // 16)], dtype=np.int32)
-    blocks = rng.permutation(block_begins[-1]).astype(np.int32)
-    plan = partial(attention.plan, past, np.cumsum([0, *new], dtype=np.int32), blocks, block_begins)
+    new, seconds = np.where(np.arange(sequences) < prefills, 512, 1), []
+    for _ in range(300):  # each is new, since the planner remembers parts of its last plans
+        past = rng.integers(1, 4096, sequences, np.int32)
+        block_begins = np.cumsum([0, *-(-(past + new) // 16)], dtype=np.int32)
+        blocks = rng.permutation(block_begins[-1]).astype(np.int32)
+        plan = partial(attention.plan, past, np.cumsum([0, *new], dtype=np.int32), blocks, block_begins)
+        seconds.append(timeit.timeit(plan, attention.queue.finish, number=1))
     assert plan().tokens == new.sum()
-    return float(np.median(timeit.repeat(plan, attention.queue.finish, number=1, repeat=300))) * 1e6
+    return float(np.median(seconds)) * 1e6
 
 
 def main() -> None:

@@ -342,8 +342,9 @@ def beside_a_peer(script, folder):
 
 @pytest.mark.export
 def test_the_model_benchmark_beside_transformers(here):
-    script = example("performance.md", "benchmarks.model 1b 8b", {"1b 8b": "tiny"}).strip()
-    peer = beside_a_peer(f"{script} --int4 --batch 2 --mixed 3 --cached 16 --prefill 16", here)
+    smaller = {"8b": "tiny", "128": 16, "8 64": 2, "256": 3}
+    script = example("performance.md", "benchmarks.model 8b", smaller).strip()
+    peer = beside_a_peer(f"{script} --cached 16 --prefill 16", here)
     assert peer["log-probability difference"] < 0.01
 
 
