@@ -138,7 +138,7 @@ def test_smollm2_is_paged_and_fused(weights):
     ] * 30
     fuse(rewrite.model)
     counts = kinds(rewrite.model)
-    assert (counts["Linear"], counts["RoPE"], counts["MatMul"]) == (30 * 4 + 1, 30, 1)
+    assert (counts["Linear"], counts["RoPE"], counts["MatMul"]) == (30 * 4 + 1, 30 * 2, 1)
 
 
 @pytest.mark.parametrize("name", ["mpt", "gpt2"])  # their probes fail somewhere, at the end of the context
