@@ -39,7 +39,7 @@ from pagedcl.errors import InputError
 from pagedcl.weight import Weight
 
 GATES = ("silu", "gelu", "gelu_tanh", "relu")
-PREPARE_WORK_GROUP = 256
+_PREPARE_WORK_GROUP = 256
 _SIZES = struct.Struct("6q6i3f4x")  # layer.cl's Sizes
 
 
@@ -175,7 +175,7 @@ class Linear:
         if self._in_strips:
             return strip_launches.prepare(self._device, variant, arguments, tensors.rows)
         caps = self._device.caps
-        work_group = 1 if caps.is_cpu else min(PREPARE_WORK_GROUP, caps.max_work_group)
+        work_group = 1 if caps.is_cpu else min(_PREPARE_WORK_GROUP, caps.max_work_group)
         program = self._device.compile(prepare_source(self._device, variant, work_group))
         return Launch(program, "prepare_rows", arguments, (tensors.rows * work_group,), (work_group,))
 

@@ -328,7 +328,7 @@ def _key_cache(node: Node) -> str:
 
 
 def _writes(node: Node) -> bool:
-    return node.attributes.get("write_kv_cache", True)
+    return node.attributes["write_kv_cache"]
 
 
 def _owners(nodes: list[Node], layers: list[PagedAttention]) -> list[int]:

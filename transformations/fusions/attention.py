@@ -9,6 +9,7 @@ import openvino.opset13 as ops
 from pagedcl.transformations.graph import (
     DYNAMIC,
     NodePass,
+    before,
     constant,
     consumers,
     convert,
@@ -121,8 +122,7 @@ def _weighing(weights: ov.Output, for_paging: bool) -> ov.Node | None:
     readers = {reader.get_type_name(): reader for reader in consumers(weights)}
     if len(consumers(weights)) == 2 and readers.keys() == {"IsNaN", "Select"}:
         is_nan, instead, otherwise = readers["Select"].input_values()
-        while kind_of(is_nan) == "Convert":
-            is_nan = is_nan.get_node().input_value(0)
+        is_nan = before(is_nan, "Convert")
         if is_nan != readers["IsNaN"].output(0) or scalar(instead) != 0 or otherwise != weights:
             return None
         weights = readers["Select"].output(0)

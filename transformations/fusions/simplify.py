@@ -7,6 +7,7 @@ from pagedcl.transformations.graph import (
     DYNAMIC,
     RESHAPES,
     NodePass,
+    before,
     consumers,
     either_order,
     integers,
@@ -55,9 +56,7 @@ def _simpler(node: ov.Node) -> ov.Output | None:
         return source if is_whole and set(integers(node.input_value(3)) or ()) == {1} else None
     if shape.count(DYNAMIC) > 1 or 0 in shape:
         return None
-    origin = source
-    while kind_of(origin) in RESHAPES:
-        origin = origin.get_node().input_value(0)
+    origin = before(source, *RESHAPES)
     if shape_of(origin) == shape and origin.get_partial_shape().rank.is_static:
         return origin
     return reshape(origin, shape) if origin != source else None

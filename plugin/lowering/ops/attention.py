@@ -20,7 +20,7 @@ from pagedcl.lowering.trace import Trace
 @lowers(
     "PagedAttention",
     accepts=is_ours,
-    operands=lambda op: op.input_values()[: 3 if op.attributes.get("write_kv_cache", True) else 1],
+    operands=lambda op: op.input_values()[: 3 if op.attributes["write_kv_cache"] else 1],
     rounded_inputs=lambda node: [0, 1, 2],
 )
 def paged_attention(trace: Trace, node: Node, *query_key_value: Tensor) -> Tensor:
